@@ -1,0 +1,20 @@
+"""Protection against silent data corruption for Megatron-LM.
+
+The public API is what `__all__` lists. Importing this package imports neither torch nor Megatron.
+"""
+
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.errors import SDCError
+
+__version__ = "0.1.0"
+__all__ = ["SDCConfig", "SDCError", "install"]
+
+
+def install() -> None:
+    """Add the `--sdc` flags and hooks to Megatron. Call it before Megatron parses its arguments.
+
+    Training changes only when those flags are given. A second call does nothing.
+    """
+    from megatron_sdc.adapters import install as install_in_megatron
+
+    install_in_megatron()

@@ -1,0 +1,3 @@
+from megatron_sdc.cli import main
+
+raise SystemExit(main())

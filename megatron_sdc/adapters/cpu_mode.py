@@ -1,0 +1,209 @@
+"""Makes real Megatron train on CPU over gloo, by answering its CUDA calls. Only `run --cpu` turns it on.
+
+Megatron's model, DDP, optimizers and checkpointing run unchanged. One kernel is emulated: Apex's fused
+weight-gradient accumulation, because it is the default path on GPUs.
+"""
+
+import argparse
+import functools
+import logging
+import os
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_sdc.adapters.support import check_megatron
+from megatron_sdc.errors import exit_with
+
+_FACTORIES = (
+    *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "eye", "rand", "randn", "randint"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+)
+_NO_OPS = (
+    "set_device",
+    "synchronize",
+    "empty_cache",
+    "reset_peak_memory_stats",
+    "is_current_stream_capturing",
+)
+_STREAMS = ("Stream", "Event", "stream", "current_stream", "default_stream")
+_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+
+# Megatron's defaults that need a GPU's kernels.
+_DEFAULTS = {
+    "distributed_backend": "gloo",
+    "transformer_impl": "local",
+    "no_persist_layer_norm": True,
+    "masked_softmax_fusion": False,
+    "apply_rope_fusion": False,
+}
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _replace(target: object, **attributes: object) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+class _Inert:
+    """A stream or an event. On CPU all work is finished when its call returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> type["_Inert"]:
+        return _Inert
+
+
+def _on_cpu(device: object) -> object:
+    is_cuda = type(device) is int or (isinstance(device, str | torch.device) and "cuda" in str(device))
+    return "cpu" if is_cuda else device
+
+
+def _redirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(function)
+    def call(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _redirect_tensors() -> None:
+    _replace(torch, **{name: _redirected(getattr(torch, name)) for name in _FACTORIES})
+    to, type_of = _redirected(Tensor.to), Tensor.type
+
+    def type_as_on_cuda(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The optimizer sorts parameters by names such as "torch.cuda.BFloat16Tensor".
+        return type_of(self, *args, **kwargs) if args or kwargs else type_of(self).replace(".", ".cuda.", 1)
+
+    def stay(self: object, *args: Any, **kwargs: Any) -> object:
+        return self
+
+    def to_cpu(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
+
+    _replace(Tensor, to=to_cpu, type=type_as_on_cuda, cuda=stay, pin_memory=stay)
+    _replace(torch.nn.Module, cuda=stay)
+
+
+def _answer_cuda_calls() -> None:
+    from megatron.core.tensor_parallel import random as tracker
+
+    properties = types.SimpleNamespace(major=9, minor=0, name="cpu", total_memory=0)
+    _replace(torch.cuda, **dict.fromkeys(_NO_OPS, _nothing), **dict.fromkeys(_STREAMS, _Inert))
+    _replace(torch.cuda, **dict.fromkeys((*_MEMORY, "device_memory_used"), lambda *args, **kwargs: 0))
+    _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
+    # With no device at all, Megatron would skip its process groups and its RNG tracker.
+    _replace(torch.cuda, current_device=lambda: "cpu", device_count=lambda: 1)
+    _replace(torch.cuda, get_device_properties=lambda *args: properties)
+
+    # Dropout draws from the CPU generator here, so that one stands in for the device's.
+    def get_state(*args: Any, **kwargs: Any) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_state(state: Tensor, *args: Any, **kwargs: Any) -> None:
+        torch.set_rng_state(state)
+
+    for module in (torch.cuda, torch.cuda.random):
+        _replace(module, get_rng_state=get_state, set_rng_state=set_state)
+    _replace(torch.cuda, manual_seed=torch.default_generator.manual_seed)
+    _replace(tracker, _set_cuda_rng_state=set_state)
+    logging.getLogger(tracker.__name__).addFilter(lambda record: "CPU RNG state" not in record.getMessage())
+
+    init_process_group = dist.init_process_group
+    _replace(dist, init_process_group=lambda *args, device_id=None, **kw: init_process_group(*args, **kw))
+
+
+def _skip_gpu_set_up() -> None:
+    from megatron.core import datasets
+    from megatron.training import arguments, initialize, training
+
+    add_megatron_arguments, validate_args = arguments.add_megatron_arguments, arguments.validate_args
+
+    def with_cpu_defaults(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        parser = add_megatron_arguments(parser)
+        parser.set_defaults(**_DEFAULTS)
+        return parser
+
+    def validate_for_cpu(args: argparse.Namespace, *rest: Any, **kwargs: Any) -> Any:
+        for name in ("distributed_backend", "transformer_impl"):
+            if getattr(args, name) != _DEFAULTS[name]:
+                flag = "--" + name.replace("_", "-")
+                exit_with(f"--cpu needs {flag} {_DEFAULTS[name]}, not {getattr(args, name)}")
+        return validate_args(args, *rest, **kwargs)
+
+    _replace(arguments, add_megatron_arguments=with_cpu_defaults, validate_args=validate_for_cpu)
+    _replace(
+        training, initialize_megatron=functools.partial(training.initialize_megatron, allow_no_cuda=True)
+    )
+    _replace(training, set_jit_fusion_options=_nothing, warmup_training_kernels=_nothing)
+    # A wheel brings its dataset helpers built, and no Makefile. A checkout must still build them.
+    if not any((Path(folder) / "Makefile").exists() for folder in datasets.__path__):
+        _replace(initialize, _compile_dependencies=_nothing)
+
+
+def _emulate_fused_accumulation() -> None:
+    from megatron.core.tensor_parallel import layers
+
+    def accumulate(inputs: Tensor, output_gradient: Tensor, main_grad: Tensor) -> None:
+        main_grad.addmm_(output_gradient.t().to(main_grad.dtype), inputs.to(main_grad.dtype))
+
+    kernels = types.SimpleNamespace(wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate)
+    _replace(layers, fused_weight_gradient_mlp_cuda=kernels, _grad_accum_fusion_available=True)
+
+
+def _make_torch_adam_resumable() -> None:
+    """Without Apex or Transformer Engine, the distributed optimizer falls back to torch's AdamW.
+
+    It then cannot describe its state before the first step, which loading needs, and it loads one step
+    counter that all parameters share and each of them increments.
+    """
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    def state_dict_at_any_time(self: Any) -> Any:
+        if not self.optimizer.state:
+            for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
+        return state_dict(self)
+
+    def load_with_own_counters(self: Any, saved: Any) -> None:
+        load_state_dict(self, saved)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    _replace(DistributedOptimizer, state_dict=state_dict_at_any_time, load_state_dict=load_with_own_counters)
+
+
+@functools.cache
+def enable() -> None:
+    """Raises SDCError if Megatron is missing or of another version."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # Megatron's fused operations are torch.compile functions, which on CPU would need a C++ compiler.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    # Megatron must be imported while CUDA is truly absent.
+    check_megatron()
+    _redirect_tensors()
+    _answer_cuda_calls()
+    _skip_gpu_set_up()
+    _emulate_fused_accumulation()
+    _make_torch_adam_resumable()

@@ -1,0 +1,95 @@
+"""Which Megatron versions and options are supported. The rest is refused rather than half protected."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from megatron_sdc.errors import SDCError
+
+SUPPORTED_RELEASE = (0, 21)
+
+
+def check_megatron() -> None:
+    wanted = "megatron-core {}.{}".format(*SUPPORTED_RELEASE)
+    try:
+        info = importlib.import_module("megatron.core.package_info")
+        if tuple(info.VERSION[:2]) != SUPPORTED_RELEASE:
+            raise SDCError(f"megatron-core {info.__version__} is not supported; this release needs {wanted}")
+        importlib.import_module("megatron.training")
+    except ImportError as error:
+        raise SDCError(f"cannot import Megatron ({error}); this release needs {wanted}") from error
+
+
+def _above_one(value: int) -> bool:
+    return value > 1
+
+
+_LAYOUT = "only data parallelism is supported"
+_PRECISION = "only BF16 and FP32 are supported"
+_SHARDING = "the checks need Megatron's own DDP"
+_GRAPHS = "hooks do not run inside CUDA graphs"
+_STATE = "it keeps state that a replay would change"
+_SCHEDULE = "it moves work out of the layer's own forward and backward"
+_RECORDS = "it would record the replays along with the real pass"
+
+# Argument, the test for a value that is refused, and why.
+_REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+    ("tensor_model_parallel_size", _above_one, _LAYOUT),
+    ("pipeline_model_parallel_size", _above_one, _LAYOUT),
+    ("context_parallel_size", _above_one, _LAYOUT),
+    ("expert_model_parallel_size", _above_one, _LAYOUT),
+    ("gtp_weight_remat_size", _above_one, _LAYOUT),
+    ("dynamic_context_parallel", bool, _LAYOUT),
+    ("fp16", bool, _PRECISION),
+    ("fp8", bool, _PRECISION),
+    ("fp4", bool, _PRECISION),
+    ("te_precision_config_file", bool, _PRECISION),
+    ("kitchen_config_file", bool, _PRECISION),
+    ("kitchen_recipe_number", bool, _PRECISION),
+    ("use_torch_fsdp2", bool, _SHARDING),
+    ("use_megatron_fsdp", bool, _SHARDING),
+    ("cuda_graph_impl", lambda value: value != "none", _GRAPHS),
+    ("enable_cuda_graph", bool, _GRAPHS),
+    ("external_cuda_graph", bool, _GRAPHS),
+    ("optimizer", lambda value: value not in ("adam", "sgd"), "only Adam and SGD are supported"),
+    ("num_experts", bool, _STATE),
+    ("num_moe_experts", bool, _STATE),
+    ("mtp_num_layers", bool, _STATE),
+    ("experimental_attention_variant", bool, _STATE),
+    ("qk_clip", bool, _STATE),
+    ("log_max_attention_logit", bool, _STATE),
+    ("sft", bool, _STATE),
+    ("use_varlen_dataset", bool, _STATE),
+    ("dataloader_inter_document_masking", bool, _STATE),
+    ("sequence_packing_scheduler", bool, _STATE),
+    ("logits_load_directory", bool, _STATE),
+    ("logits_save_directory", bool, _STATE),
+    ("perform_rl_step", bool, _STATE),
+    ("delay_wgrad_compute", bool, _SCHEDULE),
+    ("cpu_offloading_num_layers", bool, _SCHEDULE),
+    ("fine_grained_activation_offloading", bool, _SCHEDULE),
+    ("enable_mhc_connections", bool, _SCHEDULE),
+    ("save_activations_interval", bool, _RECORDS),
+    ("save_dgrads_interval", bool, _RECORDS),
+    ("tensor_metrics", bool, _RECORDS),
+    ("freeze_all_layers", bool, "there is no backward pass to check"),
+    ("fake_process_group", bool, "there are no peers to compare with"),
+    ("inprocess_restart", bool, "a restart in the same processes would keep the faulty device"),
+    ("yaml_cfg", bool, "Megatron then drops the --sdc flags"),
+)
+_FLAGS = {
+    "fp8": "fp8-format",
+    "fp4": "fp4-format",
+    "num_moe_experts": "num-experts",
+    "logits_load_directory": "logits-load-dir",
+    "logits_save_directory": "logits-save-dir",
+}
+
+
+def check_options(settings: object) -> None:
+    """`settings` is Megatron's arguments or a model's config; they share most names."""
+    for name, is_refused, reason in _REFUSED:
+        value = getattr(settings, name, None)
+        if value is not None and is_refused(value):
+            option = "--" + _FLAGS.get(name, name.replace("_", "-")) + ("" if value is True else f" {value}")
+            raise SDCError(f"--sdc does not support {option}: {reason}")

@@ -1,0 +1,69 @@
+"""What every check has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from megatron_sdc.job import Job, Observers, Work, Workload
+from megatron_sdc.peers.ring import Ring
+
+# The cost model's one fact about hardware: an H100 sustains about 400 TFLOP/s and reads about 2.5 TB/s.
+_FLOPS_PER_BYTE = 160
+_FLOPS_PER_TOKEN_AND_PARAMETER = 6
+
+
+def cost_of_reading(bytes_per_parameter: float, workload: Workload) -> float:
+    """One pass over model-sized memory, as a share of a step."""
+    return bytes_per_parameter * _FLOPS_PER_BYTE / (_FLOPS_PER_TOKEN_AND_PARAMETER * workload.tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One run of a step's real pass."""
+
+    work: Work
+    key: int
+    """For this attempt's fingerprints. The same on all ranks, and never used again."""
+    observers: Observers
+
+
+class Check(ABC):
+    """All ranks run a check together. On a step where it is due: `prepare`, the real pass, `inspect`."""
+
+    name: ClassVar[str]
+    purpose: ClassVar[str]
+    """For the start-up block."""
+    budget_share: ClassVar[float] = 0.0
+    """Its share of the budget. A check with none runs on every step."""
+    needs_replicas: ClassVar[int] = 1
+
+    def __init__(self, job: Job, ring: Ring, interval: int) -> None:
+        self.job = job
+        self.ring = ring
+        self.interval = interval
+        self.subject = ""
+        """The part of the model that the current attempt checks; empty for all of it."""
+        self.last_passes: dict[str, int] = {}
+        self.failure: str | None = None
+        """Why the check cannot work, if this rank has found that it cannot."""
+
+    @staticmethod
+    @abstractmethod
+    def cost(workload: Workload) -> float:
+        """The estimated time of one run, as a share of a step."""
+
+    def prepare(self, attempt: Attempt) -> None:  # noqa: B027
+        """Before the real pass: ask to observe it."""
+
+    @abstractmethod
+    def inspect(self, attempt: Attempt) -> Tensor:
+        """After the real pass: a boolean scalar on the device, true for a finding on this rank."""
+
+    def release(self) -> None:  # noqa: B027
+        """Let go of the attempt's tensors."""
+
+    def last_pass(self, subject: str) -> int | None:
+        """The last step on which all ranks passed this check on `subject`, or on the whole model."""
+        return max((self.last_passes[key] for key in (subject, "") if key in self.last_passes), default=None)

@@ -1,0 +1,82 @@
+"""The `megatron-sdc` command, which is also `python -m megatron_sdc`."""
+
+import argparse
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import megatron_sdc
+from megatron_sdc.errors import SDCError, exit_with
+from megatron_sdc.patching import Script
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        exit_with(f"{message}; see {self.prog} --help")
+
+
+def _run(options: argparse.Namespace) -> int:
+    if not options.command:
+        raise SDCError("run needs a script: megatron-sdc run [--cpu] SCRIPT ARGS...")
+    script = Path(options.command[0])
+    if not script.is_file():
+        raise SDCError(f"there is no script at {str(script)!r}")
+    # As if Python had started the script. This comes first: a checkout holds Megatron beside the script.
+    sys.argv = options.command
+    sys.path.insert(0, str(script.resolve().parent))
+    if options.cpu:
+        from megatron_sdc.adapters import cpu_mode
+
+        cpu_mode.enable()
+    megatron_sdc.install()
+    runpy.run_path(str(script), run_name="__main__")
+    return 0
+
+
+def _patch(options: argparse.Namespace) -> int:
+    script = Script(options.script)
+    if options.action == "check":
+        print(f"{script.path} is {'patched' if script.is_patched() else 'not patched'}")
+        return 0 if script.is_patched() else 1
+    if options.action == "apply":
+        print(f"{script.path} {'is now' if script.apply() else 'was already'} patched")
+    else:
+        print(f"{script.path} {'is no longer' if script.revert() else 'was not'} patched")
+    return 0
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from megatron_sdc.demo.tour import run_demo
+
+    return run_demo(options.dir)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="megatron-sdc", description="Protect Megatron-LM from silent data corruption.")
+    parser.add_argument("--version", action="version", version=megatron_sdc.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="under torchrun: run an unmodified script, with the --sdc flags")
+    run.add_argument("--cpu", action="store_true", help="run Megatron on CPU, over gloo")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS")
+    run.set_defaults(handler=_run)
+
+    patch = commands.add_parser("patch", help="add the --sdc flags to pretrain_gpt.py itself")
+    patch.add_argument("action", choices=("apply", "check", "revert"), help="check exits 1 if not patched")
+    patch.add_argument("script", type=Path, help="the script, or the Megatron-LM checkout that holds it")
+    patch.set_defaults(handler=_patch)
+
+    demo = commands.add_parser("demo", help="see a fault repaired and a device named, on CPU, in a minute")
+    demo.add_argument("--dir", type=Path, help="keep the logs and records here")
+    demo.set_defaults(handler=_demo)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.handler(options))
+    except SDCError as error:
+        exit_with(error)

@@ -1,0 +1,91 @@
+"""The settings of a run. Each field is also a flag: `budget` is `--sdc-budget`, `enabled` is `--sdc`."""
+
+import os
+from dataclasses import dataclass
+
+from megatron_sdc.errors import SDCError, suggest
+from megatron_sdc.faults.spec import parse_fault
+
+MODES = ("protect", "observe")
+CHECK_NAMES = ("weights", "layer_audit", "microbatch_audit", "gradient")
+INTERVAL_FIELDS = {
+    "layer_audit": "layer_audit_interval",
+    "microbatch_audit": "microbatch_audit_interval",
+    "shard_audit": "shard_audit_interval",
+    "weights": "weight_check_interval",
+}
+
+
+def flag_of(field: str) -> str:
+    return "--sdc" if field == "enabled" else "--sdc-" + field.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SDCConfig:
+    """Validated on creation: a bad value raises `SDCError`."""
+
+    enabled: bool = True
+    """Run the checks."""
+
+    dir: str | None = None
+    """Where events.jsonl and verdict.json go. By default `sdc` in Megatron's `--save`, or else in `.`."""
+
+    mode: str = "protect"
+    """`protect` recomputes, repairs and stops. `observe` only reports."""
+
+    budget: float = 2.0
+    """The share of step time, in percent, from which the intervals that are not given are set."""
+
+    layer_audit_interval: int | None = None
+    """Steps between layer audits. As for every interval, 0 is off and None follows the budget."""
+
+    microbatch_audit_interval: int | None = None
+    """Steps between microbatch audits."""
+
+    shard_audit_interval: int | None = None
+    """Steps between shard audits. They need tensor parallelism, so no supported layout has them yet."""
+
+    weight_check_interval: int | None = None
+    """Steps between comparisons of the replicas' weights."""
+
+    checks: tuple[str, ...] | None = None
+    """The checks to run. None is all of them."""
+
+    deterministic: bool = False
+    """Select deterministic kernels for the whole run, through Megatron's `--deterministic-mode`."""
+
+    inject: tuple[str, ...] = ()
+    """Faults to inject, one spec each. They strike whether or not the checks are enabled."""
+
+    def __post_init__(self) -> None:
+        for field in ("enabled", "deterministic"):
+            self._require(field, isinstance(getattr(self, field), bool), "True or False")
+        if isinstance(self.dir, os.PathLike):
+            object.__setattr__(self, "dir", os.fspath(self.dir))
+        is_path = isinstance(self.dir, str) and self.dir.strip() != "" and "://" not in self.dir
+        self._require("dir", self.dir is None or is_path, "the path of a folder")
+        self._require("mode", self.mode in MODES, " or ".join(MODES))
+        is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
+        self._require("budget", is_percentage, "a percentage from 0.001 to 100")
+        for field in INTERVAL_FIELDS.values():
+            steps = getattr(self, field)
+            is_valid = steps is None or (type(steps) is int and steps >= 0)
+            self._require(field, is_valid, "a whole number of steps, or 0 for off")
+        if self.checks is not None:
+            self._require("checks", bool(self._freeze("checks")), "at least one check")
+            for name in self.checks:
+                if name not in CHECK_NAMES:
+                    raise SDCError(f"--sdc-checks: no check is called {name!r}; {suggest(name, CHECK_NAMES)}")
+        for spec in self._freeze("inject"):
+            parse_fault(spec)
+
+    def _require(self, field: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise SDCError(f"{flag_of(field)} must be {expected}, not {getattr(self, field)!r}")
+
+    def _freeze(self, field: str) -> tuple[str, ...]:
+        items = getattr(self, field)
+        is_texts = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
+        self._require(field, is_texts, "a list of strings")
+        object.__setattr__(self, field, tuple(items))
+        return tuple(items)

@@ -1,0 +1,28 @@
+"""The error that users can cause, and the exit codes."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+from typing import NoReturn
+
+EXIT_BAD_SETUP = 2
+# Megatron and its launcher give 16, 17 and 93 meanings of their own.
+EXIT_STOPPED = 86
+
+
+class SDCError(ValueError):
+    """A mistake in the set-up. The message is one line that names the cause."""
+
+
+def exit_with(error: SDCError | str) -> NoReturn:
+    # One write, so that the lines of several ranks do not mix.
+    sys.stderr.write(f"megatron_sdc: error: {' '.join(str(error).splitlines())}\n")
+    sys.stderr.flush()
+    raise SystemExit(EXIT_BAD_SETUP)
+
+
+def suggest(given: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the likely one, or else all of them."""
+    names = list(choices)
+    close = difflib.get_close_matches(given, names, n=1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

@@ -1,0 +1,45 @@
+"""The collectives that the checks need. Every rank of the group must make the same calls in order."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.handle = group or dist.group.WORLD
+        assert self.handle is not None, "torch.distributed is not initialized"
+        self.rank = dist.get_rank()
+        self.ranks = dist.get_process_group_ranks(self.handle)
+        self.position = self.ranks.index(self.rank)
+        self.device = device
+        # NCCL takes only device tensors; gloo sends only host tensors from point to point.
+        self.wire = torch.device("cpu") if dist.get_backend(self.handle) == "gloo" else device
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def maximum(self, values: Tensor) -> Tensor:
+        result = values.to(self.wire, copy=True)
+        dist.all_reduce(result, op=dist.ReduceOp.MAX, group=self.handle)
+        return result.to(self.device)
+
+    def copy_from(self, source: int, tensor: Tensor) -> None:
+        staged = tensor.to(self.wire).contiguous()
+        dist.broadcast(staged, source, group=self.handle)
+        if staged is not tensor:
+            tensor.copy_(staged)
+
+    def gather(self, value: Any) -> dict[int, Any]:
+        """Every rank's JSON value, by global rank. It grows with the job: for start-up and incidents only."""
+        text = json.dumps(value).encode()
+        size = int(self.maximum(torch.tensor([len(text)])))
+        own = torch.frombuffer(bytearray(text.ljust(size)), dtype=torch.uint8).to(self.wire)
+        rows = own.new_empty(len(self), size)
+        dist.all_gather(list(rows), own, group=self.handle)
+        return {
+            rank: json.loads(row.tobytes()) for rank, row in zip(self.ranks, rows.cpu().numpy(), strict=True)
+        }

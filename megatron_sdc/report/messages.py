@@ -1,0 +1,105 @@
+"""An incident in words, for someone who has just been woken up."""
+
+from collections.abc import Sequence
+
+from megatron_sdc.errors import EXIT_STOPPED
+from megatron_sdc.peers.identity import Identity
+from megatron_sdc.verdict.rulings import Action, Incident, Verdict
+
+_MOST_LISTED = 8
+
+_HEADLINES = {
+    Verdict.TRANSIENT: "a one-off fault",
+    Verdict.HARDWARE: "a device computes wrong results",
+    Verdict.REPRODUCIBLE: "NaN or Inf that follows the data, not a device",
+    Verdict.SOFTWARE: "wrong results that no single device explains",
+    Verdict.TRANSPORT: "data was damaged between devices",
+    Verdict.INCONCLUSIVE: "something is wrong, but it is not clear which device",
+}
+_DONE = {
+    Action.RESEND: "sent the data again",
+    Action.RECOMPUTE: "threw the gradients away and recomputed the step from the same batches and RNG",
+    Action.REPAIR: "copied the weights from the majority and recomputed the step",
+    Action.STOP: f"stopped the job before the update, with exit code {EXIT_STOPPED}; see verdict.json",
+}
+
+
+def _listed(items: Sequence[str]) -> list[str]:
+    more = len(items) - _MOST_LISTED
+    return [*items[:_MOST_LISTED], f"and {more} more; see events.jsonl"] if more > 0 else list(items)
+
+
+def _who(incident: Incident, devices: Sequence[Identity]) -> dict[str, list[str]]:
+    def place(rank: int) -> str:
+        return f"rank {rank}, node {devices[rank].node}, device {devices[rank].device}"
+
+    label = "candidates" if incident.verdict is Verdict.INCONCLUSIVE else "at fault"
+    return {
+        label: _listed([place(rank) for rank in incident.ranks]) or ["no device is blamed"],
+        "link": _listed(
+            [f"from {place(sender)} to {place(receiver)}" for sender, receiver in incident.links]
+        ),
+    }
+
+
+def _weights(incident: Incident, observe: bool, stops: bool) -> list[str]:
+    step, start = incident.step, incident.suspect_from
+    if all(ruling.remedy is Action.RESEND for ruling in incident.rulings):
+        return ["untouched: only a check's own data was damaged"]
+    if observe:
+        lines = [f"MAY BE TOUCHED: step {step} is applied as it was computed"]
+    elif start is None:
+        lines = [f"untouched: {'step' if stops else 'the bad result of step'} {step} was not applied"]
+    else:
+        lines = [f"step {step} was not applied" if stops else f"step {step} is sound"]
+    if start is not None:
+        steps = f"step {start}" if start == step - 1 else f"steps {start} to {step - 1}"
+        lines.append(f"MAY BE TOUCHED by {steps}, since this work last passed a check")
+    if any(ruling.intermittent for ruling in incident.rulings):
+        lines.append("the fault comes and goes, so earlier passes prove little and it may be older still")
+    return lines
+
+
+def _next(incident: Incident, devices: Sequence[Identity]) -> str:
+    start = incident.suspect_from
+    resume = "resume from the latest checkpoint"
+    if start is not None:
+        resume = f"resume from a checkpoint of step {start - 1} or earlier" if start > 1 else "start afresh"
+    nodes = ", ".join(_listed(sorted({devices[rank].node for rank in incident.ranks})))
+    gives_up = any(ruling.remedy is Action.STOP for ruling in incident.rulings)
+    match incident.verdict:
+        case Verdict.HARDWARE:
+            return f"take {nodes} out of service, then {resume}"
+        case Verdict.INCONCLUSIVE:
+            return f"drain nothing yet; test the candidates, or {resume} with 3 or more replicas"
+        case Verdict.REPRODUCIBLE:
+            return "look at this step's data and the learning rate; a restart alone will fail the same way"
+        case Verdict.SOFTWARE if gives_up:
+            return f"drain nothing; look at recent changes to code, libraries and drivers, then {resume}"
+        case Verdict.TRANSPORT if gives_up:
+            return f"have the network between the nodes checked, then {resume}"
+        case Verdict.TRANSIENT if start is not None:
+            return f"training can go on; to rule out any effect, {resume}"
+        case Verdict.TRANSIENT:
+            return "nothing; the device has a strike, and is named as faulty if strikes add up"
+    return "nothing, unless it happens again"
+
+
+def incident_message(
+    incident: Incident, devices: Sequence[Identity], *, observe: bool, stops: bool
+) -> list[str]:
+    done = _DONE[incident.action]
+    if observe and incident.action is not Action.RESEND:
+        done = f"nothing (--sdc-mode observe); protect mode would {incident.action}"
+    rows = {
+        **_who(incident, devices),
+        "evidence": _listed([f"{ruling.check}: {ruling.reason}" for ruling in incident.rulings]),
+        "first differs": [incident.tensor or "no single tensor"],
+        "weights": _weights(incident, observe, stops),
+        "done": [done],
+        "next": [_next(incident, devices)],
+    }
+    lines = [f"INCIDENT at step {incident.step}: {incident.verdict} ({_HEADLINES[incident.verdict]})"]
+    for label, texts in rows.items():
+        lines += [f"  {f'{label}:' if index == 0 else '':<15}{text}" for index, text in enumerate(texts)]
+    return lines

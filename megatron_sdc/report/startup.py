@@ -1,0 +1,50 @@
+"""The block that says at start-up what is checked, and what is not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_sdc import __version__
+
+_MODES = {
+    "protect": "a bad step is recomputed; a bad device stops the job before the step is applied",
+    "observe": "faults are reported, and training goes on unchanged: bad steps ARE applied",
+}
+
+
+@dataclass(frozen=True)
+class PlannedCheck:
+    name: str
+    interval: int
+    """0 is off."""
+    note: str
+    """What it does, or why it is off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    checks: tuple[PlannedCheck, ...]
+    estimated_cost: float
+    blind_spots: tuple[str, ...]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)
+
+
+def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: Path) -> list[str]:
+    lines = [
+        f"megatron_sdc {__version__} is on",
+        f"mode:    {mode}: {_MODES[mode]}",
+        f"layout:  {layout}",
+        "checks:  each runs on the first step, and then",
+    ]
+    for check in plan.checks:
+        when = {0: "off", 1: "every step"}.get(check.interval, f"every {check.interval} steps")
+        lines.append(f"  {check.name:<17} {when:<17} {check.note}")
+    return [
+        *lines,
+        f"cost:    {plan.estimated_cost:.1%} of step time, as estimated for an H100 (budget {budget:g}%)",
+        "blind spots:",
+        *(f"  - {spot}" for spot in plan.blind_spots),
+        f"records: {folder}",
+    ]

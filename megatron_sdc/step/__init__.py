@@ -1,0 +1,1 @@
+"""A step as a transaction: compute, check, cross-examine, then keep it, redo it or stop."""

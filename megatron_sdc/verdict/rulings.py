@@ -1,0 +1,75 @@
+"""The words in which conclusions are stated."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """From the mildest to the gravest."""
+
+    TRANSIENT = "transient"
+    TRANSPORT = "transport"
+    SOFTWARE = "software"
+    REPRODUCIBLE = "reproducible"
+    INCONCLUSIVE = "inconclusive"
+    HARDWARE = "hardware"
+
+
+class Action(StrEnum):
+    NONE = "none"
+    RESEND = "resend"
+    RECOMPUTE = "recompute"
+    REPAIR = "repair"
+    STOP = "stop"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """One conclusion from one cross-examination."""
+
+    verdict: Verdict
+    check: str
+    reason: str
+    """What was seen, as a sentence."""
+    ranks: tuple[int, ...] = ()
+    """The rank held responsible, or for `inconclusive` the candidates."""
+    tensor: str | None = None
+    """The first tensor that differed."""
+    links: tuple[tuple[int, int], ...] = ()
+    """Sender and receiver of each damaged transfer."""
+    remedy: Action = Action.RECOMPUTE
+    """What would make the step good. The policy may stop instead."""
+    last_pass: int | None = None
+    """The last step on which this work passed its check; a fault that is no one-off may be that old."""
+    suspect_from: int | None = None
+    """The first step whose update may be wrong."""
+    intermittent: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """All that one step's rulings say under one verdict."""
+
+    step: int
+    verdict: Verdict
+    action: Action
+    attempts: int
+    rulings: tuple[Ruling, ...] = field(repr=False)
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({rank for ruling in self.rulings for rank in ruling.ranks})
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        return sorted({link for ruling in self.rulings for link in ruling.links})
+
+    @property
+    def tensor(self) -> str | None:
+        return next((ruling.tensor for ruling in self.rulings if ruling.tensor), None)
+
+    @property
+    def suspect_from(self) -> int | None:
+        """The first earlier step in doubt, or None if the weights from before this step are sound."""
+        starts = (ruling.suspect_from for ruling in self.rulings)
+        return min((start for start in starts if start is not None and start < self.step), default=None)
