@@ -24,5 +24,5 @@ def exit_with(error: SDCError | str) -> NoReturn:
 def suggest(given: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likely one, or else all of them."""
     names = list(choices)
-    close = difflib.get_close_matches(given, names, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(given, names, n=1, cutoff=0.65)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

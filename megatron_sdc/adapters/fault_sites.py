@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megatron_sdc.adapters.overrides import overridden
@@ -60,16 +60,15 @@ def _faulty_backward(backward: Callable[..., Any], context: Any, output_gradient
     return gradients
 
 
-def _targets(fault: Fault, chunks: Sequence[Any], layer_count: int) -> dict[str, nn.Module]:
-    """The linear layers on this rank that the fault names."""
+def _targets(fault: Fault, chunks: Sequence[Any]) -> dict[str, Any]:
+    """The linear layers in this rank's model that the fault names."""
+    layer_count = chunks[0].config.num_layers
     if fault.layer is not None and fault.layer >= layer_count:
         raise bad_spec(fault.spec, f"the model has layers 0 to {layer_count - 1}")
-    targets, choices = {}, {}
+    targets, choices = {}, {OUTPUT_LAYER: True}
     for model in map(unwrap_model, chunks):
-        if linear := getattr(model, OUTPUT_LAYER, None):
-            choices[OUTPUT_LAYER] = True
-            if fault.module == OUTPUT_LAYER:
-                targets[OUTPUT_LAYER] = linear
+        if fault.module == OUTPUT_LAYER and hasattr(model, OUTPUT_LAYER):
+            targets[OUTPUT_LAYER] = model.output_layer
         for layer in model.decoder.layers:
             linears = {name: m for name, m in layer.named_modules() if "Linear" in type(m).__name__}
             choices |= dict.fromkeys(linears, True)
@@ -77,35 +76,39 @@ def _targets(fault: Fault, chunks: Sequence[Any], layer_count: int) -> dict[str,
                 targets[f"decoder.layers.{layer.layer_number - 1}.{fault.module}"] = linears[fault.module]
     if fault.module not in choices:
         raise bad_spec(fault.spec, f"no linear is called {fault.module!r}; {suggest(fault.module, choices)}")
-    if not targets:
-        raise bad_spec(fault.spec, f"rank {fault.rank} does not hold layer {fault.layer}")
     for linear in targets.values():
         if not isinstance(linear, layers.ColumnParallelLinear | layers.RowParallelLinear):
             reason = f"cannot reach into {type(linear).__name__}; use --transformer-impl local"
             raise bad_spec(fault.spec, reason)
-        weight = linear.weight if linear.weight is not None else next(linear.parameters(), None)
-        if fault.phase in ("forward", "input_grad", "weight") and weight is not None:
-            _check_width(fault, weight.element_size())
+        is_fused = fault.phase == "weight_grad" and linear.gradient_accumulation_fusion
+        in_fp32 = is_fused and chunks[0].ddp_config.grad_reduce_in_fp32
+        _check_width(fault, torch.float32 if in_fp32 else linear.config.params_dtype)
     return targets
 
 
-def _check_width(fault: Fault, element_size: int) -> None:
-    if fault.pattern.bits >> 8 * element_size:
-        raise bad_spec(fault.spec, f"{fault.pattern.bits:#x} does not fit in {8 * element_size}-bit values")
+def _check_width(fault: Fault, dtype: torch.dtype) -> None:
+    if fault.pattern.bits >> 8 * dtype.itemsize:
+        raise bad_spec(fault.spec, f"{fault.pattern.bits:#x} does not fit in {8 * dtype.itemsize}-bit values")
 
 
 @contextlib.contextmanager
-def injecting(faults: Sequence[Fault], chunks: Sequence[Any]) -> Iterator[Injector]:
-    """Arm this rank's faults. Raises SDCError for one that could never strike."""
+def injecting(faults: Sequence[Fault], chunks: Sequence[Any], rank: int) -> Iterator[Injector]:
+    """Arm this rank's faults. Raises SDCError for any rank's fault that could never strike."""
     injector = Injector()
     sites: dict[Any, list[Site]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
         for fault in faults:
             if fault.phase == "transfer":
-                _check_width(fault, 1)
-                stack.enter_context(damaged_transfers(injector.add(fault, "the data that it sends")))
+                _check_width(fault, torch.uint8)
+                if fault.rank == rank:
+                    stack.enter_context(damaged_transfers(injector.add(fault, "the data that it sends")))
                 continue
-            for name, linear in _targets(fault, chunks, chunks[0].config.num_layers).items():
+            targets = _targets(fault, chunks)
+            if fault.rank != rank:
+                continue
+            if not targets:
+                raise bad_spec(fault.spec, f"rank {rank} does not hold that part of the model")
+            for name, linear in targets.items():
                 sites[linear].append(injector.add(fault, f"the {fault.phase} of {name}"))
         for linear, own in sites.items():
             forward = functools.partial(_faulty_forward, linear._forward_impl, own)

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from megatron.training.callbacks import Callback
 
 from megatron_sdc.adapters.fault_sites import injecting
-from megatron_sdc.adapters.startup import on_all_ranks_or_none, world_group
+from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.faults.injector import Injector, announce
 from megatron_sdc.faults.spec import parse_fault
 
@@ -19,11 +20,13 @@ class InjectionCallback(Callback):  # type: ignore[misc]
         self._armed = contextlib.ExitStack()
 
     def on_data_init_start(self, context: Any) -> None:
-        world = world_group()
-        own = [fault for fault in self._faults if fault.rank == world.rank]
-        with on_all_ranks_or_none(world):
-            self._injector = self._armed.enter_context(injecting(own, context.model))
-        if world.rank == 0:
+        # No collective here: the flag may well be given on the faulty node alone.
+        rank = dist.get_rank()
+        try:
+            self._injector = self._armed.enter_context(injecting(self._faults, context.model, rank))
+        except SDCError as error:
+            exit_with(error)
+        if rank == 0 or self._injector.sites:
             rule = "!" * 80
             warning = "FAULT INJECTION IS ON. This run is corrupted on purpose; do not keep what it trains."
             announce(rule, warning, *(f"  {fault.spec}" for fault in self._faults), rule)

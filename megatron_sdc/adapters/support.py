@@ -80,10 +80,15 @@ _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
 _FLAGS = {
     "fp8": "fp8-format",
     "fp4": "fp4-format",
+    "gtp_weight_remat_size": "tensor-parallel-num-weight-shards",
     "num_moe_experts": "num-experts",
     "logits_load_directory": "logits-load-dir",
     "logits_save_directory": "logits-save-dir",
 }
+
+
+def flag_for(name: str) -> str:
+    return "--" + _FLAGS.get(name, name.replace("_", "-"))
 
 
 def check_options(settings: object) -> None:
@@ -91,5 +96,5 @@ def check_options(settings: object) -> None:
     for name, is_refused, reason in _REFUSED:
         value = getattr(settings, name, None)
         if value is not None and is_refused(value):
-            option = "--" + _FLAGS.get(name, name.replace("_", "-")) + ("" if value is True else f" {value}")
+            option = flag_for(name) + ("" if value is True else f" {value}")
             raise SDCError(f"--sdc does not support {option}: {reason}")

@@ -58,7 +58,9 @@ def _train(folder: Path, fault: str | None = None) -> _Job:
     log = folder / "log.txt"
     exit_code = _launch([*torchrun, *script, *TINY_GPT, *_TRAINING, *flags], log)
     text = log.read_text(errors="replace")
-    print(*re.findall(r"(?:\[sdc(?:-inject)?\]|final weights:|megatron_sdc: error:).*", text), sep="\n")
+    lines = re.findall(r"(?:\[sdc(?:-inject)?\]|final weights:|megatron_sdc: error:).*", text)
+    # Rank 0 and the faulty rank both print the injector's warning.
+    print(*dict.fromkeys(line for line in lines if not line.endswith("!!")), sep="\n")
     weights = re.search(r"final weights: sha256 (\w+)", text)
     events_file = folder / "events.jsonl"
     events = map(json.loads, events_file.read_text().splitlines()) if events_file.exists() else []

@@ -1,0 +1,206 @@
+"""Starts real Megatron jobs for the tests.
+
+Importing Megatron is most of a launch, so one server process imports it once and every rank of every job
+is forked from there. Each job still has its own processes, process groups and exit codes.
+"""
+
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_sdc import cli
+from megatron_sdc.demo import TINY_GPT
+
+SCRIPT = Path(__file__).with_name("train.py")
+TIME_LIMIT = 300
+# The sample order depends on the length of the run, so all runs share one and leave early.
+STEPS = 30
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+PLAIN = "--bf16 --no-gradient-accumulation-fusion"
+SHARDED = (
+    "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
+)
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["megatron.training", "megatron.training.models.gpt", "torch._dynamo"])
+
+
+def protect(layer=0, microbatch=0, weights=0):
+    """The flags for protection with these intervals."""
+    return (
+        f"--sdc --sdc-layer-audit-interval {layer} --sdc-microbatch-audit-interval {microbatch} "
+        f"--sdc-weight-check-interval {weights}"
+    )
+
+
+EVERYTHING = protect(1, 1, 1)
+
+
+@dataclass
+class Job:
+    folder: Path
+    exit_codes: list
+    logs: list
+
+    @property
+    def log(self):
+        return "\n".join(self.logs)
+
+    def events(self, kind=None):
+        lines = (self.folder / "sdc" / "events.jsonl").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
+
+    @property
+    def incidents(self):
+        return self.events("incident")
+
+    @property
+    def outcomes(self):
+        return [(i["step"], i["verdict"], i["ranks"], i["action"]) for i in self.incidents]
+
+    @property
+    def checks(self):
+        return self.events("summary")[-1]["checks"]
+
+    @property
+    def verdict(self):
+        return json.loads((self.folder / "sdc" / "verdict.json").read_text())
+
+    @property
+    def first_strikes(self):
+        """(rank, step) of each fault site's first strike, in the injector's own words."""
+        return sorted({(int(r), int(s)) for r, s in re.findall(r"STRUCK rank (\d+) at step (\d+)", self.log)})
+
+    @property
+    def history(self):
+        """By step: every rank's digests of weights, optimizer state, RNG and samples after it."""
+        ranks = [json.loads(path.read_text()) for path in sorted(self.folder.glob("history-*.json"))]
+        assert len(ranks) == len(self.exit_codes), self.tail()
+        return {int(step): [rank[step] for rank in ranks] for step in ranks[0]}
+
+    def tail(self):
+        return "\n".join(f"--- rank {rank}\n{log[-3000:]}" for rank, log in enumerate(self.logs))
+
+    def assert_exit(self, code):
+        assert set(self.exit_codes) == {code}, f"{self.exit_codes}\n{self.tail()}"
+
+    def assert_same_as(self, clean, steps):
+        """Bit-identical to `clean` after every step, and finished normally."""
+        self.assert_exit(0)
+        history, expected = self.history, clean.history
+        assert max(history) == steps
+        assert history == {step: expected[step] for step in history}
+
+    def assert_stopped_at(self, step):
+        """Every rank left with the stop code, and the step's update did not happen."""
+        self.assert_exit(86)
+        history = self.history
+        assert max(history) == self.verdict["step"] == step
+        for before, after in zip(history[step - 1], history[step], strict=True):
+            assert (after["optimizer"], after["scheduler"]) == (before["optimizer"], before["scheduler"])
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _arguments(flags, steps, faults, ranks):
+    arguments = [*TINY_GPT, "--train-iters", str(STEPS), "--exit-interval", str(steps)]
+    arguments += ["--global-batch-size", str(4 * ranks), "--distributed-timeout-minutes", "1"]
+    arguments += flags.split() if isinstance(flags, str) else flags
+    return arguments + [word for fault in faults for word in ("--sdc-inject", fault)]
+
+
+def _rank(folder, environment, script, arguments, with_plugin):
+    os.chdir(folder)
+    os.environ.update(environment)
+    log = os.open(f"log-{environment['RANK']}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    arguments = [argument.replace("{rank}", environment["RANK"]) for argument in arguments]
+    if with_plugin:
+        cli.main(["run", "--cpu", str(script), *arguments])
+    else:
+        from megatron_sdc.adapters import cpu_mode
+
+        cpu_mode.enable()
+        sys.argv = [str(script), *arguments]
+        runpy.run_path(str(script), run_name="__main__")
+
+
+def launch(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", with_plugin=True, script=SCRIPT):
+    """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in (*folder.glob("history-*.json"), *folder.glob("log-*.txt")):
+        old.unlink()
+    os.environ.update(ENVIRONMENT)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": str(ranks)}
+    processes = []
+    for rank in map(str, range(ranks)):
+        own = {"RANK": rank, "LOCAL_RANK": rank, "SLURMD_NODENAME": f"node{rank}", "QUIRKS": quirks}
+        arguments = (folder, shared | own, script, _arguments(flags, steps, faults, ranks), with_plugin)
+        processes.append(_forks.Process(target=_rank, args=arguments))
+        processes[-1].start()
+    _wait(processes)
+    logs = [(folder / f"log-{rank}.txt").read_text(errors="replace") for rank in range(ranks)]
+    job = Job(folder, [process.exitcode for process in processes], logs)
+    assert all(code >= 0 for code in job.exit_codes), (
+        f"a rank hung or crashed: {job.exit_codes}\n{job.tail()}"
+    )
+    return job
+
+
+def _wait(processes):
+    deadline = time.monotonic() + TIME_LIMIT
+    try:
+        while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+            multiprocessing.connection.wait([p.sentinel for p in alive], deadline - time.monotonic())
+            if any(process.exitcode for process in processes):
+                deadline = min(deadline, time.monotonic() + 30)
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+            process.join()
+
+
+def run_command(command, **options):
+    """Run to the end, within the time limit. Returns the exit code and the output."""
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            output = process.communicate(timeout=TIME_LIMIT)[0]
+        finally:
+            # Unlike a kill, this lets torchrun end its ranks.
+            process.terminate()
+    return process.returncode, output
+
+
+def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, cpu=True):
+    """The same job, started as a user would. It has one exit code and one log."""
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    command += [
+        "-m",
+        "megatron_sdc",
+        "run",
+        *["--cpu"] * cpu,
+        SCRIPT,
+        *_arguments(flags, steps, faults, ranks),
+    ]
+    environment = {name: value for name, value in os.environ.items() if name not in ENVIRONMENT}
+    code, output = run_command(command, cwd=folder, env=environment | {"GLOO_SOCKET_IFNAME": "lo"})
+    return Job(folder, [code] * ranks, [output])

@@ -1,0 +1,67 @@
+"""Compares the Triton kernel with the CPU path. Usage: kernel_cases.py views|huge [DEVICE]"""
+
+import sys
+
+import torch
+
+from megatron_sdc.fingerprint import bytes_of, fingerprint
+
+KEYS = (0, 1, 2**63, 0xFEDCBA9876543210)
+DTYPES = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.bool),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+)
+
+
+def samples(dtype, device="cpu"):
+    generator = torch.Generator().manual_seed(dtype.itemsize)
+    top = 2 if dtype is torch.bool else 256
+    data = torch.randint(top, (5000 * dtype.itemsize,), dtype=torch.uint8, generator=generator)
+    values = data.to(device).view(dtype)
+    return {
+        "whole": values,
+        "odd length": values[:4099],
+        "unaligned": values[1:],
+        "strided": values[3::7],
+        "transposed": values.view(50, 100).t(),
+        "expanded": values[:5].expand(3, 5),
+        "one strided element": values[4::5000],
+        "scalar": values[7],
+        "empty": values[:0],
+    }
+
+
+def compare(tensor, key, **options):
+    from megatron_sdc.fingerprint import kernel
+
+    expected = int(fingerprint(tensor.cpu(), key))
+    assert int(kernel.hash_bytes(bytes_of(tensor), key, **options)) == expected, (tensor.dtype, tensor.shape)
+    return expected
+
+
+def views(device):
+    for number, dtype in enumerate(DTYPES):
+        for view in samples(dtype, device).values():
+            compare(view, KEYS[number % len(KEYS)])
+    # Around the ends of a block and of a program's share.
+    data = torch.randint(256, (300_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for length in (16_383, 16_384, 16_385, 131_071, 131_072, 131_073, 299_000):
+        for start in range(4):
+            compare(data.to(device)[start : start + length], KEYS[start])
+
+
+def huge(device):
+    data = torch.zeros(2**31 + 2**23 + 5, dtype=torch.uint8, device=device)
+    data[[3, 2**31 - 1, 2**31 + 4097, -1]] = 201
+    # Large blocks only make the interpreter finish sooner.
+    digest = compare(data, KEYS[-1], **{"tiles_per_block": 1024} if device == "cpu" else {})
+    for position in (2**31 + 4097, -1):
+        data[position] ^= 1
+        assert int(fingerprint(data, KEYS[-1])) != digest
+        data[position] ^= 1
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2] if sys.argv[2:] else "cpu")
+    print("equal")

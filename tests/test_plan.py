@@ -1,0 +1,45 @@
+import pytest
+
+from megatron_sdc import SDCConfig
+from megatron_sdc.checks import CHECKS
+from megatron_sdc.config import CHECK_NAMES
+from megatron_sdc.job import Workload
+from megatron_sdc.step.plan import make_plan
+
+LARGE = Workload(
+    microbatches=8, tokens=65_536, layers=32, head_in_layers=2, weight_bytes=2, gradient_bytes=4.5
+)
+
+
+def plan(replicas=8, kinds=("H100",), **fields):
+    return make_plan(SDCConfig(**fields), LARGE, replicas, kinds)
+
+
+def intervals(plan):
+    return {check.name: check.interval for check in plan.checks}
+
+
+def test_the_config_knows_every_check():
+    assert tuple(check.name for check in CHECKS) == CHECK_NAMES
+
+
+@pytest.mark.parametrize("budget", [0.5, 1, 2, 5, 10])
+def test_the_estimate_stays_within_the_budget(budget):
+    assert 0 < plan(budget=budget).estimated_cost <= budget / 100
+
+
+def test_two_percent_audits_a_layer_of_a_large_model_on_every_step():
+    assert intervals(plan()) == {"weights": 1, "layer_audit": 1, "microbatch_audit": 27, "gradient": 1}
+
+
+def test_given_intervals_and_checks_win():
+    chosen = plan(layer_audit_interval=7, weight_check_interval=0, checks=["layer_audit", "weights"])
+    assert intervals(chosen) == {"weights": 0, "layer_audit": 7, "microbatch_audit": 0, "gradient": 0}
+    assert "A permanent fault in one layer can last up to 224 steps before it is seen." in chosen.blind_spots
+    assert "Embedding, head and loss are not audited." in chosen.blind_spots
+
+
+def test_mixed_devices_are_not_audited_against_each_other():
+    mixed = plan(kinds=["H100", "A100"])
+    assert intervals(mixed) == {"weights": 1, "layer_audit": 0, "microbatch_audit": 0, "gradient": 1}
+    assert "(A100; H100)" in mixed.checks[1].note
