@@ -124,7 +124,7 @@ def test_long_lists_are_cut_in_the_message_and_whole_in_the_record(tmp_path, cap
 @pytest.mark.parametrize("verdict", list(Verdict))
 def test_every_verdict_has_a_full_message(tmp_path, capsys, verdict):
     reporter(tmp_path).incidents([incident(verdict)])
-    labels = [line[6:21].strip() for line in capsys.readouterr().out.splitlines()[2:]]
+    labels = [line[6:23].strip() for line in capsys.readouterr().out.splitlines()[2:]]
     assert labels == ["evidence:", "first differs:", "weights:", "done:", "next:"]
 
 

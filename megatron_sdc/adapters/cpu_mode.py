@@ -22,7 +22,7 @@ from megatron_sdc.errors import exit_with
 
 _FACTORIES = (
     *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "eye", "rand", "randn", "randint"),
-    *("empty_like", "zeros_like", "ones_like", "full_like"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "linspace", "randperm"),
 )
 _NO_OPS = (
     "set_device",
@@ -110,7 +110,7 @@ def _answer_cuda_calls() -> None:
     _replace(torch.cuda, **dict.fromkeys((*_MEMORY, "device_memory_used"), lambda *args, **kwargs: 0))
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     # With no device at all, Megatron would skip its process groups and its RNG tracker.
-    _replace(torch.cuda, current_device=lambda: "cpu", device_count=lambda: 1)
+    _replace(torch.cuda, current_device=lambda: 0, device_count=lambda: 1)
     _replace(torch.cuda, get_device_properties=lambda *args: properties)
 
     # Dropout draws from the CPU generator here, so that one stands in for the device's.

@@ -10,8 +10,8 @@ from megatron_sdc.peers.group import Group
 
 
 def world_group() -> Group:
-    # Megatron has chosen this rank's device by now. In CPU mode the answer is "cpu".
-    return Group(None, torch.device(torch.cuda.current_device()))
+    # Wherever Megatron's own tensors land: this rank's GPU, or in CPU mode the CPU.
+    return Group(None, torch.empty(0, device="cuda").device)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ def ring_offsets(nodes: Sequence[str]) -> list[int]:
     size = len(nodes)
     per_node = max(Counter(nodes).values())
     # The first three reach three different nodes, and share no divisor, so they connect the whole ring.
-    wishes = (per_node, 2 * per_node + 1, 3 * per_node + 2, per_node + 1, per_node - 1, 1, 2, 3)
+    wishes = [per_node, 2 * per_node + 1, 3 * per_node + 2]
+    wishes += [per_node + 1, per_node - 1, per_node + 2, 1, 2, 3]
     offsets = [offset for offset in dict.fromkeys(wish % size for wish in wishes) if offset]
     offsets.sort(key=lambda offset: sum(nodes[i] == nodes[(i + offset) % size] for i in range(size)))
     return offsets[:PEERS]
