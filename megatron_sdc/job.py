@@ -44,6 +44,8 @@ class Job(Protocol):
     model: nn.Module
     layers: Mapping[str, nn.Module]
     workload: Workload
+    unrepeatable_taps: Mapping[str, str]
+    """Parts of the names of taps whose kernels are known not to repeat, each with that kernel's name."""
 
     def state(self) -> Tree:
         """A copy of what a forward pass reads and changes: random generators and module buffers."""
@@ -62,6 +64,9 @@ class Job(Protocol):
 
     def outlives_update(self, weight_name: str) -> bool:
         """Whether damage to this weight survives an update, which rewrites copies from their masters."""
+
+    def replicated_optimizer_state(self) -> Sequence[Tensor]:
+        """The optimizer's state, if every replica holds the same."""
 
     def gradients(self) -> Mapping[str, Tensor]:
         """The accumulated gradient of each parameter."""

@@ -54,11 +54,13 @@ def _change_batches(change):
     RerunDataIterator.__next__ = changed
 
 
-def _jitter_backward(module):
+def _jitter_backward(module, rate=1.0):
     """Rounding noise in a module's backward on every rank, as from atomic additions."""
     noise = torch.Generator().manual_seed(dist.get_rank())
 
     def add_noise(gradient):
+        if torch.rand((), generator=noise) >= rate:
+            return gradient
         return gradient * (1 + 0.01 * torch.randn(gradient.shape, generator=noise)).to(gradient.dtype)
 
     def on_query(_, inputs):
@@ -72,6 +74,41 @@ def _jitter_backward(module):
 def noisy_attention_backward(model, ddp):
     for layer in model.decoder.layers:
         _jitter_backward(layer.self_attention.core_attention)
+
+
+def fused_attention(model, ddp):
+    """Another attention class than Megatron's own, whose backward now and then fails to repeat."""
+    for layer in model.decoder.layers:
+        attention = layer.self_attention.core_attention
+        attention.__class__ = type("FusedAttention", (type(attention),), {})
+        _jitter_backward(attention, rate=0.05)
+
+
+def growing_buffers(model, ddp):
+    """A cache and a saved buffer that the first forward replaces by larger ones."""
+    mlp = model.decoder.layers[0].mlp
+
+    def register(size):
+        mlp.register_buffer("cache", torch.zeros(size), persistent=False)
+        mlp.register_buffer("table", torch.zeros(size))
+
+    register(2)
+    mlp.register_forward_pre_hook(lambda *_: register(5))
+
+
+def unfaithful_replay(model, ddp):
+    """Layers compute something else in a step's first call than in all later ones."""
+    seen = set()
+
+    def first_call_differs(module, inputs):
+        is_first = (module, step(), len(passes)) not in seen
+        seen.add((module, step(), len(passes)))
+        return inputs[0] * (2 if is_first else 1)
+
+    passes, finish = [], ddp.zero_grad_buffer
+    ddp.zero_grad_buffer = lambda: (passes.append(None), finish())
+    for layer in model.decoder.layers:
+        layer.mlp.register_forward_pre_hook(first_call_differs)
 
 
 def hidden_state(model, ddp):
@@ -116,6 +153,10 @@ def object_in_batch(model, ddp):
     _change_batches(lambda batch: batch.update(source=Path("shard-7")))
 
 
+def object_in_one_batch(model, ddp):
+    _change_batches(lambda batch: (dist.get_rank(), step()) == (1, 3) and batch.update(source=Path("x")))
+
+
 def collective_in_loss(model, ddp):
     after_loss.append(lambda loss: dist.all_reduce(loss.detach().clone()))
 
@@ -130,7 +171,7 @@ def poisoned_sample(model, ddp):
     _change_batches(poison)
 
 
-def _damage_reduction(ddp, times):
+def _damage_reduction(ddp, times, value=torch.inf):
     finish = ddp.finish_grad_sync
     remaining = [None] * times
 
@@ -138,7 +179,7 @@ def _damage_reduction(ddp, times):
         finish(**options)
         if (dist.get_rank(), step()) == (0, 4) and remaining:
             remaining.pop()
-            ddp.buffers[0].grad_data[0] = torch.inf
+            ddp.buffers[0].grad_data[0] = value
             print("reduction damaged")
 
     ddp.finish_grad_sync = finish_with_damage
@@ -146,6 +187,10 @@ def _damage_reduction(ddp, times):
 
 def reduction_damaged_once(model, ddp):
     _damage_reduction(ddp, 1)
+
+
+def reduction_slightly_damaged(model, ddp):
+    _damage_reduction(ddp, 1, value=0.01)
 
 
 def reduction_always_damaged(model, ddp):
@@ -180,16 +225,24 @@ def disk_fills_up(model, ddp):
     _once_at(0, 2, model, fill)
 
 
-def no_memory_for_replay(model, ddp):
-    """On one rank, a layer's third call in step 3 fails: the one after the two real microbatches."""
+def _no_memory(model, is_short):
+    """In step 3, some of rank 1's calls of a layer fail. Calls 1 and 2 are the real microbatches."""
     calls = []
 
     def fail(*_):
         calls.append(step())
-        if dist.get_rank() == 1 and calls.count(3) == 3 and step() == 3:
+        if (dist.get_rank(), step()) == (1, 3) and is_short(calls.count(3)):
             raise torch.OutOfMemoryError("no memory left")
 
     model.decoder.layers[0].mlp.register_forward_pre_hook(fail)
+
+
+def no_memory_for_replay(model, ddp):
+    _no_memory(model, lambda call: call == 3)
+
+
+def no_memory_for_hearing(model, ddp):
+    _no_memory(model, lambda call: call > 3)
 
 
 def rank_dies(model, ddp):

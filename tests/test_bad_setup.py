@@ -36,6 +36,7 @@ def assert_refused(job, cause):
         ("--sdc-inject rank=1,module=mlp.fc1,pattern=nan", "did you mean mlp.linear_fc1?"),
         ("--sdc-inject rank=1,pattern=bits:0x10000", "0x10000 does not fit in 16-bit values"),
         ("--sdc-dir /proc/nowhere", "--sdc-dir: cannot write to '/proc/nowhere'"),
+        ("--sdc-dir ~nobody-at-all/sdc", "--sdc-dir: cannot find '~nobody-at-all/sdc'"),
         ("--sdc-dir log-0.txt", "log-0.txt': File exists"),
         ("--sdc-layer-audit-interval {rank}", "--sdc-layer-audit-interval differs between rank 0 and rank 1"),
         ("--sdc-deterministic --cross-entropy-loss-fusion", "excludes --cross-entropy-loss-fusion"),

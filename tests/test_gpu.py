@@ -12,9 +12,17 @@ LOCAL_KERNELS = (
 )
 
 
-def on_gpu(folder, flags="", faults=()):
+def on_gpu(folder, flags="", faults=(), megatron=f"{PLAIN} {LOCAL_KERNELS}"):
     shared = "--distributed-backend gloo --external-gpu-device-mapping" * (torch.cuda.device_count() < 3)
-    return torchrun(folder, f"{PLAIN} {LOCAL_KERNELS} {shared} {flags}", faults=faults, cpu=False)
+    return torchrun(folder, f"{megatron} {shared} {flags}", faults=faults, cpu=False)
+
+
+def test_a_healthy_run_on_the_default_kernels_has_no_incident(tmp_path):
+    pytest.importorskip("transformer_engine")
+    job = on_gpu(tmp_path, EVERYTHING, megatron="--bf16")
+    job.assert_exit(0)
+    assert job.incidents == []
+    assert min(job.checks.values()) >= 6
 
 
 def test_a_one_off_fault_is_repaired(tmp_path):

@@ -27,7 +27,7 @@ NAN_ONCE = "rank=1,phase=weight_grad,step={},call=2,pattern=nan"
         pytest.param(f"{PLAIN} --rerun-mode disabled --data-parallel-random-init", "", id="no-rerun-machine"),
         pytest.param(f"{PLAIN} --check-for-spiky-loss --check-for-large-grads", "", id="spike-checks"),
         pytest.param(PLAIN, "random_loader batch_changed_in_place", id="awkward-loader"),
-        pytest.param(SHARDED, "running_buffer collective_in_loss", id="awkward-model"),
+        pytest.param(SHARDED, "running_buffer growing_buffers collective_in_loss", id="awkward-model"),
     ],
 )
 def test_options_and_scripts(train, clean, megatron, quirks):

@@ -62,6 +62,13 @@ def test_each_unpacking_is_a_fresh_copy():
     assert unpack(parcel).tolist() == [1, 1, 1]
 
 
+def test_a_tensor_that_appears_twice_is_stored_once():
+    mask = torch.ones(100_000, dtype=torch.bool)
+    parcel = pack([mask] * 8, CPU)
+    assert len(parcel) < 110_000
+    assert all(torch.equal(copy, mask) for copy in unpack(parcel))
+
+
 def test_objects_do_not_travel():
     with pytest.raises(TypeError, match="PosixPath cannot be sent"):
         pack({"source": Path("x")}, CPU)

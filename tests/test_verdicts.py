@@ -155,6 +155,89 @@ def test_noisy_kernels_narrow_the_audits_and_a_fault_is_still_named(train):
     assert job.outcomes == [(5, "hardware", [1], "stop")]
 
 
+def test_a_narrowed_audit_does_not_vouch_for_what_it_left_out(train):
+    fault = "rank=2,layer=0,phase=weight_grad,step=4,mode=permanent,pattern=scale:1000"
+    flags = f"{PLAIN} {protect(layer=3, microbatch=3)}"
+    job = train(flags, steps=9, faults=[fault], quirks="noisy_attention_backward")
+    assert job.outcomes == [(9, "hardware", [2], "stop")]
+    assert job.verdict["suspect_from"] == 3
+
+
+def test_kernels_known_not_to_repeat_are_left_out_from_the_start(train):
+    fault = "rank=1,layer=all,phase=weight_grad,step=30,mode=permanent,pattern=bits:1"
+    flags = f"{SHARDED} {EVERYTHING} --cross-entropy-loss-fusion"
+    job = train(flags, steps=30, faults=[fault], quirks="fused_attention")
+    assert "Audits end at fused attention's backward" in job.log
+    assert "Audits end at the fused cross-entropy" in job.log
+    assert (job.events("notice"), set(job.checks.values())) == ([], {30})
+    assert job.outcomes == [(30, "hardware", [1], "stop")]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_replay_that_never_matches_its_original_blames_no_one(train, ranks):
+    job = train(f"{PLAIN} {protect(layer=1)}", ranks=ranks, quirks="unfaithful_replay")
+    job.assert_exit(0)
+    assert job.incidents == []
+    (notice,) = job.events("notice")
+    assert "mlp.linear_fc1.output does not repeat" in notice["text"]
+
+
+def test_a_one_off_in_a_single_replicas_first_audit_is_not_learned_as_noise(train, clean):
+    job = train(f"{PLAIN} {protect(layer=1)}", ranks=1, faults=["rank=0,layer=1,step=2,pattern=scale:1000"])
+    assert job.outcomes == [(2, "transient", [0], "recompute")]
+    assert job.events("notice") == []
+    job.assert_same_as(clean(PLAIN, ranks=1), 6)
+
+
+@pytest.mark.parametrize(
+    ("quirk", "fault", "verdict", "ranks"),
+    [
+        ("no_memory_for_replay", "rank=2,mode=permanent", "hardware", [2]),
+        ("no_memory_for_hearing", "rank=1,mode=permanent", "hardware", [1]),
+        ("no_memory_for_hearing", "rank=1,mode=once", "inconclusive", [0, 1]),
+    ],
+)
+def test_a_failed_replay_does_not_erase_a_finding(train, quirk, fault, verdict, ranks):
+    fault += ",step=3,pattern=scale:1000"
+    job = train(f"{PLAIN} {protect(layer=1)}", faults=[fault], quirks=quirk)
+    assert "no memory left" in job.events("notice")[0]["text"]
+    assert job.outcomes == [(3, verdict, ranks, "stop")]
+
+
+def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
+    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="object_in_one_batch collective_in_loss")
+    assert "microbatch_audit is switched off" in job.events("notice")[0]["text"]
+    job.assert_same_as(clean(PLAIN), 6)
+
+
+def test_a_repair_takes_in_the_moments_so_one_fault_is_one_strike(train):
+    job = train(f"{PLAIN} {protect(weights=2)}", steps=10, quirks="reduction_slightly_damaged")
+    assert job.outcomes == [(6, "transient", [0], "repair")]
+    assert len({rank["optimizer"] for rank in job.history[10]}) == 1
+
+
+def test_observing_lasting_damage_counts_it_once(train):
+    job = train(f"{PLAIN} {EVERYTHING} --sdc-mode observe", steps=8, quirks="master_flipped")
+    assert job.outcomes == [(3, "transient", [2], "none")]
+    assert [notice["check"] for notice in job.events("notice")] == [
+        "weights",
+        "layer_audit",
+        "microbatch_audit",
+    ]
+    assert job.checks["gradient"] == 8
+
+
+def test_a_fault_on_the_first_step_after_a_resume_gives_no_all_clear(train):
+    flags = f"{PLAIN} {protect(layer=9)} --save saved --load saved --save-interval 2 --sdc-dir sdc"
+    faults = ["rank=1,step=2,mode=permanent,pattern=scale:1000"]
+    train(flags, steps=2, faults=faults).assert_exit(0)
+    job = train(flags, faults=faults)
+    assert job.outcomes == [(3, "hardware", [1], "stop")]
+    assert job.verdict["may_predate_launch"]
+    assert "MAY BE TOUCHED by earlier launches" in job.log
+    assert "untouched" not in job.log
+
+
 def test_audits_that_cannot_repeat_anything_are_switched_off(train):
     job = train(f"{PLAIN} {protect(layer=1)}", quirks="hidden_state")
     job.assert_exit(0)

@@ -4,16 +4,18 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Self
 
+import torch
+
 from megatron_sdc.adapters import rng
 from megatron_sdc.job import Tree
+
+_MASK = "attention_mask"
 
 
 def _copied(batch: Any) -> Any:
     """Scripts change their batches in place. The attention mask is large and only ever read."""
     if type(batch) is dict:
-        return {
-            key: value if key == "attention_mask" else copy.deepcopy(value) for key, value in batch.items()
-        }
+        return {key: value if key == _MASK else copy.deepcopy(value) for key, value in batch.items()}
     return copy.deepcopy(batch)
 
 
@@ -47,6 +49,15 @@ class StepBatches:
         if not self.entries:
             self._load()
         return self.entries[0]
+
+    def all(self) -> Tree:
+        """Every entry. Equal attention masks become one tensor, or they would fill a device in transit."""
+        shared = None
+        for batch, _ in self.entries:
+            mask = batch.get(_MASK) if type(batch) is dict else None
+            if isinstance(mask, torch.Tensor):
+                shared = batch[_MASK] = shared if shared is not None and torch.equal(mask, shared) else mask
+        return self.entries
 
     def rewind(self) -> None:
         self._position = 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
@@ -23,7 +25,7 @@ _MASTER = ".master"
 
 
 class MegatronJob:
-    def __init__(self, chunks: Sequence[Any], device: torch.device, args: Any) -> None:
+    def __init__(self, chunks: Sequence[Any], optimizer: Any, device: torch.device, args: Any) -> None:
         self.device = device
         self.ddp = chunks[0]
         self.model: nn.Module = unwrap_model(self.ddp)
@@ -36,17 +38,29 @@ class MegatronJob:
         self.layers: Mapping[str, nn.Module] = {f"decoder.layers.{name}": layer for name, layer in layers}
         self._bucket_groups = self.ddp.bucket_groups + self.ddp.expert_parallel_bucket_groups
         self._buffers = self.ddp.buffers + self.ddp.expert_parallel_buffers
-        self._stateful = [module for module in self.model.modules() if list(module.buffers(recurse=False))]
+        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        # Buffers that no checkpoint holds are caches, such as rotary tables.
+        self._module_buffers = [
+            (module, name)
+            for module in self.model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
         self._is_sharded = bool(self.ddp.ddp_config.use_distributed_optimizer)
         self.workload = self._measure(args)
+        self.unrepeatable_taps: Mapping[str, str] = self._known_noise()
 
     def state(self) -> Tree:
-        return rng.full_state(), [buffer.detach().clone() for buffer in self._module_buffers()]
+        buffers = [module.get_buffer(name).detach().clone() for module, name in self._module_buffers]
+        return rng.full_state(), buffers
 
     def set_state(self, state: Tree) -> None:
         rng.set_full_state(state[0])
-        for buffer, saved in zip(self._module_buffers(), state[1], strict=True):
-            buffer.data.copy_(saved)
+        for (module, name), saved in zip(self._module_buffers, state[1], strict=True):
+            if module.get_buffer(name).shape == saved.shape:
+                module.get_buffer(name).data.copy_(saved)
+            else:
+                setattr(module, name, saved.clone())
 
     @contextlib.contextmanager
     def replaying(self, state: Tree) -> Iterator[None]:
@@ -136,6 +150,13 @@ class MegatronJob:
         parameter = self.model.get_parameter(weight_name)
         return not parameter.requires_grad or (parameter.dtype == torch.float32 and not self._is_sharded)
 
+    def replicated_optimizer_state(self) -> Sequence[Tensor]:
+        if self._is_sharded:
+            return []
+        inner = [part.optimizer for part in self._optimizers]
+        states = [o.state.get(p, {}) for o in inner for group in o.param_groups for p in group["params"]]
+        return [state[key] for state in states for key in sorted(state) if isinstance(state[key], Tensor)]
+
     def gradients(self) -> Mapping[str, Tensor]:
         return {name: p.main_grad for name, p in self.model.named_parameters() if hasattr(p, "main_grad")}
 
@@ -159,8 +180,21 @@ class MegatronJob:
             for gradient, saved in zip(gradients, parked, strict=True):
                 gradient.copy_(saved)
 
-    def _module_buffers(self) -> list[Tensor]:
-        return [buffer for module in self._stateful for buffer in module.buffers(recurse=False)]
+    def _known_noise(self) -> dict[str, str]:
+        """Noise that shows only now and then cannot be learned, and would look like a faulty device."""
+        config, kernels = self.ddp.config, {}
+        attention = [m for name, m in self.model.named_modules() if name.endswith(".core_attention")]
+        is_fused = any(type(module) is not DotProductAttention for module in attention)
+        is_held_steady = (
+            config.deterministic_mode or os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+        )
+        if is_fused and not is_held_steady:
+            kernels["core_attention.input"] = "fused attention's backward"
+        if config.cross_entropy_loss_fusion:
+            kernels["loss"] = "the fused cross-entropy"
+        if self.device.type == "cuda" and not config.deterministic_mode:
+            kernels["embeddings.weight"] = "the embedding's backward"
+        return kernels
 
     def _measure(self, args: Any) -> Workload:
         hidden, sequence = self.ddp.config.hidden_size, args.seq_length

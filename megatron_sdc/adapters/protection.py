@@ -43,13 +43,14 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
     def on_setup_start(self, context: Any) -> None:
         """Fail early, before the model is built and a checkpoint is loaded."""
         args, self._world = get_args(), world_group()
-        files = EventFiles(self._folder(args.save)) if self._world.rank == 0 else None
+        files = None
         self._require_same_flags()
         with on_all_ranks_or_none(self._world):
             # Again, because a script's defaults and a checkpoint's arguments arrive after parsing.
             check_options(args)
             verify_device(self._world.device)
-            if files:
+            if self._world.rank == 0:
+                files = EventFiles(self._folder(args.save))
                 files.open()
         identities = self._world.gather(dataclasses.astuple(identify(self._world.device)))
         self._devices = [Identity(*identity) for identity in identities.values()]
@@ -57,18 +58,19 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
 
     def on_train_start(self, context: Any) -> None:
         with on_all_ranks_or_none(self._world):
-            self._job = job = MegatronJob(context.model, self._world.device, get_args())
+            self._job = job = MegatronJob(context.model, context.optimizer, self._world.device, get_args())
         replicas = Group(job.ddp.dp_group, job.device)
         nodes = [device.node for device in self._devices]
-        plan = make_plan(self._config, job.workload, len(replicas), [device.kind for device in self._devices])
+        kinds = [device.kind for device in self._devices]
+        plan = make_plan(self._config, job.workload, len(replicas), kinds, [*job.unrepeatable_taps.values()])
+        self._step = context.train_state.iteration
         ring, observe = Ring(replicas, self._world, nodes), self._config.mode == "observe"
-        self._guard = Guard(job, ring, plan, self._reporter, observe=observe)
+        self._guard = Guard(job, ring, plan, self._reporter, first_step=self._step + 1, observe=observe)
         layout = (
             f"{count(len(replicas), 'data-parallel replica')} on {count(len(set(nodes)), 'node')} "
             f"({self._devices[0].kind}), {count(len(job.layers), 'layer')}, "
             f"microbatches per step: {job.workload.microbatches}"
         )
-        self._step = context.train_state.iteration
         self._reporter.start(self._step + 1, plan, layout)
         self._train_step = training.train_step
         training.train_step = self._guarded_train_step
@@ -108,7 +110,10 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
 
     def _folder(self, checkpoints: str | None) -> Path:
         default = Path(checkpoints if checkpoints and "://" not in checkpoints else ".") / "sdc"
-        return Path(self._config.dir or default).expanduser().absolute()
+        try:
+            return Path(self._config.dir or default).expanduser().absolute()
+        except RuntimeError as error:
+            raise SDCError(f"--sdc-dir: cannot find {self._config.dir!r}: {error}") from error
 
     def _require_same_flags(self) -> None:
         """Ranks that disagreed on when to check would wait for each other forever."""

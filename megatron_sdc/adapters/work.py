@@ -55,7 +55,7 @@ class MegatronWork:
     def recording(self, *, whole_step: bool) -> Tree:
         return {
             "state": self._beginning,
-            "batches": self._batches.entries if whole_step else [self._batches.first()],
+            "batches": self._batches.all() if whole_step else [self._batches.first()],
             "microbatches": self._arguments["num_microbatches"] if whole_step else 1,
         }
 

@@ -42,10 +42,16 @@ class Audit(Check):
     def release(self) -> None:
         self.recording = self.replayed = None
 
+    def compares_everything(self) -> bool:
+        return not (self.noisy_taps or self.job.unrepeatable_taps)
+
+    def _repeats(self, tap: str) -> bool:
+        return tap not in self.noisy_taps and not any(part in tap for part in self.job.unrepeatable_taps)
+
     def exact_readings(self) -> Tree:
         """The original's names and fingerprints, up to the first noisy tap."""
         readings = self.original.readings
-        names = list(itertools.takewhile(lambda name: name not in self.noisy_taps, readings))
+        names = list(itertools.takewhile(self._repeats, readings))
         if not names:
             raise RuntimeError("no tensor was computed where it watches")
         return names, torch.stack([readings[name] for name in names])

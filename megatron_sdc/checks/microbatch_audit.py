@@ -34,6 +34,18 @@ class MicrobatchAudit(Audit):
         _, readings = unpack(self.send(self.offset, recording=False, readings=True))
         return self.differs_from(readings)
 
+    def replay(self, attempt: Attempt, recording: Tree) -> Taps | None:
+        """The loss may hold a collective, so no rank may skip a replay, or leave one and carry on."""
+        if recording is None:
+            super().replay(attempt, self.recording)
+            return None
+        if not self.last_passes:
+            # On its first trial, whatever makes a replay fail makes it fail on all ranks.
+            return super().replay(attempt, recording)
+        taps = Taps(self.job, attempt.key)
+        self.run(attempt, recording, taps)
+        return taps
+
     def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
         with taps.on(self.job.model, "loss"):
             attempt.work.replay(recording)

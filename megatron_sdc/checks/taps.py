@@ -36,7 +36,8 @@ class Taps:
                 hook = functools.partial(self._after_forward, f"{name}.", "output")
                 handles.append(module.register_forward_hook(hook))
             for name, parameter in root.named_parameters():
-                if parameter.requires_grad:
+                # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
+                if parameter.requires_grad and not name.endswith(".bias"):
                     hook = functools.partial(self._on_weight_gradient, f"{name}.grad", parameter)
                     handles.append(parameter.register_hook(hook))
             yield
@@ -46,9 +47,10 @@ class Taps:
 
     def _after_forward(self, prefix: str, output_name: str, _: nn.Module, inputs: Any, outputs: Any) -> None:
         self._read(prefix + output_name, first_tensor(outputs))
-        main_input = first_tensor(inputs)
-        if main_input is not None and main_input.requires_grad and torch.is_grad_enabled():
-            main_input.register_hook(functools.partial(self._read, f"{prefix}input_grad"))
+        # Attention has three inputs, and whichever gradient comes first must be seen first.
+        with_gradient = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
+        for number, value in enumerate(with_gradient if torch.is_grad_enabled() else ()):
+            value.register_hook(functools.partial(self._read, f"{prefix}input{number or ''}_grad"))
 
     def _on_weight_gradient(self, name: str, parameter: nn.Parameter, incoming: Tensor) -> None:
         for gradient in self._job.produced_gradients(parameter, incoming):

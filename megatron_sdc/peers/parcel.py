@@ -49,6 +49,8 @@ def _as_tensor(data: bytes) -> Tensor:
 def pack(tree: Tree, device: torch.device) -> Tensor:
     """Raises TypeError for a value that cannot travel."""
     on_host, on_device = _Section(), _Section()
+    # A tensor that appears twice is stored once. Holding on to it keeps its id from being reused.
+    stored: dict[int, tuple[Tensor, list[int]]] = {}
 
     def describe(value: Tree) -> Any:
         match value:
@@ -59,8 +61,10 @@ def pack(tree: Tree, device: torch.device) -> Tensor:
             case bytes():
                 return {"bytes": on_host.add(_as_tensor(value))}
             case Tensor():
+                if id(value) not in stored:
+                    stored[id(value)] = value, (on_host if value.is_cpu else on_device).add(bytes_of(value))
                 return {
-                    "tensor": (on_host if value.is_cpu else on_device).add(bytes_of(value)),
+                    "tensor": stored[id(value)][1],
                     "on_host": value.is_cpu,
                     "dtype": str(value.dtype).removeprefix("torch."),
                     "shape": value.shape,

@@ -34,6 +34,7 @@ def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe:
         ],
         "attempts": incident.attempts,
         "suspect_from": incident.suspect_from,
+        "may_predate_launch": incident.may_predate_launch,
         "evidence": [
             {"check": ruling.check, "ranks": ruling.ranks, "tensor": ruling.tensor, "reason": ruling.reason}
             for ruling in incident.rulings

@@ -48,13 +48,17 @@ def _weights(incident: Incident, observe: bool, stops: bool) -> list[str]:
         return ["untouched: only a check's own data was damaged"]
     if observe:
         lines = [f"MAY BE TOUCHED: step {step} is applied as it was computed"]
-    elif start is None:
+    elif start is None and not incident.may_predate_launch:
         lines = [f"untouched: {'step' if stops else 'the bad result of step'} {step} was not applied"]
     else:
         lines = [f"step {step} was not applied" if stops else f"step {step} is sound"]
     if start is not None:
         steps = f"step {start}" if start == step - 1 else f"steps {start} to {step - 1}"
         lines.append(f"MAY BE TOUCHED by {steps}, since this work last passed a check")
+    if incident.may_predate_launch:
+        lines.append(
+            "MAY BE TOUCHED by earlier launches on this device: this work has not passed in this one"
+        )
     if any(ruling.intermittent for ruling in incident.rulings):
         lines.append("the fault comes and goes, so earlier passes prove little and it may be older still")
     return lines
@@ -65,6 +69,8 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
     resume = "resume from the latest checkpoint"
     if start is not None:
         resume = f"resume from a checkpoint of step {start - 1} or earlier" if start > 1 else "start afresh"
+    if incident.may_predate_launch:
+        resume += " (or, if earlier launches used this device, from before their last audit of this work)"
     nodes = ", ".join(_listed(sorted({devices[rank].node for rank in incident.ranks})))
     gives_up = any(ruling.remedy is Action.STOP for ruling in incident.rulings)
     match incident.verdict:

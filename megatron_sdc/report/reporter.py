@@ -52,10 +52,8 @@ class Reporter:
         )
         self._notice(step, check, text)
 
-    def switched_off(self, step: int, check: str, rank: int, why: str) -> None:
-        self._notice(
-            step, check, f"{check} is switched off: it cannot work on this stack (rank {rank}: {why})."
-        )
+    def switched_off(self, step: int, check: str, why: str) -> None:
+        self._notice(step, check, f"{check} is switched off: {why}.")
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
         if not (self._files and incidents):

@@ -14,7 +14,13 @@ from megatron_sdc.report.startup import Plan, PlannedCheck
 _LEAST_SHARE_FOR_SAMPLING = 0.5
 
 
-def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds: Sequence[str]) -> Plan:
+def make_plan(
+    config: SDCConfig,
+    workload: Workload,
+    replicas: int,
+    device_kinds: Sequence[str],
+    unrepeatable_kernels: Sequence[str] = (),
+) -> Plan:
     kinds = sorted(set(device_kinds))
     reasons = {check: _why_off(check, config, replicas, kinds) for check in CHECKS}
     fixed_cost = sum(
@@ -35,7 +41,7 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     return Plan(
         checks=tuple(PlannedCheck(c.name, intervals[c.name], reasons[c] or c.purpose) for c in CHECKS),
         estimated_cost=sum(c.cost(workload) / intervals[c.name] for c in CHECKS if intervals[c.name]),
-        blind_spots=tuple(_blind_spots(intervals, workload, replicas)),
+        blind_spots=tuple(_blind_spots(intervals, workload, replicas, unrepeatable_kernels)),
     )
 
 
@@ -55,7 +61,9 @@ def _why_off(check: type[Check], config: SDCConfig, replicas: int, kinds: Sequen
     return None
 
 
-def _blind_spots(intervals: dict[str, int], workload: Workload, replicas: int) -> list[str]:
+def _blind_spots(
+    intervals: dict[str, int], workload: Workload, replicas: int, unrepeatable: Sequence[str]
+) -> list[str]:
     spots = []
     whole, one_layer = intervals["microbatch_audit"], intervals["layer_audit"] * workload.layers
     if not (whole or one_layer):
@@ -63,8 +71,13 @@ def _blind_spots(intervals: dict[str, int], workload: Workload, replicas: int) -
     else:
         spots.append("Audits sample, so a finite one-off fault outside the audited work goes unseen.")
         if replicas > 1:
-            delay = min(steps for steps in (whole, one_layer) if steps)
+            delay = one_layer or whole
             spots.append(f"A permanent fault in one layer can last up to {delay} steps before it is seen.")
+            spots.append("Audits are exact: a healthy device that always rounds differently looks faulty.")
+        spots += [
+            f"Audits end at {kernel}, which does not repeat. --sdc-deterministic lifts that."
+            for kernel in unrepeatable
+        ]
         if not whole:
             spots.append("Embedding, head and loss are not audited.")
     if replicas == 1:

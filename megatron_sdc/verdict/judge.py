@@ -17,6 +17,26 @@ def judge_replays(check: str, trials: Sequence[Trial]) -> list[Ruling]:
     return _rule(check, vote, trials, lambda t: departure.get(t.origin) if t.is_original else t.tensor)
 
 
+def judge_cut_short(check: str, trials: Sequence[Trial]) -> list[Ruling]:
+    """Rule when some replays failed. A device that was wrong once may not have been asked again."""
+    rulings = [ruling for ruling in judge_replays(check, trials) if ruling.remedy is Action.STOP]
+    mismatches = [trial for trial in trials if trial.tensor]
+    unsettled = Ruling(
+        verdict=Verdict.INCONCLUSIVE,
+        check=check,
+        reason="A replay differed from the original, and the replays that would settle it could not run.",
+        ranks=tuple(sorted({rank for trial in mismatches for rank in (trial.origin, trial.device)})),
+        tensor=mismatches[0].tensor if mismatches else None,
+        remedy=Action.STOP,
+    )
+    return rulings or [unsettled]
+
+
+def unexplained(check: str) -> Ruling:
+    reason = "The check failed, but no difference was left at the cross-examination."
+    return Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason)
+
+
 def judge_non_finite(check: str, trials: Sequence[Trial]) -> list[Ruling]:
     """Rule on work that gave NaN or Inf. A finite result is never outvoted."""
     vote, everywhere = Vote(), []

@@ -44,6 +44,8 @@ class Ruling:
     suspect_from: int | None = None
     """The first step whose update may be wrong."""
     intermittent: bool = False
+    predates_launch: bool = False
+    """The work has not passed since the job resumed, so a lasting fault may be in the checkpoint too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,3 +75,7 @@ class Incident:
         """The first earlier step in doubt, or None if the weights from before this step are sound."""
         starts = (ruling.suspect_from for ruling in self.rulings)
         return min((start for start in starts if start is not None and start < self.step), default=None)
+
+    @property
+    def may_predate_launch(self) -> bool:
+        return any(ruling.predates_launch and ruling.suspect_from for ruling in self.rulings)

@@ -1,12 +1,15 @@
-"""Cross-examination: gather the evidence that a finding calls for, and have it judged.
+"""The hearings of a cross-examination: each gathers the evidence that one kind of finding calls for.
 
 Every rank runs every round. In each, all ranks pass their work the same distance around the ring and
 redo what they receive, so nobody waits for a peer that took another path, and healthy ranks serve as the
 control group.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+
+import torch
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
@@ -36,7 +39,7 @@ class WeightComparison:
     """Every replica's weights against the majority's."""
 
     def __init__(self, check: WeightsCheck, attempt: Attempt) -> None:
-        self._check = check
+        self.check = check
         self._replicas = check.ring.replicas
         self._weights = check.job.weights()
         own = fingerprints(list(self._weights.values()), attempt.key)
@@ -52,19 +55,23 @@ class WeightComparison:
         firsts = {rank: names[0] for rank, names in self._differing.items()}
         if not firsts:
             return []
-        rulings = judge.judge_weights(
-            self._check.name, firsts, self._replicas.ranks, self._holder is not None
-        )
+        rulings = judge.judge_weights(self.check.name, firsts, self._replicas.ranks, self._holder is not None)
+        last_pass = self.check.last_pass("")
         # Damage that no update overwrites may have fed every step since the last comparison.
-        lasts = any(map(self._check.job.outlives_update, self._damaged_names()))
-        last_pass = self._check.last_pass("")
-        suspect_from = (last_pass + 1 if last_pass else first_step) if lasts else None
+        suspect_from = (last_pass + 1 if last_pass else first_step) if self.outlives_update() else None
         return [replace(r, last_pass=last_pass or first_step, suspect_from=suspect_from) for r in rulings]
+
+    def outlives_update(self) -> bool:
+        return any(map(self.check.job.outlives_update, self._damaged_names()))
 
     def repair(self) -> None:
         assert self._holder is not None
-        for name in self._damaged_names():
-            self._replicas.copy_from(self._holder, self._weights[name])
+        tensors = [self._weights[name] for name in self._damaged_names()]
+        if self.outlives_update():
+            # What moved a master may sit in the moments, from where it would move the master again.
+            tensors += self.check.job.replicated_optimizer_state()
+        for tensor in tensors:
+            self._replicas.copy_from(self._holder, tensor)
 
     def _damaged_names(self) -> list[str]:
         return sorted({name for names in self._differing.values() for name in names})
@@ -75,24 +82,24 @@ class AuditHearing:
 
     def __init__(self, audit: Audit, attempt: Attempt) -> None:
         self._audit = audit
-        self._trials: list[Trial] = []
+        self._own_trials: list[Trial] = []
+        # The taps at which this device departed from another replay of its own, and from its original.
         self._unstable: list[int] = []
+        self._unfaithful: list[int] = []
         for offset in (0, *audit.ring.offsets):
             parcel = audit.send(offset, recording=True, readings=True)
             replays = [audit.replay(attempt, unpack(parcel)[0]) for _ in range(REPEATS)]
             if offset == audit.offset:
                 replays.append(audit.replayed)
             self._record(offset, unpack(parcel)[1], replays)
+        self.trials = _all_trials(audit.ring.world, self._own_trials)
 
-    def noisy_tap(self) -> str | None:
+    def noisy_tap(self, *, counting_originals: bool) -> str | None:
         """The first tap on which most devices disagree with themselves."""
-        world = self._audit.ring.world
-        index = first_noisy_tap(list(world.gather(min(self._unstable, default=None)).values()))
+        own = min(self._unstable + self._unfaithful * counting_originals, default=None)
+        index = first_noisy_tap(list(self._audit.ring.world.gather(own).values()))
         names = list(self._audit.original.readings)
         return None if index is None else names[min(index, len(names) - 1)]
-
-    def rulings(self) -> list[Ruling]:
-        return judge.judge_replays(self._audit.name, _all_trials(self._audit.ring.world, self._trials))
 
     def _record(self, offset: int, readings: Tree, replays: Sequence[Taps | None]) -> None:
         if readings is None:
@@ -104,12 +111,11 @@ class AuditHearing:
         for result in results:
             index = _first_difference(result, original)
             tensor = None if index is None else ".".join(filter(None, (audit.subject, names[index])))
-            self._trials.append(Trial(origin, device, derive_key(*result), tensor))
+            self._own_trials.append(Trial(origin, device, derive_key(*result), tensor))
+            if offset == 0 and index is not None:
+                self._unfaithful.append(index)
         if offset == 0:
-            self._trials.append(Trial(origin, device, derive_key(*original), is_original=True))
-            # Until this work has passed once, a replay that misses the original may just be unfaithful.
-            if audit.subject not in audit.last_passes:
-                results.append(original)
+            self._own_trials.append(Trial(origin, device, derive_key(*original), is_original=True))
         differences = (_first_difference(results[0], result) for result in results[1:])
         self._unstable += [index for index in differences if index is not None]
 
@@ -132,11 +138,13 @@ class NonFiniteHearing:
         trials += self._redo(0, recording)
         # A whole step is costly, so witnesses are called only if the origin fails again.
         if any(trial.result == judge.NON_FINITE and not trial.is_original for trial in trials):
-            if any(ring.world.gather(not _can_travel(recording, check)).values()):
+            parcel = None
+            with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+                parcel = pack(recording, check.job.device)
+            if any(ring.world.gather(parcel is None).values()) or parcel is None:
                 return [self._without_witnesses(trials)]
             for offset in ring.offsets:
-                parcel = ring.shift(pack(recording, check.job.device), offset, channel=check.name)
-                trials += self._redo(offset, unpack(parcel))
+                trials += self._redo(offset, unpack(ring.shift(parcel, offset, channel=check.name)))
         return judge.judge_non_finite(check.name, trials)
 
     def _redo(self, offset: int, recording: Tree) -> list[Trial]:
@@ -164,16 +172,8 @@ class NonFiniteHearing:
         return Ruling(
             verdict=Verdict.INCONCLUSIVE,
             check=self._check.name,
-            reason="The NaN or Inf repeats, and the batches hold objects that cannot be sent to a witness.",
+            reason="The NaN or Inf repeats, and the batches cannot be sent to a witness.",
             ranks=tuple(sorted({trial.device for trial in failed})),
             tensor=failed[0].tensor,
             remedy=Action.STOP,
         )
-
-
-def _can_travel(recording: Tree, check: GradientCheck) -> bool:
-    try:
-        pack(recording, check.job.device)
-    except TypeError:
-        return False
-    return True
