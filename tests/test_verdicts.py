@@ -194,7 +194,7 @@ def test_a_one_off_in_a_single_replicas_first_audit_is_not_learned_as_noise(trai
     [
         ("no_memory_for_replay", "rank=2,mode=permanent", "hardware", [2]),
         ("no_memory_for_hearing", "rank=1,mode=permanent", "hardware", [1]),
-        ("no_memory_for_hearing", "rank=1,mode=once", "inconclusive", [0, 1]),
+        ("no_memory_for_hearing", "rank=1,mode=once", "inconclusive", [1]),
     ],
 )
 def test_a_failed_replay_does_not_erase_a_finding(train, quirk, fault, verdict, ranks):

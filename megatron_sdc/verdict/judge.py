@@ -19,17 +19,19 @@ def judge_replays(check: str, trials: Sequence[Trial]) -> list[Ruling]:
 
 def judge_cut_short(check: str, trials: Sequence[Trial]) -> list[Ruling]:
     """Rule when some replays failed. A device that was wrong once may not have been asked again."""
-    rulings = [ruling for ruling in judge_replays(check, trials) if ruling.remedy is Action.STOP]
+    rulings = judge_replays(check, trials)
     mismatches = [trial for trial in trials if trial.tensor]
+    outvoted = {rank for ruling in rulings for rank in ruling.ranks}
+    parties = {rank for trial in mismatches for rank in (trial.origin, trial.device)}
     unsettled = Ruling(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
         reason="A replay differed from the original, and the replays that would settle it could not run.",
-        ranks=tuple(sorted({rank for trial in mismatches for rank in (trial.origin, trial.device)})),
+        ranks=tuple(sorted(outvoted or parties)),
         tensor=mismatches[0].tensor if mismatches else None,
         remedy=Action.STOP,
     )
-    return rulings or [unsettled]
+    return [ruling for ruling in rulings if ruling.remedy is Action.STOP] or [unsettled]
 
 
 def unexplained(check: str) -> Ruling:
