@@ -226,7 +226,7 @@ def disk_fills_up(model, ddp):
 
 
 def _no_memory(model, is_short):
-    """In step 3, some of rank 1's calls of a layer fail. Calls 1 and 2 are the real microbatches."""
+    """In step 3, some of rank 1's calls of a layer fail. Replays count as calls."""
     calls = []
 
     def fail(*_):
@@ -239,6 +239,10 @@ def _no_memory(model, is_short):
 
 def no_memory_for_replay(model, ddp):
     _no_memory(model, lambda call: call == 3)
+
+
+def no_memory_for_microbatch_replay(model, ddp):
+    _no_memory(model, lambda call: call == 1)
 
 
 def no_memory_for_hearing(model, ddp):

@@ -253,6 +253,15 @@ def test_a_replay_that_fails_costs_the_audit_and_not_the_run(train, clean):
     job.assert_same_as(clean(SHARDED), 6)
 
 
+def test_a_failed_microbatch_replay_leaves_no_rank_waiting_in_a_collective(train):
+    job = train(
+        f"{PLAIN} {protect(microbatch=1)}", quirks="no_memory_for_microbatch_replay collective_in_loss"
+    )
+    job.assert_exit(1)
+    assert "no memory left" in job.logs[1]
+    assert "Timed out" not in job.log
+
+
 def test_a_crashed_rank_ends_the_job(train):
     job = train(f"{PLAIN} {EVERYTHING}", quirks="rank_dies")
     assert job.exit_codes == [1, 9, 1]

@@ -24,6 +24,7 @@ _FACTORIES = (
     *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "eye", "rand", "randn", "randint"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "linspace", "randperm"),
 )
+_FACTORY_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 _NO_OPS = (
     "set_device",
     "synchronize",
@@ -86,6 +87,7 @@ def _redirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _redirect_tensors() -> None:
     _replace(torch, **{name: _redirected(getattr(torch, name)) for name in _FACTORIES})
+    _replace(Tensor, **{name: _redirected(getattr(Tensor, name)) for name in _FACTORY_METHODS})
     to, type_of = _redirected(Tensor.to), Tensor.type
 
     def type_as_on_cuda(self: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -126,8 +128,23 @@ def _answer_cuda_calls() -> None:
     _replace(tracker, _set_cuda_rng_state=set_state)
     logging.getLogger(tracker.__name__).addFilter(lambda record: "CPU RNG state" not in record.getMessage())
 
-    init_process_group = dist.init_process_group
+
+def _adapt_collectives() -> None:
+    init_process_group, all_to_all_single = dist.init_process_group, dist.all_to_all_single
+
+    def all_to_all(
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        # Megatron passes the sizes as arrays, which this torch call takes only as lists.
+        sizes = [None if s is None else [int(n) for n in s] for s in (output_split_sizes, input_split_sizes)]
+        return all_to_all_single(output, input, sizes[0], sizes[1], **kwargs)
+
     _replace(dist, init_process_group=lambda *args, device_id=None, **kw: init_process_group(*args, **kw))
+    _replace(dist, all_to_all_single=all_to_all)
 
 
 def _skip_gpu_set_up() -> None:
@@ -204,6 +221,7 @@ def enable() -> None:
     check_megatron()
     _redirect_tensors()
     _answer_cuda_calls()
+    _adapt_collectives()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
     _make_torch_adam_resumable()
