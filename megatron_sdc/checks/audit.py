@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.checks.taps import Taps
 from megatron_sdc.job import Job, Tree
-from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.peers.parcel import pack
 from megatron_sdc.peers.ring import Ring
 
 
@@ -89,11 +89,6 @@ class Audit(Check):
         if replayed is None:
             return torch.zeros((), dtype=torch.bool, device=self.job.device)
         return torch.ne(replayed, readings[1]).any()
-
-    def inspect(self, attempt: Attempt) -> Tensor:
-        recording, readings = unpack(self.send(self.offset, recording=True, readings=True))
-        self.replayed = self.replay(attempt, recording)
-        return self.differs_from(readings)
 
     @contextlib.contextmanager
     def failing_softly(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.taps import Taps, first_tensor
 from megatron_sdc.job import Tree, Workload
+from megatron_sdc.peers.parcel import unpack
 
 # Fingerprints and the transfer, on top of the replay itself.
 _SURCHARGE = 1.2
@@ -31,6 +32,11 @@ class LayerAudit(Audit):
         self.subject = list(self.job.layers)[index]
         self.begin(attempt, turn=cycle + index)
         attempt.observers.first_microbatch.append(self._recording_of(self.job.layers[self.subject]))
+
+    def inspect(self, attempt: Attempt) -> Tensor:
+        recording, readings = unpack(self.send(self.offset, recording=True, readings=True))
+        self.replayed = self.replay(attempt, recording)
+        return self.differs_from(readings)
 
     def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
         layer = self.job.layers[self.subject]

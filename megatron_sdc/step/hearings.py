@@ -88,10 +88,14 @@ class AuditHearing:
         self._unfaithful: list[int] = []
         for offset in (0, *audit.ring.offsets):
             parcel = audit.send(offset, recording=True, readings=True)
-            replays = [audit.replay(attempt, unpack(parcel)[0]) for _ in range(REPEATS)]
+            replays = []
+            for _ in range(REPEATS):
+                # Unpacked afresh each time: a replay may change what it is given.
+                recording, readings = unpack(parcel)
+                replays.append(audit.replay(attempt, recording))
             if offset == audit.offset:
                 replays.append(audit.replayed)
-            self._record(offset, unpack(parcel)[1], replays)
+            self._record(offset, readings, replays)
         self.trials = _all_trials(audit.ring.world, self._own_trials)
 
     def noisy_tap(self, *, counting_originals: bool) -> str | None:
