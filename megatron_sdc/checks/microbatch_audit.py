@@ -40,7 +40,7 @@ class MicrobatchAudit(Audit):
             super().replay(attempt, self.recording)
             return None
         if not self.last_passes:
-            # On its first trial, whatever makes a replay fail makes it fail on all ranks.
+            # A replay that fails its first trial most likely cannot work, and fails on all ranks alike.
             return super().replay(attempt, recording)
         taps = Taps(self.job, attempt.key)
         self.run(attempt, recording, taps)
