@@ -37,6 +37,28 @@ class Observers:
     """Called with each stretch of this rank's own gradient, just before it is reduced."""
 
 
+class Linear(Protocol):
+    """One rank's shard of a linear layer. It runs the production kernels, on scratch weights and with no
+    collective, and training does not notice. Any rank that holds the same layer can run any rank's operands.
+    """
+
+    module: nn.Module
+    weight: Tensor
+    """For its shape (outputs x inputs) and dtype. Of grouped experts, the first."""
+
+    def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
+        """All that `run` needs, weights and scales too, from one real call of `module` and its backward.
+
+        A sequence shard is repeated to the gathered length, so that the kernels get their real shapes.
+        """
+
+    def run(self, operands: Tree) -> Mapping[str, Tensor]:
+        """`output`, `input_grad`, and `NAME.grad` for each weight. `operands` stay as they are."""
+
+    def multiply(self, inputs: Tensor, weight: Tensor, output_gradient: Tensor) -> Sequence[Tensor]:
+        """Output, input gradient and weight gradient of the bare matmuls: no norm, no bias, unit scales."""
+
+
 class Job(Protocol):
     """One rank's model, for as long as training lasts."""
 

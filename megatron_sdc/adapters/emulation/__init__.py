@@ -1,0 +1,1 @@
+"""CPU stand-ins for the modules that Megatron takes from Transformer Engine. Only CPU mode uses them."""
