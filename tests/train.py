@@ -12,6 +12,8 @@ import quirks
 import torch
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback
 
 from megatron_sdc.demo import train_gpt
@@ -27,6 +29,30 @@ def digest(values):
     return result.hexdigest()
 
 
+def model_state(chunks):
+    for chunk in unwrap_model(chunks):
+        yield from chunk.parameters()
+        yield from chunk.buffers()
+        for module in chunk.modules():
+            for direction in ("scaling_fwd", "scaling_bwd"):
+                scaling = getattr(module, "fp8_meta", {}).get(direction)
+                # Only delayed scaling keeps these between steps.
+                yield from (getattr(scaling, n) for n in ("scale", "amax_history") if hasattr(scaling, n))
+
+
+def optimizer_state(optimizers):
+    for inner in (part.optimizer for part in optimizers if part.optimizer is not None):
+        for master in (p for group in inner.param_groups for p in group["params"]):
+            yield master
+            yield from (value for _, value in sorted(inner.state.get(master, {}).items()))
+
+
+def scaler_state(optimizers):
+    scalers = [part.grad_scaler for part in optimizers if getattr(part, "grad_scaler", None)]
+    states = [{"scale": scaler.scale, **scaler.state_dict()} for scaler in scalers]
+    return [{name: float(value) for name, value in state.items()} for state in states] or None
+
+
 class History(Callback):
     def __init__(self):
         self.steps = {}
@@ -35,26 +61,27 @@ class History(Callback):
 
         def noting_samples(iterator):
             batch = load(iterator)
-            if not iterator.replaying:
+            # The packing scheduler gives later stages batches without tokens.
+            if not iterator.replaying and "tokens" in batch:
                 self.samples.append(batch["tokens"].clone())
             return batch
 
         RerunDataIterator.__next__ = noting_samples
 
     def on_train_step_end(self, context):
-        optimizer = []
-        for part in getattr(context.optimizer, "chained_optimizers", [context.optimizer]):
-            for master in (p for group in part.optimizer.param_groups for p in group["params"]):
-                optimizer += [master, *(value for _, value in sorted(part.optimizer.state[master].items()))]
+        optimizers = getattr(context.optimizer, "chained_optimizers", [context.optimizer])
+        moe_losses = sorted(get_moe_metrics_tracker().metrics.items())
         streams = get_cuda_rng_tracker().get_states().values()
         generators = [random.getstate(), str(np.random.get_state()), torch.get_rng_state()]
         self.steps[context.train_state.iteration + 1] = {
-            "weights": digest([*context.model[0].parameters(), *context.model[0].module.buffers()]),
-            "optimizer": digest(optimizer),
+            "weights": digest(model_state(context.model)),
+            "optimizer": digest(optimizer_state(optimizers)),
+            "scaler": scaler_state(optimizers),
             "scheduler": context.scheduler.num_steps,
             "rng": digest([*generators, torch.cuda.get_rng_state(), *streams]),
             "samples": digest(self.samples),
             "loss": digest(context.loss_dict.values()),
+            "moe": digest(part for name, entry in moe_losses for part in (name, entry.values)),
         }
         self.samples.clear()
         Path(f"history-{os.environ['RANK']}.json").write_text(json.dumps(self.steps))
