@@ -5,11 +5,13 @@ import json
 import os
 import pickle
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
 import quirks
 import torch
+from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
@@ -87,6 +89,17 @@ class History(Callback):
         Path(f"history-{os.environ['RANK']}.json").write_text(json.dumps(self.steps))
 
 
+def adapt_to_flags():
+    if {"--dataloader-inter-document-masking", "--reset-position-ids"} & set(sys.argv):
+        # Mock documents have up to 4096 tokens, so hardly any sample would hold two.
+        MockGPTLowLevelDataset.max_sequence_length = 24
+    # Every test job is given a batch size, and Megatron refuses one beside a schedule.
+    while "--step-batch-size-schedule" in sys.argv and "--global-batch-size" in sys.argv:
+        position = sys.argv.index("--global-batch-size")
+        del sys.argv[position : position + 2]
+
+
 if __name__ == "__main__":
+    adapt_to_flags()
     callbacks = [quirks.Quirks(os.environ.get("QUIRKS", "").split()), History()]
     train_gpt.main(callbacks, quirks.forward_step)

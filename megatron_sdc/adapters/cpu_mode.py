@@ -1,7 +1,8 @@
 """Makes real Megatron train on CPU over gloo, by answering its CUDA calls. Only `run --cpu` turns it on.
 
 Megatron's model, DDP, optimizers and checkpointing run unchanged. One kernel is emulated: Apex's fused
-weight-gradient accumulation, because it is the default path on GPUs.
+weight-gradient accumulation, because it is the default path on GPUs. `emulation` has the modules that
+stand in for Transformer Engine's.
 """
 
 import argparse
@@ -147,6 +148,24 @@ def _adapt_collectives() -> None:
     _replace(dist, all_to_all_single=all_to_all)
 
 
+def _allow_uneven_gathers() -> None:
+    """Experts under tensor parallelism gather another number of tokens from each rank. Gloo cannot."""
+    all_gather = dist.all_gather
+
+    def gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or all(output.shape == tensor.shape for output in outputs):
+            return all_gather(outputs, tensor, group=group, async_op=async_op)
+        padded = tensor.new_zeros(max(map(len, outputs)), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        received = [torch.empty_like(padded) for _ in outputs]
+        all_gather(received, padded, group=group)
+        for output, rows in zip(outputs, received, strict=True):
+            output.copy_(rows[: len(output)])
+        return None
+
+    _replace(dist, all_gather=gather)
+
+
 def _skip_gpu_set_up() -> None:
     from megatron.core import datasets
     from megatron.training import arguments, initialize, training
@@ -183,6 +202,13 @@ def _emulate_fused_accumulation() -> None:
 
     kernels = types.SimpleNamespace(wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate)
     _replace(layers, fused_weight_gradient_mlp_cuda=kernels, _grad_accum_fusion_available=True)
+
+
+def _emulate_parallel_modules() -> None:
+    from megatron_sdc.adapters.emulation import attention, norm
+
+    attention.enable()
+    norm.enable()
 
 
 def _make_torch_adam_resumable() -> None:
@@ -222,6 +248,8 @@ def enable() -> None:
     _redirect_tensors()
     _answer_cuda_calls()
     _adapt_collectives()
+    _allow_uneven_gathers()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
+    _emulate_parallel_modules()
     _make_torch_adam_resumable()

@@ -18,7 +18,7 @@ from megatron.core.utils import (
 from megatron.training import argument_utils, get_run_config, pretrain, print_rank_0
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import CallbackManager
-from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.datasets.providers import build_gpt_datasets, is_dataset_built_on_rank
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
@@ -29,6 +29,12 @@ _PER_TOKEN = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 _LOADED = (*_PER_TOKEN, "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 # In the order in which the sequence packing scheduler returns them.
 _INPUTS = (*_PER_TOKEN, "packed_seq_params", "padding_mask")
+
+
+def _loads_data(vp_stage: int | None, is_packed_sequence: bool) -> bool:
+    """Megatron's own rule leaves middle stages without the boundaries of masked documents."""
+    is_packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
+    return bool(is_dataset_built_on_rank(vp_stage, is_packed))
 
 
 def _scheduled_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
@@ -76,11 +82,11 @@ def _loaded_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
         boundary_layout="zigzag",
         dynamic_cp=False,
         cp_group=groups.cp,
-        # Unlike SFT's, these documents have any length, so Megatron must pad them before it can split them.
-        use_per_sequence_balancing=run.data.dataset.inter_document_masking,
+        use_per_sequence_balancing=run.data.use_per_sequence_balancing(),
         sequence_parallel=gpt.config.sequence_parallel,
         tp_group=groups.tp,
-        tokens_per_sample=gpt.config.max_seq_length_per_sample,
+        # MoE layers use this to tell a pack's samples apart, which they cannot in a slice of it.
+        tokens_per_sample=gpt.config.max_seq_length_per_sample if groups.cp.size() == 1 else None,
     )
     return {"padding_mask": None, **share.get_batch(), "packed_seq_params": share.get_packed_seq_params()}
 
@@ -105,11 +111,14 @@ def print_weight_digest(context: Any) -> None:
 
 def main(callbacks: Any = None, step: Callable[..., Any] = forward_step) -> None:
     args = parse_and_validate_args()
+    if (args.sft or args.dataloader_inter_document_masking) and args.pipeline_model_parallel_size > 1:
+        # Joining samples into one pack, or padding it to be split, changes the shape that stages expect.
+        args.variable_seq_lengths |= args.micro_batch_size > 1 or args.context_parallel_size > 1
     model = argument_utils.gpt_config_from_args(args, vocab_size_from_tokenizer=True)
     data = argument_utils.gpt_data_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
     set_run_config(config)
-    datasets = functools.partial(build_gpt_datasets)
+    datasets = functools.partial(build_gpt_datasets, built_on_rank=_loads_data)
     vars(datasets)["is_distributed"] = True
     pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks)
 
