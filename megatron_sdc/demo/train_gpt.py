@@ -76,7 +76,9 @@ def _loaded_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
     )
     if is_packed:
         batch = flatten_batch_for_packed_sequences(batch)
-        update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
+        # Megatron expects each rank to count a microbatch once, however many virtual stages it has.
+        if not gpt.vp_stage:
+            update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
     share = get_batches_on_this_cp_rank(
         batch,
         boundary_layout="zigzag",
