@@ -7,7 +7,7 @@ from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.faults.spec import parse_fault
 
 MODES = ("protect", "observe")
-CHECK_NAMES = ("weights", "layer_audit", "microbatch_audit", "gradient")
+CHECK_NAMES = ("weights", "shard_audit", "layer_audit", "microbatch_audit", "recompute_audit", "gradient")
 INTERVAL_FIELDS = {
     "layer_audit": "layer_audit_interval",
     "microbatch_audit": "microbatch_audit_interval",
@@ -43,7 +43,7 @@ class SDCConfig:
     """Steps between microbatch audits."""
 
     shard_audit_interval: int | None = None
-    """Steps between shard audits. They need tensor parallelism, so no supported layout has them yet."""
+    """Steps between shard audits. By default they go with the layer audit if there are under 3 replicas."""
 
     weight_check_interval: int | None = None
     """Steps between comparisons of the replicas' weights."""

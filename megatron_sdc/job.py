@@ -7,14 +7,23 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 type Tree = Any
 """Tensors, bytes and plain values, nested in lists, tuples and dicts: what a parcel can hold."""
+type Window = Callable[[nn.Module], AbstractContextManager[object]]
+"""Entered around a model chunk's forward, and again around its backward."""
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """Modules take and return their main tensor first, alone or in a tuple."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    return next((item for item in items if isinstance(item, Tensor)), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The size of a step on one rank, for the cost model."""
+    """The size and shape of a step on one rank, for the plan of checks."""
 
     microbatches: int
     tokens: int
@@ -25,14 +34,65 @@ class Workload:
     """Per parameter, the bytes that every replica must hold alike."""
     gradient_bytes: float
     """Per parameter, the bytes of gradient before the reduction plus those kept after it."""
+    recomputed_bytes: float = 0.0
+    """Per parameter, the bytes of output that a step's activation recomputation gives again."""
+    team_size: int = 1
+    weight_copies: int = 0
+    """How many ranks hold the same dense weights, if more do than there are replicas."""
+    hindrance: str = ""
+    """Why no hook sees the layers at work, if that is so."""
+    blind_spots: Sequence[str] = ()
+    """Those that only the adapter knows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    """What is known about the kernels before any has run. Taps are given by parts of their names."""
+
+    rounding: float
+    """The largest distance between sketches that one operation's rounding explains."""
+    drift: float
+    """The same, after later operations have worked on the result."""
+    unrepeatable: Mapping[str, str] = field(default_factory=dict)
+    """Taps that are known not to repeat, each with the kernel's name."""
+    hidden_exchanges: Sequence[str] = ()
+    """Taps that may have crossed ranks where `watching_exchanges` does not see it."""
+    routers: Sequence[str] = ()
+    """Taps on which tokens are routed: after one, the least difference can change everything."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaling:
+    is_static: bool
+    at_floor: Callable[[], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicatedWeights:
+    group: ProcessGroup
+    tensors: Mapping[str, Tensor]
+    """What all ranks of the group must hold alike. Valid between backward and update."""
+    optimizer_state: Callable[[], Sequence[Tensor]]
+    """Empty if the optimizer is sharded."""
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A microbatch enters or leaves a model chunk."""
+
+    is_forward: bool
+    is_entering: bool
+    tensor: Tensor | None
+    """What comes from or goes to another pipeline stage."""
 
 
 @dataclass
 class Observers:
-    """What the checks want to see of one real pass."""
+    """What the checks want to see of one pass."""
 
-    first_microbatch: list[AbstractContextManager[object]] = field(default_factory=list)
-    """Entered before the first microbatch's forward, left after its backward."""
+    first_microbatch: list[Window] = field(default_factory=list)
+    whole_pass: list[AbstractContextManager[object]] = field(default_factory=list)
+    crossings: list[Callable[[Crossing], None]] = field(default_factory=list)
     before_reduction: list[Callable[[Tensor], None]] = field(default_factory=list)
     """Called with each stretch of this rank's own gradient, just before it is reduced."""
 
@@ -60,35 +120,55 @@ class Linear(Protocol):
 
 
 class Job(Protocol):
-    """One rank's model, for as long as training lasts."""
+    """One rank's part of the model, for as long as training lasts. Names count layers over all stages."""
 
     device: torch.device
-    model: nn.Module
     layers: Mapping[str, nn.Module]
-    workload: Workload
-    unrepeatable_taps: Mapping[str, str]
-    """Parts of the names of taps whose kernels are known not to repeat, each with that kernel's name."""
+    linears: Mapping[str, Linear]
+    recomputed: Mapping[str, nn.Module]
+    """The modules that activation recomputation runs a second time."""
+    token_shape: tuple[int, int]
+    """Sequence and batch of a microbatch, as a linear sees them."""
+    kernels: Kernels
+    loss_scaling: LossScaling | None
+    is_pipelined: bool
+    infects_whole_team: bool
+    """Whether a NaN that one rank passes to its team always comes back to that rank."""
+    layers_span_replicas: bool
+    """Whether a layer holds a collective over all replicas."""
 
-    def state(self) -> Tree:
-        """A copy of what a forward pass reads and changes: random generators and module buffers."""
+    def state(self, layer: nn.Module) -> Tree:
+        """A copy of what the layer's forward reads and changes: random generators, buffers and scales."""
 
-    def replaying_layer(self, layer: nn.Module, state: Tree) -> AbstractContextManager[None]:
-        """Inside, `layer` runs forward and backward from `state`, and training does not notice."""
+    def scales(self, layer: nn.Module) -> Tree:
+        """A copy of the layer's FP8 scales, which other microbatches change before its backward."""
+
+    def portable(self, argument: Any) -> Tree:
+        """An argument of a layer, in a form that lasts until the end of the step and can travel."""
+
+    def replay_layer(self, layer: nn.Module, recording: Tree) -> None:
+        """Run forward and backward, and training does not notice. The whole team calls it together.
+
+        The recording has `state`, `args`, `kwargs` and, if there was a backward, `output_grad` and `scales`.
+        """
 
     def tapped_modules(self, root: nn.Module) -> Mapping[str, nn.Module]:
-        """The modules below `root` whose results are worth a fingerprint of their own."""
+        """The modules whose results are worth a fingerprint: of a layer or a model chunk, and itself."""
+
+    def tapped_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
+        """The parameters whose gradients are."""
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
         """Where a first microbatch's weight gradient is, when a hook on `parameter` gets `incoming`."""
 
-    def weights(self) -> Mapping[str, Tensor]:
-        """The tensors that every replica must hold alike. Valid between backward and update."""
+    def watching_exchanges(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
+        """Inside, `observer` gets what this rank puts into each team collective, and if it is summed."""
+
+    def weights(self) -> Sequence[ReplicatedWeights]:
+        """As many on every rank: the dense weights and, if the model has any, the experts'."""
 
     def outlives_update(self, weight_name: str) -> bool:
         """Whether damage to this weight survives an update, which rewrites copies from their masters."""
-
-    def replicated_optimizer_state(self) -> Sequence[Tensor]:
-        """The optimizer's state, if every replica holds the same."""
 
     def gradients(self) -> Mapping[str, Tensor]:
         """The accumulated gradient of each parameter."""
@@ -101,20 +181,26 @@ class Job(Protocol):
 
 
 class Work(Protocol):
-    """One step's forward and backward passes, which can be run again with the same batches and state."""
+    """One step's forward and backward passes, which can be run again with the same batches and state.
+
+    All ranks run each replay together, because a loss function may hold a collective.
+    """
 
     step: int
     losses: list[Tensor]
-    """One for each microbatch of the latest `compute` or `replay`."""
+    """On the last stage, one for each microbatch of the latest `compute` or `replay_step`."""
 
     def compute(self, observers: Observers) -> None:
         """Run the real pass, gradient reduction included. Each call starts from the step's beginning."""
 
-    def recording(self, *, whole_step: bool) -> Tree:
-        """What a peer needs to redo the first microbatch or, after `compute`, all of them."""
+    def first_microbatch(self) -> Tree:
+        """What a peer needs to redo this stage's part of it. In a pipeline, `compute` fills it in."""
 
-    def replay(self, recording: Tree) -> None:
-        """Run a recording with no reduction. It leaves its gradient in the buffer, and no other trace.
+    def replay_microbatch(self, recording: Tree, window: Window) -> None:
+        """Without a pipeline it uses the gradient buffer. Otherwise it leaves no trace."""
 
-        All ranks call it together, because a loss function may hold a collective.
-        """
+    def whole_step(self) -> Tree:
+        """After `compute`: what a peer needs to redo all microbatches."""
+
+    def replay_step(self, recording: Tree, observers: Observers, loss_factor: float) -> None:
+        """Run it with no reduction. It leaves its gradient in the buffer, and no other trace."""

@@ -17,8 +17,8 @@ from megatron_sdc.demo import train_gpt
 after_loss = []
 
 
-def forward_step(batches, model):
-    losses, loss_function = train_gpt.forward_step(batches, model)
+def forward_step(batches, model, **options):
+    losses, loss_function = train_gpt.forward_step(batches, model, **options)
 
     def loss_with_quirks(output):
         results = loss_function(output)

@@ -204,11 +204,12 @@ def _emulate_fused_accumulation() -> None:
     _replace(layers, fused_weight_gradient_mlp_cuda=kernels, _grad_accum_fusion_available=True)
 
 
-def _emulate_parallel_modules() -> None:
-    from megatron_sdc.adapters.emulation import attention, norm
+def _emulate_engine_modules() -> None:
+    from megatron_sdc.adapters.emulation import attention, float8, norm
 
     attention.enable()
     norm.enable()
+    float8.enable()
 
 
 def _make_torch_adam_resumable() -> None:
@@ -251,5 +252,5 @@ def enable() -> None:
     _allow_uneven_gathers()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
-    _emulate_parallel_modules()
+    _emulate_engine_modules()
     _make_torch_adam_resumable()

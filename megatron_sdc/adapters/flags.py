@@ -24,7 +24,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "budget": {"type": float, "metavar": "PERCENT", "help": "Step time to spend on checks. Default: 2."},
     "layer_audit_interval": {**_INTERVAL, "help": f"Replay one layer on a peer every N steps. {_BY_BUDGET}"},
     "microbatch_audit_interval": {**_INTERVAL, "help": f"Replay a microbatch every N steps. {_BY_BUDGET}"},
-    "shard_audit_interval": {**_INTERVAL, "help": "For tensor parallelism, which is not supported yet."},
+    "shard_audit_interval": {
+        **_INTERVAL,
+        "help": "Run a layer's linears on a neighbour every N steps. 0 is off. "
+        "Default: with the layer audit, if there are under three replicas.",
+    },
     "weight_check_interval": {**_INTERVAL, "help": f"Compare replicas' weights every N steps. {_BY_BUDGET}"},
     "checks": {"metavar": "NAME,...", "help": f"Any of {', '.join(CHECK_NAMES)}. Default: all."},
     "deterministic": {"action": "store_true", "help": "Use deterministic kernels. This changes numerics."},

@@ -1,133 +1,136 @@
-"""Megatron's GPT model and its DDP wrapper, as a `Job`."""
+"""This rank's chunks of Megatron's GPT model, as a `Job`."""
 
 import contextlib
 import functools
-import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.num_microbatches_calculator import get_num_microbatches
-from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from megatron_sdc.adapters import rng
-from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.adapters import arguments, engine
+from megatron_sdc.adapters.buffers import Buffers, scratch_gradients
+from megatron_sdc.adapters.exchanges import Exchanges
+from megatron_sdc.adapters.kernels import describe_kernels
+from megatron_sdc.adapters.linears import linear_of
+from megatron_sdc.adapters.state import ModuleState, mark_statistics
 from megatron_sdc.adapters.support import check_options
 from megatron_sdc.errors import SDCError
-from megatron_sdc.job import Tree, Workload
+from megatron_sdc.job import Linear, LossScaling, ReplicatedWeights, Tree, first_tensor
 
-_TAPPED = ("linear_", "core_attention", "embedding", "output_layer")
+_TAPPED = ("linear_", "core_attention", "router", "embedding", "output_layer")
+# For each choice of --recompute-modules, the module of a layer that is then run twice.
+_RECOMPUTED = {
+    "core_attn": "self_attention.core_attention",
+    "mlp": "mlp",
+    "moe": "mlp.experts",
+    "shared_experts": "mlp.shared_experts",
+}
 _MASTER = ".master"
+
+
+def _named[T](model: Any, members: Iterator[tuple[str, T]]) -> dict[str, T]:
+    """A chunk numbers its own layers from 0. These names count over all stages."""
+
+    def renumbered(match: re.Match[str]) -> str:
+        return f"decoder.layers.{model.decoder.layers[int(match[1])].layer_number - 1}"
+
+    return {re.sub(r"^decoder\.layers\.(\d+)", renumbered, name): member for name, member in members}
 
 
 class MegatronJob:
     def __init__(self, chunks: Sequence[Any], optimizer: Any, device: torch.device, args: Any) -> None:
         self.device = device
-        self.ddp = chunks[0]
-        self.model: nn.Module = unwrap_model(self.ddp)
-        if not isinstance(self.model, GPTModel):
-            raise SDCError(f"--sdc supports GPTModel, not {type(self.model).__name__}")
-        check_options(self.ddp.config)
-        if len(chunks) > 1 or not isinstance(self.ddp, DistributedDataParallel):
-            raise SDCError("--sdc needs one model chunk, wrapped in Megatron's DistributedDataParallel")
-        layers = self.model.get_submodule("decoder.layers").named_children()
-        self.layers: Mapping[str, nn.Module] = {f"decoder.layers.{name}": layer for name, layer in layers}
-        self._bucket_groups = self.ddp.bucket_groups + self.ddp.expert_parallel_bucket_groups
-        self._buffers = self.ddp.buffers + self.ddp.expert_parallel_buffers
+        self.chunks, self.models = chunks, [unwrap_model(chunk) for chunk in chunks]
+        if not isinstance(self.models[0], GPTModel):
+            raise SDCError(f"--sdc supports GPTModel, not {type(self.models[0]).__name__}")
+        self.config = config = self.models[0].config
+        check_options(config)
+        if not all(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
+            raise SDCError("--sdc needs the model wrapped in Megatron's DistributedDataParallel")
+        self.root = nn.ModuleList(self.models)
+        self.groups = groups = self.models[0].pg_collection
+        self.buffers = Buffers(chunks)
         self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
-        # Buffers that no checkpoint holds are caches, such as rotary tables.
-        self._module_buffers = [
-            (module, name)
-            for module in self.model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
-        self._is_sharded = bool(self.ddp.ddp_config.use_distributed_optimizer)
-        self.workload = self._measure(args)
-        self.unrepeatable_taps: Mapping[str, str] = self._known_noise()
 
-    def state(self) -> Tree:
-        buffers = [module.get_buffer(name).detach().clone() for module, name in self._module_buffers]
-        return rng.full_state(), buffers
+        self._modules = {model: _named(model, model.named_modules()) for model in self.models}
+        self._parameters = {model: _named(model, model.named_parameters()) for model in self.models}
+        self.parameters = {name: p for named in self._parameters.values() for name, p in named.items()}
+        self.layers: Mapping[str, Any] = {
+            f"decoder.layers.{layer.layer_number - 1}": layer
+            for m in self.models
+            for layer in m.decoder.layers
+        }
+        self.linears: Mapping[str, Linear] = dict(self._find_linears())
+        self.recomputed: Mapping[str, nn.Module] = dict(self._find_recomputed())
+        self._states = functools.cache(ModuleState)
 
-    def set_state(self, state: Tree) -> None:
-        rng.set_full_state(state[0])
-        for (module, name), saved in zip(self._module_buffers, state[1], strict=True):
-            if module.get_buffer(name).shape == saved.shape:
-                module.get_buffer(name).data.copy_(saved)
-            else:
-                setattr(module, name, saved.clone())
+        has_experts = bool(config.num_moe_experts)
+        self.team_groups = [groups.tp, groups.cp, *[groups.ep, groups.expt_tp, groups.tp_ep] * has_experts]
+        self._exchanges = Exchanges(self.team_groups)
+        self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
+        attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
+        self.kernels = describe_kernels(config, attention, device)
+        self.loss_scaling = self._loss_scaling() if config.fp16 else None
+        self.is_pipelined = bool(groups.pp.size() > 1)
+        self.infects_whole_team = not has_experts and groups.cp.size() == 1
+        self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
+
+    def state(self, layer: nn.Module) -> Tree:
+        return self._states(layer).save()
+
+    def set_state(self, root: nn.Module, state: Tree) -> None:
+        self._states(root).load(state)
+
+    def scales(self, layer: nn.Module) -> Tree:
+        return engine.scales(layer)
+
+    def portable(self, argument: Any) -> Tree:
+        return arguments.portable(argument)
 
     @contextlib.contextmanager
-    def replaying(self, state: Tree) -> Iterator[None]:
-        """Inside, passes start from `state` and communicate nothing. Afterwards the own state is back."""
-        own = self.state()
+    def replaying(self, root: nn.Module) -> Iterator[None]:
+        """Inside, passes through `root` touch no other replica. Afterwards all state is as it was."""
+        own, rewind_statistics = self.state(root), mark_statistics()
         try:
-            self.set_state(state)
-            with self.ddp.no_sync(), contextlib.ExitStack() as stack:
-                # Left to fire, a gather hook would mark the weights as gathered for the next real step.
-                for group in self._bucket_groups:
-                    stack.enter_context(overridden(group, param_gather_dispatched=True))
+            with self.buffers.at_rest(), torch.enable_grad():
                 yield
         finally:
-            self.set_state(own)
+            self.set_state(root, own)
+            rewind_statistics()
 
-    @contextlib.contextmanager
-    def replaying_layer(self, layer: nn.Module, state: Tree) -> Iterator[None]:
-        with self.replaying(state), contextlib.ExitStack() as stack:
-            for parameter in layer.parameters():
-                if hasattr(parameter, "main_grad"):
-                    scratch = torch.zeros_like(parameter.main_grad)
-                    stack.enter_context(
-                        overridden(parameter, main_grad=scratch, grad_added_to_main_grad=False)
-                    )
-                    # A replay that fails halfway must not leave a gradient for the next step to pick up.
-                    stack.callback(setattr, parameter, "grad", None)
-            yield
+    def replay_layer(self, layer: Any, recording: Tree) -> None:
+        args = [arguments.rebuilt(value, self.groups) for value in recording["args"]]
+        kwargs = {name: arguments.rebuilt(value, self.groups) for name, value in recording["kwargs"].items()}
+        with self.replaying(layer), engine.replaying(layer), scratch_gradients(layer):
+            self.set_state(layer, recording["state"])
+            with engine.autocast(self.config, layer.layer_number):
+                output = first_tensor(layer(*args, **kwargs))
+            if output is not None and "output_grad" in recording:
+                engine.set_scales(layer, recording["scales"])
+                output.backward(recording["output_grad"])
 
-    def gather_weights(self) -> None:
-        """Complete an overlapped gather now, for a replay that runs before the step's first forward."""
-        if self.ddp.remove_forward_pre_hook_handles:
-            with torch.no_grad():
-                for group in reversed(self._bucket_groups):
-                    group.finish_param_sync(skip_next_bucket_dispatch=True)
+    def tapped_modules(self, root: Any) -> Mapping[str, nn.Module]:
+        named, own = self._modules.get(root) or dict(root.named_modules()), "output"
+        if root in self._modules:
+            own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
+        tapped = {
+            f"{name}.output": m for name, m in named.items() if name.rpartition(".")[2].startswith(_TAPPED)
+        }
+        return tapped | {own: root}
 
-    def keep_gathered_weights(self) -> None:
-        """For a recompute. Gathering again would spread damage in one rank's shard to every replica."""
-        for group in self._bucket_groups:
-            group.param_gather_dispatched = True
-
-    def clear_gradients(self) -> None:
-        self.ddp.zero_grad_buffer()
-        for parameter in self.ddp.params_with_grad:
-            parameter.grad = None
-
-    @contextlib.contextmanager
-    def watching_reduction(self, observers: Sequence[Callable[[Tensor], None]]) -> Iterator[None]:
-        pending = set(self._bucket_groups) if observers else set()
-
-        def start(group: Any, start_grad_sync: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if group in pending:
-                pending.remove(group)
-                for bucket in group.buckets:
-                    kept_apart = [parameter.main_grad for parameter in bucket.params_with_extra_main_grads]
-                    for gradient in (bucket.grad_data, *kept_apart):
-                        for observer in observers:
-                            observer(gradient)
-            start_grad_sync(*args, **kwargs)
-
-        with contextlib.ExitStack() as stack:
-            for group in pending:
-                watched = functools.partial(start, group, group.start_grad_sync)
-                stack.enter_context(overridden(group, start_grad_sync=watched))
-            yield
-
-    def tapped_modules(self, root: nn.Module) -> Mapping[str, nn.Module]:
-        return {name: m for name, m in root.named_modules() if name.rpartition(".")[2].startswith(_TAPPED)}
+    def tapped_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
+        named = self._parameters.get(root) or dict(root.named_parameters())
+        # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
+        return {
+            name: p for name, p in named.items() if p.requires_grad and not re.search(r"\.bias\d*$", name)
+        }
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
         if not getattr(parameter, "grad_added_to_main_grad", False):
@@ -136,78 +139,75 @@ class MegatronJob:
         fused: Tensor = vars(parameter)["main_grad"]
         return [fused, incoming] if getattr(parameter, "zero_out_wgrad", False) else [fused]
 
-    def weights(self) -> Mapping[str, Tensor]:
-        parameters = dict(self.model.named_parameters())
-        weights = {name: parameter.data for name, parameter in parameters.items()}
-        if not self._is_sharded:
-            masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
-            weights |= {name + _MASTER: master.data for name, master in masters.items() if master is not None}
-        return weights
+    def watching_exchanges(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
+        return self._exchanges.watching(observer)
+
+    def weights(self) -> Sequence[ReplicatedWeights]:
+        ddp = self.chunks[0]
+        return [
+            self._weights(ddp.dp_cp_group, is_expert=False),
+            self._weights(ddp.expt_dp_group, is_expert=True),
+        ]
 
     def outlives_update(self, weight_name: str) -> bool:
         if weight_name.endswith(_MASTER):
             return True
-        parameter = self.model.get_parameter(weight_name)
-        return not parameter.requires_grad or (parameter.dtype == torch.float32 and not self._is_sharded)
-
-    def replicated_optimizer_state(self) -> Sequence[Tensor]:
-        if self._is_sharded:
-            return []
-        inner = [part.optimizer for part in self._optimizers]
-        states = [o.state.get(p, {}) for o in inner for group in o.param_groups for p in group["params"]]
-        return [state[key] for state in states for key in sorted(state) if isinstance(state[key], Tensor)]
+        parameter = self.parameters[weight_name]
+        return not parameter.requires_grad or (
+            parameter.dtype == torch.float32 and not self.buffers.is_sharded
+        )
 
     def gradients(self) -> Mapping[str, Tensor]:
-        return {name: p.main_grad for name, p in self.model.named_parameters() if hasattr(p, "main_grad")}
+        return {name: p.main_grad for name, p in self.parameters.items() if hasattr(p, "main_grad")}
 
     def reduced_gradients(self) -> Sequence[Tensor]:
-        stretches = []
-        for group in self._bucket_groups:
-            shards, own = 1, 0
-            if self._is_sharded:
-                shards = group.intra_distributed_optimizer_instance_size
-                own = group.intra_distributed_optimizer_instance_rank
-            stretches += [bucket.grad_data.view(shards, -1)[own] for bucket in group.buckets]
-        return stretches
+        return self.buffers.reduced_gradients()
 
-    @contextlib.contextmanager
-    def parked_gradients(self) -> Iterator[None]:
-        gradients = [g for buffer in self._buffers for g in (buffer.grad_data, *buffer.extra_main_grads)]
-        parked = [gradient.to("cpu", copy=True) for gradient in gradients]
-        try:
-            yield
-        finally:
-            for gradient, saved in zip(gradients, parked, strict=True):
-                gradient.copy_(saved)
+    def parked_gradients(self) -> AbstractContextManager[None]:
+        return self.buffers.parked_gradients()
 
-    def _known_noise(self) -> dict[str, str]:
-        """Noise that shows only now and then cannot be learned, and would look like a faulty device."""
-        config, kernels = self.ddp.config, {}
-        attention = [m for name, m in self.model.named_modules() if name.endswith(".core_attention")]
-        is_fused = any(type(module) is not DotProductAttention for module in attention)
-        is_held_steady = (
-            config.deterministic_mode or os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+    def _weights(self, group: Any, *, is_expert: bool) -> ReplicatedWeights:
+        parameters = {n: p for n, p in self.parameters.items() if getattr(p, "allreduce", True) != is_expert}
+        tensors = {name: engine.stored_values(parameter) for name, parameter in parameters.items()}
+        optimizers = []
+        if not self.buffers.is_sharded:
+            masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
+            tensors |= {name + _MASTER: master.data for name, master in masters.items() if master is not None}
+            inner = [part.optimizer for part in self._optimizers if part.optimizer]
+            optimizers = [
+                o for o in inner if any(g["is_expert_parallel"] for g in o.param_groups) == is_expert
+            ]
+        return ReplicatedWeights(
+            group=group,
+            tensors=tensors,
+            optimizer_state=lambda: [tensor for o in optimizers for tensor in engine.optimizer_state(o)],
         )
-        if is_fused and not is_held_steady:
-            kernels["core_attention.input"] = "fused attention's backward"
-        if config.cross_entropy_loss_fusion:
-            kernels["loss"] = "the fused cross-entropy"
-        if self.device.type == "cuda" and not config.deterministic_mode:
-            kernels["embeddings.weight"] = "the embedding's backward"
-        return kernels
 
-    def _measure(self, args: Any) -> Workload:
-        hidden, sequence = self.ddp.config.hidden_size, args.seq_length
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        in_layers = sum(p.numel() for layer in self.layers.values() for p in layer.parameters())
-        # Multiplications per token. Causal attention adds about one per position and channel.
-        per_layer = in_layers / len(self.layers) + sequence * hidden
-        gradients = [buffer.grad_data for buffer in self._buffers] + list(self.reduced_gradients())
-        return Workload(
-            microbatches=get_num_microbatches(),
-            tokens=get_num_microbatches() * args.micro_batch_size * sequence,
-            layers=len(self.layers),
-            head_in_layers=vars(self.model)["vocab_size"] * hidden / per_layer,
-            weight_bytes=sum(weight.nbytes for weight in self.weights().values()) / parameters,
-            gradient_bytes=sum(gradient.nbytes for gradient in gradients) / parameters,
+    def _find_linears(self) -> Iterator[tuple[str, Linear]]:
+        for model, named in self._modules.items():
+            for name, module in named.items():
+                layer = self.layers.get(".".join(name.split(".")[:3]))
+                if linear := linear_of(module, model, layer.layer_number if layer else 0):
+                    yield name, linear
+
+    def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
+        if self.config.recompute_granularity == "full":
+            yield from self.layers.items()
+        elif self.config.recompute_granularity == "selective":
+            chosen = [path for choice, path in _RECOMPUTED.items() if choice in self.config.recompute_modules]
+            for name, layer in self.layers.items():
+                inside = dict(layer.named_modules())
+                # "mlp" means the dense ones.
+                paths = [
+                    path
+                    for path in chosen
+                    if path in inside and (path != "mlp" or "mlp.experts" not in inside)
+                ]
+                yield from ((f"{name}.{path}", inside[path]) for path in paths)
+
+    def _loss_scaling(self) -> LossScaling:
+        scaler = self._optimizers[0].grad_scaler
+        is_dynamic = isinstance(scaler, DynamicGradScaler)
+        return LossScaling(
+            is_static=not is_dynamic, at_floor=lambda: is_dynamic and bool(scaler.scale <= scaler.min_scale)
         )

@@ -11,6 +11,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training import get_args, training
 from megatron.training.callbacks import Callback
 
+from megatron_sdc.adapters import survey
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.startup import on_all_ranks_or_none, world_group
 from megatron_sdc.adapters.support import check_options
@@ -18,9 +19,8 @@ from megatron_sdc.adapters.work import MegatronWork
 from megatron_sdc.config import SDCConfig, flag_of
 from megatron_sdc.errors import EXIT_STOPPED, SDCError, exit_with
 from megatron_sdc.fingerprint import verify_device
-from megatron_sdc.peers.group import Group
 from megatron_sdc.peers.identity import Identity, identify
-from megatron_sdc.peers.ring import Ring
+from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.events import EventFiles
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.report.startup import count
@@ -59,19 +59,19 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
     def on_train_start(self, context: Any) -> None:
         with on_all_ranks_or_none(self._world):
             self._job = job = MegatronJob(context.model, context.optimizer, self._world.device, get_args())
-        replicas = Group(job.ddp.dp_group, job.device)
+        with on_all_ranks_or_none(self._world):
+            layout = survey.find_layout(job, self._world)
+        workload = survey.measure_workload(job, layout, self._world)
         nodes = [device.node for device in self._devices]
-        kinds = [device.kind for device in self._devices]
-        plan = make_plan(self._config, job.workload, len(replicas), kinds, [*job.unrepeatable_taps.values()])
+        plan = make_plan(self._config, workload, layout.replicas, [device.kind for device in self._devices])
         self._step = context.train_state.iteration
-        ring, observe = Ring(replicas, self._world, nodes), self._config.mode == "observe"
-        self._guard = Guard(job, ring, plan, self._reporter, first_step=self._step + 1, observe=observe)
-        layout = (
-            f"{count(len(replicas), 'data-parallel replica')} on {count(len(set(nodes)), 'node')} "
-            f"({self._devices[0].kind}), {count(len(job.layers), 'layer')}, "
-            f"microbatches per step: {job.workload.microbatches}"
+        peers, observe = Peers(layout, self._world, nodes), self._config.mode == "observe"
+        self._guard = Guard(job, peers, plan, self._reporter, first_step=self._step + 1, observe=observe)
+        description = (
+            f"{survey.describe(job, layout)} on {count(len(set(nodes)), 'node')} ({self._devices[0].kind}), "
+            f"{count(job.config.num_layers, 'layer')}, microbatches per step: {workload.microbatches}"
         )
-        self._reporter.start(self._step + 1, plan, layout)
+        self._reporter.start(self._step + 1, plan, description)
         self._train_step = training.train_step
         training.train_step = self._guarded_train_step
 

@@ -24,8 +24,8 @@ def _above_one(value: int) -> bool:
     return value > 1
 
 
-_LAYOUT = "only data parallelism is supported"
-_PRECISION = "only BF16 and FP32 are supported"
+_LAYOUT = "a peer would not hold the same part of the work"
+_PRECISION = "only FP32, BF16, FP16 and FP8 are supported"
 _SHARDING = "the checks need Megatron's own DDP"
 _GRAPHS = "hooks do not run inside CUDA graphs"
 _STATE = "it keeps state that a replay would change"
@@ -34,14 +34,8 @@ _RECORDS = "it would record the replays along with the real pass"
 
 # Argument, the test for a value that is refused, and why.
 _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
-    ("tensor_model_parallel_size", _above_one, _LAYOUT),
-    ("pipeline_model_parallel_size", _above_one, _LAYOUT),
-    ("context_parallel_size", _above_one, _LAYOUT),
-    ("expert_model_parallel_size", _above_one, _LAYOUT),
     ("gtp_weight_remat_size", _above_one, _LAYOUT),
     ("dynamic_context_parallel", bool, _LAYOUT),
-    ("fp16", bool, _PRECISION),
-    ("fp8", bool, _PRECISION),
     ("fp4", bool, _PRECISION),
     ("te_precision_config_file", bool, _PRECISION),
     ("kitchen_config_file", bool, _PRECISION),
@@ -52,25 +46,24 @@ _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("enable_cuda_graph", bool, _GRAPHS),
     ("external_cuda_graph", bool, _GRAPHS),
     ("optimizer", lambda value: value not in ("adam", "sgd"), "only Adam and SGD are supported"),
-    ("num_experts", bool, _STATE),
-    ("num_moe_experts", bool, _STATE),
     ("mtp_num_layers", bool, _STATE),
     ("experimental_attention_variant", bool, _STATE),
     ("qk_clip", bool, _STATE),
     ("log_max_attention_logit", bool, _STATE),
-    ("sft", bool, _STATE),
-    ("use_varlen_dataset", bool, _STATE),
-    ("dataloader_inter_document_masking", bool, _STATE),
-    ("sequence_packing_scheduler", bool, _STATE),
     ("logits_load_directory", bool, _STATE),
     ("logits_save_directory", bool, _STATE),
     ("perform_rl_step", bool, _STATE),
+    ("moe_enable_routing_replay", bool, _STATE),
+    ("moe_paged_stash", bool, _STATE),
+    ("defer_embedding_wgrad_compute", bool, _SCHEDULE),
+    ("overlap_dispatch_backward_with_experts_wgrad", bool, _SCHEDULE),
     ("delay_wgrad_compute", bool, _SCHEDULE),
     ("cpu_offloading_num_layers", bool, _SCHEDULE),
     ("fine_grained_activation_offloading", bool, _SCHEDULE),
     ("enable_mhc_connections", bool, _SCHEDULE),
     ("save_activations_interval", bool, _RECORDS),
     ("save_dgrads_interval", bool, _RECORDS),
+    ("save_tokens_per_expert_interval", bool, _RECORDS),
     ("tensor_metrics", bool, _RECORDS),
     ("freeze_all_layers", bool, "there is no backward pass to check"),
     ("fake_process_group", bool, "there are no peers to compare with"),
@@ -78,10 +71,8 @@ _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("yaml_cfg", bool, "Megatron then drops the --sdc flags"),
 )
 _FLAGS = {
-    "fp8": "fp8-format",
     "fp4": "fp4-format",
     "gtp_weight_remat_size": "tensor-parallel-num-weight-shards",
-    "num_moe_experts": "num-experts",
     "logits_load_directory": "logits-load-dir",
     "logits_save_directory": "logits-save-dir",
 }

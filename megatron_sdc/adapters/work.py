@@ -2,24 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from torch import Tensor
 
+from megatron_sdc.adapters import engine
 from megatron_sdc.adapters.batches import StepBatches
+from megatron_sdc.adapters.buffers import scratch_gradients
+from megatron_sdc.adapters.microbatches import following, replay_parts
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.adapters.state import mark_statistics
 from megatron_sdc.errors import SDCError
-from megatron_sdc.job import Observers, Tree
+from megatron_sdc.job import Observers, Tree, Window
+
+_IN_THE_SCHEDULE = (
+    "finalize_model_grads_func",
+    "no_sync_func",
+    "grad_sync_func",
+    "param_sync_func",
+    "timers",
+)
 
 
 class MegatronWork:
     def __init__(self, job: MegatronJob, step: int, schedule: Callable[..., Any], arguments: dict[str, Any]):
-        iterator = arguments["data_iterator"]
-        iterator = iterator[0] if isinstance(iterator, list) else iterator
-        if iterator is None:
+        given = arguments["data_iterator"]
+        # One for each chunk. Most ranks of a model-parallel job have none.
+        iterators = given if isinstance(given, list) else [given]
+        if iterators[0] is None and job.models[0].pre_process and job.groups.tp.rank() == 0:
             raise SDCError(
                 "--sdc cannot repeat a step whose batches do not come from Megatron's data iterator"
             )
@@ -28,59 +41,69 @@ class MegatronWork:
         self._job = job
         self._schedule = schedule
         self._arguments = arguments
-        self._batches = StepBatches(iterator)
-        self._beginning = job.state()
+        self._batches = [None if iterator is None else StepBatches(iterator) for iterator in iterators]
+        self._beginning = job.state(job.root)
+        self._rewind_statistics = mark_statistics()
+        self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False
         self._buffer_is_used = False
         self._result: Any = None
         self._validations: list[Callable[[], None]] = []
 
     def compute(self, observers: Observers) -> None:
-        if self._buffer_is_used:
-            self._job.clear_gradients()
+        job = self._job
+        self._use_buffer()
+        with contextlib.ExitStack() as stack:
+            if self._has_computed:
+                self._rewind()
+                stack.enter_context(overridden(job.config, param_sync_func=None))
+            self._has_computed = True
+            stack.enter_context(job.buffers.watching_reduction(observers.before_reduction))
+            self._validations = stack.enter_context(_deferred_validations())
+            self._result = self._run(self._batches, observers, self._first_parts)
+        self._first_parts = []
+
+    def first_microbatch(self) -> Tree:
+        job, parts = self._job, [dict[str, Tree]() for _ in self._job.chunks]
+        if job.is_pipelined:
+            self._first_parts = parts
+            return parts
         if self._has_computed:
-            self._job.set_state(self._beginning)
-            self._job.keep_gathered_weights()
-            self._batches.rewind()
-        self._has_computed = self._buffer_is_used = True
+            self._rewind()
+        parts[0]["state"] = job.state(job.models[0])
+        if self._batches[0] is not None:
+            parts[0]["batches"] = [self._batches[0].first()]
+        return parts
+
+    def replay_microbatch(self, recording: Tree, window: Window) -> None:
+        job = self._job
+        with contextlib.ExitStack() as stack:
+            if job.is_pipelined:
+                stack.enter_context(scratch_gradients(job.root, list(job.layers.values())))
+            else:
+                if not self._has_computed:
+                    job.buffers.gather_weights()
+                self._use_buffer()
+            stack.enter_context(self._replaying())
+            stack.enter_context(engine.replaying(job.root))
+            forward_step, microbatches = (
+                self._arguments[n] for n in ("forward_step_func", "num_microbatches")
+            )
+            replay_parts(job, recording, window, forward_step, microbatches)
+
+    def whole_step(self) -> Tree:
+        return self._beginning, [None if batches is None else batches.all() for batches in self._batches]
+
+    def replay_step(self, recording: Tree, observers: Observers, loss_factor: float) -> None:
+        job, (state, all_entries) = self._job, recording
+        scale = job.config.grad_scale_func or (lambda loss: loss)
+        self._use_buffer()
         with (
-            self._job.watching_reduction(observers.before_reduction),
-            _deferred_validations() as self._validations,
-            contextlib.ExitStack() as first_microbatch,
+            self._replaying(),
+            overridden(job.config, grad_scale_func=lambda loss: scale(loss) * loss_factor),
         ):
-            for observer in observers.first_microbatch:
-                first_microbatch.enter_context(observer)
-            self._result = self._run(self._batches, after_first_microbatch=first_microbatch.close)
-
-    def recording(self, *, whole_step: bool) -> Tree:
-        return {
-            "state": self._beginning,
-            "batches": self._batches.all() if whole_step else [self._batches.first()],
-            "microbatches": self._arguments["num_microbatches"] if whole_step else 1,
-        }
-
-    def replay(self, recording: Tree) -> None:
-        job, config = self._job, self._job.ddp.config
-        if not self._has_computed:
-            job.gather_weights()
-        if self._buffer_is_used:
-            job.clear_gradients()
-        self._buffer_is_used = True
-        scale = config.grad_scale_func or (lambda loss: loss)
-        # The schedule divides the loss by its own number of microbatches. The gradient must be the one
-        # that the whole step's division gives, bit for bit.
-        divisor = self._arguments["num_microbatches"] // recording["microbatches"]
-        quiet = overridden(
-            config,
-            grad_scale_func=scale if config.calculate_per_token_loss else lambda loss: scale(loss / divisor),
-            finalize_model_grads_func=None,
-            no_sync_func=None,
-            grad_sync_func=None,
-            param_sync_func=None,
-            timers=None,
-        )
-        with job.replaying(recording["state"]), quiet, _deferred_validations():
-            self._run(StepBatches(None, recording["batches"]), num_microbatches=recording["microbatches"])
+            job.set_state(job.root, state)
+            self._run([None if e is None else StepBatches(None, e) for e in all_entries], observers)
 
     def keep(self) -> Any:
         """Hand the latest real pass to Megatron, as if it had been the only one."""
@@ -88,22 +111,37 @@ class MegatronWork:
             validate()
         return self._result
 
-    def _run(
-        self, batches: StepBatches, after_first_microbatch: Callable[[], None] = lambda: None, **changes: Any
-    ) -> Any:
-        self.losses = []
-        microbatches = 0
+    def _rewind(self) -> None:
+        self._job.set_state(self._job.root, self._beginning)
+        self._job.buffers.keep_gathered_weights()
+        self._rewind_statistics()
+        for batches in self._batches:
+            if batches is not None:
+                batches.rewind()
 
+    def _use_buffer(self) -> None:
+        if self._buffer_is_used:
+            self._job.buffers.clear_gradients()
+        self._buffer_is_used = True
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[None]:
+        quiet = overridden(self._job.config, **dict.fromkeys(_IN_THE_SCHEDULE))
+        with self._job.replaying(self._job.root), quiet, _deferred_validations():
+            yield
+
+    def _run(self, batches: Sequence[StepBatches | None], observers: Observers, parts: Tree = ()) -> Any:
         def forward_step(*args: Any, **kwargs: Any) -> Any:
-            nonlocal microbatches
-            microbatches += 1
-            if microbatches == 2:
-                after_first_microbatch()
             output, loss_function = self._arguments["forward_step_func"](*args, **kwargs)
             return output, loss_function and functools.partial(self._noting_loss, loss_function)
 
-        changes |= {"forward_step_func": forward_step, "data_iterator": batches}
-        return self._schedule(**self._arguments | changes)
+        self.losses = []
+        iterator = list(batches) if isinstance(self._arguments["data_iterator"], list) else batches[0]
+        with following(self._job, observers, parts), contextlib.ExitStack() as stack:
+            for observer in observers.whole_pass:
+                stack.enter_context(observer)
+            changes = {"forward_step_func": forward_step, "data_iterator": iterator}
+            return self._schedule(**self._arguments | changes)
 
     def _noting_loss(self, loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = loss_function(*args, **kwargs)

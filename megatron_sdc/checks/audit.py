@@ -1,99 +1,123 @@
 """What the audits have in common: recorded work, replayed on a peer and compared tap by tap."""
 
-import contextlib
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check
+from megatron_sdc.checks.noise import MARGIN, Noise
+from megatron_sdc.checks.readings import Comparison, Readings
 from megatron_sdc.checks.taps import Taps
 from megatron_sdc.job import Job, Tree
-from megatron_sdc.peers.parcel import pack
-from megatron_sdc.peers.ring import Ring
+from megatron_sdc.peers.group import all_arrive
+from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.peers.ring import Peers
+
+_SECONDS_TO_FAIL_TOGETHER = 15
 
 
 class Audit(Check):
-    uses_gradient_buffer: ClassVar[bool] = False
-
-    def __init__(self, job: Job, ring: Ring, interval: int) -> None:
-        super().__init__(job, ring, interval)
-        self.noisy_taps: set[str] = set()
-        """Taps that do not repeat. Whatever is computed after one may depend on it, and is left out too."""
+    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+        super().__init__(job, peers, interval)
+        self.noise = Noise(job.kernels)
         self.offset = 0
         """The peer that replays this rank's work is this far ahead in the ring."""
         self.recording: Tree = None
-        self.original = Taps(job, 0)
-        self.replayed: Taps | None = None
+        self.original: Readings | None = None
+        self.replayed: Readings | None = None
         """This rank's replay of its peer's work."""
+        self.self_replayed: Readings | None = None
+        """On the audit's first run, its replay of its own."""
+        self.is_calibrating = True
+        """Until the end of its first run."""
+        self._replays = 0
 
     @abstractmethod
     def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
         """Redo recorded work on this device."""
 
-    def begin(self, attempt: Attempt, turn: int) -> None:
-        offsets = self.ring.offsets or [0]
-        self.offset = offsets[turn % len(offsets)]
-        self.original = Taps(self.job, attempt.key)
+    def begin(self, turn: int) -> None:
+        self.offset = self.ring.audit_offsets[turn % len(self.ring.audit_offsets)]
+        self.recording = self.original = self.replayed = self.self_replayed = None
 
     def release(self) -> None:
-        self.recording = self.replayed = None
+        self.begin(0)
+        self.is_calibrating = False
 
     def compares_everything(self) -> bool:
-        return not (self.noisy_taps or self.job.unrepeatable_taps)
+        return self.noise.is_exact()
 
-    def _repeats(self, tap: str) -> bool:
-        return tap not in self.noisy_taps and not any(part in tap for part in self.job.unrepeatable_taps)
+    def new_taps(self, attempt: Attempt, *, sketch_all: bool = False) -> Taps:
+        sketch_all |= (
+            self.is_calibrating or bool(self.noise.odd_ranks) or attempt.work.step <= self.alert_until
+        )
+        return Taps(self.job, attempt.key, self.noise, sketch_all=sketch_all)
 
-    def exact_readings(self) -> Tree:
-        """The original's names and fingerprints, up to the first noisy tap."""
-        readings = self.original.readings
-        names = list(itertools.takewhile(self._repeats, readings))
-        if not names:
-            raise RuntimeError("no tensor was computed where it watches")
-        return names, torch.stack([readings[name] for name in names])
-
-    def send(self, offset: int, *, recording: bool, readings: bool) -> Tensor:
-        """Pass this rank's work on, and return a peer's. A rank with nothing to send still takes part."""
-        parcel = None
+    def keep_original(self, taps: Taps) -> None:
         with self.failing_softly():
-            contents = [self.recording if recording else None, self.exact_readings() if readings else None]
-            parcel = pack(contents, self.job.device)
-        if parcel is None:
-            parcel = pack([None, None], self.job.device)
+            readings = taps.readings()
+            if self.job.layers and not readings.taps:
+                raise RuntimeError("no tensor was computed where it watches")
+            # What failed to be recorded cannot be replayed.
+            self.original = None if self.failure and not self.uses_gradient_buffer else readings
+
+    def send(self, offset: int, *, recording: bool, readings: bool) -> Tensor | None:
+        """Pass this rank's work on, and return a peer's. None on all ranks, if any has nothing to send."""
+        parcel = None
+        if self.original or not readings:
+            with self.failing_softly():
+                original = self.original.as_tree() if self.original and readings else None
+                parcel = pack([self.recording if recording else None, original], self.job.device)
         return self.ring.shift(parcel, offset, channel=f"{self.name} {recording} {readings}")
 
-    def replay(self, attempt: Attempt, recording: Tree) -> Taps | None:
-        taps = Taps(self.job, attempt.key)
-        if recording is not None:
-            with self.failing_softly():
-                self.run(attempt, recording, taps)
-                return taps
+    def replay(self, attempt: Attempt, parcel: Tensor | None, *, sketch_all: bool = False) -> Readings | None:
+        """None if it failed. The parcel is unpacked afresh, since a replay may change what it is given."""
+        if parcel is None:
+            return None
+        self._replays += 1
+        taps = self.new_taps(attempt, sketch_all=sketch_all)
+        try:
+            self.run(attempt, unpack(parcel)[0], taps)
+        except Exception as error:
+            if not self.may_abandon_replay(f"{attempt.key} {self.name} {self._replays} {taps.exchanges}"):
+                raise
+            self.fail(error)
+            return None
+        with self.failing_softly():
+            return taps.readings()
         return None
 
-    def select(self, taps: Taps | None, names: Sequence[str]) -> Tensor | None:
-        """A replay's fingerprints in the original's order, which autograd need not repeat."""
-        if taps is None:
-            return None
-        missing = [name for name in names if name not in taps.readings]
-        if missing:
-            self.failure = f"a replay did not compute {missing[0]}"
-            return None
-        return torch.stack([taps.readings[name] for name in names])
+    def may_abandon_replay(self, place: str) -> bool:
+        """Only if all ranks that share its collectives fail in the same place. Otherwise they would hang."""
+        teams = self.ring.circle if self.job.layers_span_replicas else (self.ring.team,)
+        ranks = len(teams) * len(teams[0])
+        return ranks == 1 or all_arrive(f"{place} {teams[0][0]}", ranks, _SECONDS_TO_FAIL_TOGETHER)
 
-    def differs_from(self, readings: Tree) -> Tensor:
-        replayed = self.select(self.replayed, readings[0]) if readings else None
-        if replayed is None:
-            return torch.zeros((), dtype=torch.bool, device=self.job.device)
-        return torch.ne(replayed, readings[1]).any()
+    def comparison(self, one: Readings, other: Readings, offsets: tuple[int, int]) -> Comparison:
+        """Of two runs, by the teams that are so far ahead of this one."""
+        ranks = {rank for offset in offsets for rank in self.ring.team_at(offset)}
+        is_tolerant = offsets[0] != offsets[1] and not self.noise.odd_ranks.isdisjoint(ranks)
+        return Comparison(one, other, self.noise, is_tolerant, may_overflow=bool(self.job.loss_scaling))
 
-    @contextlib.contextmanager
-    def failing_softly(self) -> Iterator[None]:
-        """An audit that cannot work, say for lack of memory, is switched off. It does not end training."""
-        try:
-            yield
-        except Exception as error:
-            self.failure = self.failure or f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    def faithful(self, replay: Readings | None, original: Readings | None) -> Readings | None:
+        if replay and original and (missing := replay.lacks(original)):
+            self.failure = self.failure or f"a replay did not compute {missing}"
+            return None
+        return replay
+
+    def finding(self, attempt: Attempt, parcel: Tensor | None) -> Tensor:
+        """Whether this rank's replay differs from the readings that its peer sent."""
+        flags = [torch.zeros((), dtype=torch.bool, device=self.job.device)]
+        # On the first run a hearing sets the tolerances, unless they have room to spare.
+        strictness = MARGIN if self.is_calibrating else 1
+        if parcel is not None:
+            theirs = Readings.from_tree(unpack(parcel)[1])
+            if replayed := self.faithful(self.replayed, theirs):
+                flags.append(self.comparison(theirs, replayed, (-self.offset, 0)).differs(strictness))
+        if self.is_calibrating and not self.uses_gradient_buffer:
+            own = self.replay(attempt, self.send(0, recording=True, readings=True))
+            self.self_replayed = self.faithful(own, self.original)
+            if self.original and self.self_replayed:
+                flags.append(self.comparison(self.original, self.self_replayed, (0, 0)).differs(strictness))
+        return torch.stack(flags).any()

@@ -1,13 +1,15 @@
 """What every check has in common."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from megatron_sdc.job import Job, Observers, Work, Workload
-from megatron_sdc.peers.ring import Ring
+from megatron_sdc.peers.ring import Peers
 
 # The cost model's one fact about hardware: an H100 sustains about 400 TFLOP/s and reads about 2.5 TB/s.
 _FLOPS_PER_BYTE = 160
@@ -37,22 +39,34 @@ class Check(ABC):
     """For the start-up block."""
     budget_share: ClassVar[float] = 0.0
     """Its share of the budget. A check with none runs on every step."""
-    needs_replicas: ClassVar[int] = 1
+    needs_copies: ClassVar[int] = 1
+    """Of the weights."""
+    needs_hooks: ClassVar[bool] = False
 
-    def __init__(self, job: Job, ring: Ring, interval: int) -> None:
+    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         self.job = job
-        self.ring = ring
+        self.peers = peers
+        self.ring = peers.replicas
         self.interval = interval
+        self.uses_gradient_buffer = False
+        """Whether its hearing overwrites the step's gradients."""
         self.subject = ""
         """The part of the model that the current attempt checks; empty for all of it."""
         self.last_passes: dict[str, int] = {}
         self.failure: str | None = None
         """Why the check cannot work, if this rank has found that it cannot."""
+        self.alert_until = 0
+        """Until this step the check pays for evidence that its last finding lacked: a size, or a rank."""
 
     @staticmethod
     @abstractmethod
     def cost(workload: Workload) -> float:
         """The estimated time of one run, as a share of a step."""
+
+    @staticmethod
+    def lacks(workload: Workload) -> str | None:
+        """What the job would need for this check to have anything to look at."""
+        return None
 
     def prepare(self, attempt: Attempt) -> None:  # noqa: B027
         """Before the real pass: ask to observe it."""
@@ -67,3 +81,14 @@ class Check(ABC):
     def last_pass(self, subject: str) -> int | None:
         """The last step on which all ranks passed this check on `subject`, or on the whole model."""
         return max((self.last_passes[key] for key in (subject, "") if key in self.last_passes), default=None)
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+    @contextlib.contextmanager
+    def failing_softly(self) -> Iterator[None]:
+        """A check that cannot work, say for lack of memory, is switched off. It does not end training."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)

@@ -9,71 +9,83 @@ from torch import Tensor, nn
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.taps import Taps, first_tensor
-from megatron_sdc.job import Tree, Workload
-from megatron_sdc.peers.parcel import unpack
+from megatron_sdc.checks.taps import Taps
+from megatron_sdc.job import Job, Tree, Workload, first_tensor
 
 # Fingerprints and the transfer, on top of the replay itself.
 _SURCHARGE = 1.2
+
+
+def layer_in_turn(job: Job, step: int, interval: int) -> tuple[str, int]:
+    """The layer to audit, if this stage has any, and a number that picks the peer."""
+    # By step number, so that the rotation goes on across restarts.
+    cycle, index = divmod((step - 1) // interval, len(job.layers) or 1)
+    return [*job.layers, ""][index], cycle + index
 
 
 class LayerAudit(Audit):
     name = "layer_audit"
     purpose = "a peer replays one layer of the first microbatch; the layer rotates"
     budget_share = 0.6
+    needs_hooks = True
 
     @staticmethod
     def cost(workload: Workload) -> float:
         return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
 
     def prepare(self, attempt: Attempt) -> None:
-        # By step number, so that the rotation goes on across restarts.
-        cycle, index = divmod((attempt.work.step - 1) // self.interval, len(self.job.layers))
-        self.subject = list(self.job.layers)[index]
-        self.begin(attempt, turn=cycle + index)
-        attempt.observers.first_microbatch.append(self._recording_of(self.job.layers[self.subject]))
+        self.subject, turn = layer_in_turn(self.job, attempt.work.step, self.interval)
+        self.begin(turn)
+        self.recording, self._taps = {}, self.new_taps(attempt)
+        self._taps.is_paused = True
+        if self.subject:
+            attempt.observers.first_microbatch.append(self._watching)
 
     def inspect(self, attempt: Attempt) -> Tensor:
-        recording, readings = unpack(self.send(self.offset, recording=True, readings=True))
-        self.replayed = self.replay(attempt, recording)
-        return self.differs_from(readings)
+        self.keep_original(self._taps)
+        parcel = self.send(self.offset, recording=True, readings=True)
+        self.replayed = self.replay(attempt, parcel)
+        return self.finding(attempt, parcel)
 
     def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
-        layer = self.job.layers[self.subject]
-        with self.job.replaying_layer(layer, recording["state"]), taps.on(layer), torch.enable_grad():
-            output = first_tensor(layer(*recording["args"], **recording["kwargs"]))
-            if output is not None and "output_grad" in recording:
-                output.backward(recording["output_grad"])
+        if self.subject:
+            layer = self.job.layers[self.subject]
+            with taps.on(layer):
+                self.job.replay_layer(layer, recording)
 
     @contextlib.contextmanager
-    def _recording_of(self, layer: nn.Module) -> Iterator[None]:
-        recording: dict[str, Tree] = {}
-
-        def keep_output_gradient(gradient: Tensor) -> None:
-            recording["output_grad"] = gradient.detach().clone()
-
-        def after_forward(_: nn.Module, args: Any, outputs: Any) -> None:
-            output = first_tensor(outputs)
-            if output is not None and output.requires_grad:
-                output.register_hook(keep_output_gradient)
+    def _watching(self, _: nn.Module) -> Iterator[None]:
+        job, recording, taps = self.job, self.recording, self._taps
+        layer = job.layers[self.subject]
 
         def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            # With activation recomputation, the forward that has a backward is the second one.
-            if recording or not torch.is_grad_enabled():
-                return
-            recording.update(state=self.job.state(), args=tuple(map(_kept, args)))
-            recording["kwargs"] = {name: _kept(value) for name, value in kwargs.items()}
-            self.recording = recording
-            hooks.enter_context(self.original.on(layer))
-            hooks.callback(layer.register_forward_hook(after_forward).remove)
+            with self.failing_softly():
+                # With activation recomputation, the state is the first forward's, and the rest the second's.
+                if "state" not in recording:
+                    recording["state"] = job.state(layer)
+                if torch.is_grad_enabled():
+                    recording["args"] = tuple(map(job.portable, args))
+                    recording["kwargs"] = {name: job.portable(value) for name, value in kwargs.items()}
+                    taps.is_paused = False
 
-        with contextlib.ExitStack() as hooks:
-            hooks.callback(layer.register_forward_pre_hook(before_forward, with_kwargs=True).remove)
+        def after_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+            pause()
+            given, output = first_tensor([*args, *kwargs.values()]), first_tensor(outputs)
+            for tensor, hook in ((output, before_backward), (given, pause)):
+                if torch.is_grad_enabled() and tensor is not None and tensor.requires_grad:
+                    tensor.register_hook(hook)
+
+        def before_backward(gradient: Tensor) -> None:
+            with self.failing_softly():
+                recording.update(output_grad=gradient.detach().clone(), scales=job.scales(layer))
+            taps.is_paused = False
+
+        def pause(_: Tensor | None = None) -> None:
+            taps.is_paused = True
+
+        with (
+            taps.on(layer),
+            layer.register_forward_pre_hook(before_forward, with_kwargs=True),
+            layer.register_forward_hook(after_forward, with_kwargs=True),
+        ):
             yield
-
-
-def _kept(value: Any) -> Any:
-    """Activations may be overwritten or freed before the step ends. Masks and rotary tables are not."""
-    if isinstance(value, Tensor) and value.requires_grad:
-        return value.detach().clone().requires_grad_()
-    return value

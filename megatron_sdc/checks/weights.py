@@ -6,6 +6,7 @@ from torch import Tensor
 from megatron_sdc.checks.base import Attempt, Check, cost_of_reading
 from megatron_sdc.fingerprint import fingerprint, fingerprints
 from megatron_sdc.job import Workload
+from megatron_sdc.peers.group import Group
 
 
 class WeightsCheck(Check):
@@ -14,13 +15,17 @@ class WeightsCheck(Check):
     name = "weights"
     purpose = "the replicas compare their weights, and their masters where those are not sharded"
     budget_share = 0.1
-    needs_replicas = 2
+    needs_copies = 2
 
     @staticmethod
     def cost(workload: Workload) -> float:
         return cost_of_reading(workload.weight_bytes, workload)
 
     def inspect(self, attempt: Attempt) -> Tensor:
-        own = fingerprint(fingerprints(list(self.job.weights().values()), attempt.key), attempt.key)
-        # Unless all are equal, some rank's is not the largest.
-        return torch.ne(self.ring.replicas.maximum(own), own)
+        flags = [torch.zeros((), dtype=torch.bool, device=self.job.device)]
+        for weights in self.job.weights():
+            if weights.tensors and weights.group.size() > 1:
+                own = fingerprint(fingerprints(list(weights.tensors.values()), attempt.key), attempt.key)
+                # Unless all are equal, some rank's is not the largest.
+                flags.append(torch.ne(Group(weights.group, self.job.device).maximum(own), own))
+        return torch.stack(flags).any()

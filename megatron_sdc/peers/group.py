@@ -1,6 +1,7 @@
 """The collectives that the checks need. Every rank of the group must make the same calls in order."""
 
 import json
+import time
 from typing import Any
 
 import torch
@@ -43,3 +44,14 @@ class Group:
         return {
             rank: json.loads(row.tobytes()) for rank, row in zip(self.ranks, rows.cpu().numpy(), strict=True)
         }
+
+
+def all_arrive(meeting: str, ranks: int, seconds: float) -> bool:
+    """Whether so many ranks come to this meeting in time. Unlike a collective, it may be left unanswered."""
+    store, key = dist.distributed_c10d._get_default_store(), f"megatron_sdc/{meeting}"
+    deadline = time.monotonic() + seconds
+    arrived = store.add(key, 1)
+    while arrived < ranks and time.monotonic() < deadline:
+        time.sleep(0.05)
+        arrived = store.add(key, 0)
+    return bool(arrived >= ranks)

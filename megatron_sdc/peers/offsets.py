@@ -7,13 +7,18 @@ from collections.abc import Sequence
 PEERS = 3
 
 
-def ring_offsets(nodes: Sequence[str]) -> list[int]:
-    """Distances around the ring of replicas, given each one's node, that leave the node where possible."""
-    size = len(nodes)
-    per_node = max(Counter(nodes).values())
+def on_same_node(offset: int, rings: Sequence[Sequence[str]]) -> int:
+    """How many ranks have the peer at this distance on their own node."""
+    return sum(node == nodes[(i + offset) % len(nodes)] for nodes in rings for i, node in enumerate(nodes))
+
+
+def ring_offsets(*rings: Sequence[str]) -> list[int]:
+    """Distances around rings of one size, given each rank's node, that leave the node where possible."""
+    size = len(rings[0])
+    per_node = max(count for nodes in rings for count in Counter(nodes).values())
     # The first three reach three different nodes, and share no divisor, so they connect the whole ring.
     wishes = [per_node, 2 * per_node + 1, 3 * per_node + 2]
     wishes += [per_node + 1, per_node - 1, per_node + 2, 1, 2, 3]
     offsets = [offset for offset in dict.fromkeys(wish % size for wish in wishes) if offset]
-    offsets.sort(key=lambda offset: sum(nodes[i] == nodes[(i + offset) % size] for i in range(size)))
+    offsets.sort(key=lambda offset: on_same_node(offset, rings))
     return offsets[:PEERS]

@@ -1,4 +1,4 @@
-"""Passes parcels around the ring of replicas, sealed, and resends those that arrive damaged."""
+"""Passes parcels around a ring of peers, sealed, and resends those that arrive damaged."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megatron_sdc.fingerprint import bytes_of, derive_key, fingerprint
 from megatron_sdc.peers.group import Group
-from megatron_sdc.peers.offsets import ring_offsets
+from megatron_sdc.peers.layout import Circle, Layout, Team
+from megatron_sdc.peers.offsets import on_same_node, ring_offsets
 from megatron_sdc.peers.parcel import SEAL_BYTES
 
 MAX_SENDS = 3
@@ -19,31 +20,47 @@ class LinkDownError(Exception):
 
 
 class Ring:
-    def __init__(self, replicas: Group, world: Group, nodes: Sequence[str]) -> None:
-        self.replicas = replicas
+    """This rank's place in one of several circles of equal size. All ranks of all circles shift together."""
+
+    def __init__(self, circles: Sequence[Circle], world: Group, nodes: Sequence[str]) -> None:
+        self.circles = circles
         self.world = world
-        self.offsets = ring_offsets([nodes[rank] for rank in replicas.ranks])
+        self.circle, self.team = next((c, team) for c in circles for team in c if world.rank in team)
+        self.position = self.circle.index(self.team)
+        seats = [[nodes[team[seat]] for team in c] for c in circles for seat in range(len(self.team))]
+        self.offsets = ring_offsets(*seats)
+        sharing = {offset: on_same_node(offset, seats) for offset in self.offsets}
+        self.audit_offsets = [o for o in self.offsets if sharing[o] == min(sharing.values())] or [0]
+        """Audits use only the peers that leave the node most often. Hearings need all of them."""
         self._capacities: dict[str, int] = {}
         self._sends = 0
         self._damage: list[tuple[int, int]] = []
 
-    def neighbour(self, offset: int) -> int:
-        return self.replicas.ranks[(self.replicas.position + offset) % len(self.replicas)]
+    def team_at(self, offset: int) -> Team:
+        return self.circle[(self.position + offset) % len(self.circle)]
 
-    def shift(self, parcel: Tensor, offset: int, channel: str) -> Tensor:
-        """Send to the replica `offset` ahead; return the parcel of the one that far behind.
+    def neighbour(self, offset: int) -> int:
+        return self.team_at(offset)[self.team.index(self.world.rank)]
+
+    def shift(self, parcel: Tensor | None, offset: int, channel: str) -> Tensor | None:
+        """Send to the team `offset` ahead; return the parcel of the one that far behind.
+
+        If any rank has no parcel, none gets one: its team could not replay without it.
 
         All parcels on a channel are padded to the largest so far. A size therefore never travels ahead of
         the data, where damage to it would hang the receiver.
         """
-        if offset == 0:
-            return parcel
+        is_missing = parcel is None
+        if parcel is None:
+            parcel = torch.zeros(SEAL_BYTES, dtype=torch.uint8, device=self.world.device)
         failures = 0
         while failures < MAX_SENDS:
-            capacity = self._capacities.get(channel, 0)
+            capacity = self._capacities.get(channel, 0) if offset else 0
             received, damaged = self._exchange(parcel, offset, capacity)
-            report = torch.stack([damaged, torch.full_like(damaged, len(parcel))])
-            any_damaged, needed = self.world.maximum(report).tolist()
+            report = [damaged, torch.full_like(damaged, len(parcel)), torch.full_like(damaged, is_missing)]
+            any_damaged, needed, any_missing = self.world.maximum(torch.stack(report)).tolist()
+            if any_missing or not offset:
+                return None if any_missing else parcel
             self._capacities[channel] = max(capacity, needed)
             if any_damaged:
                 failures += 1
@@ -70,10 +87,10 @@ class Ring:
             else torch.nn.functional.pad(parcel, (0, capacity - len(parcel)))
         )
         outgoing[:SEAL_BYTES] = bytes_of(fingerprint(outgoing[SEAL_BYTES:], key))
-        group, incoming = self.replicas.handle, torch.empty_like(outgoing, device=self.replicas.wire)
+        group, incoming = self.world.handle, torch.empty_like(outgoing, device=self.world.wire)
         # One batch: under NCCL a separate send and receive around a ring would deadlock.
         operations = [
-            dist.P2POp(dist.isend, outgoing.to(self.replicas.wire), self.neighbour(offset), group),
+            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.neighbour(offset), group),
             dist.P2POp(dist.irecv, incoming, self.neighbour(-offset), group),
         ]
         for request in dist.batch_isend_irecv(operations):
@@ -81,3 +98,14 @@ class Ring:
         incoming = incoming.to(parcel.device)
         seal = incoming[:SEAL_BYTES].view(torch.int64)[0]
         return incoming, (fingerprint(incoming[SEAL_BYTES:], key) != seal).long()
+
+
+class Peers:
+    """All the ways in which this rank reaches the others."""
+
+    def __init__(self, layout: Layout, world: Group, nodes: Sequence[str]) -> None:
+        self.layout = layout
+        self.world = world
+        self.stage = layout.places[world.rank][0]
+        self.replicas = Ring(layout.stages, world, nodes)
+        self.shards = Ring(layout.shard_circles(), world, nodes)

@@ -23,6 +23,7 @@ def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe:
         "verdict": incident.verdict,
         "check": incident.rulings[0].check,
         "ranks": incident.ranks,
+        "candidates": incident.candidates,
         "nodes": list(dict.fromkeys(devices[rank].node for rank in incident.ranks)),
         "devices": [devices[rank].device for rank in incident.ranks],
         "action": Action.NONE if is_withheld else incident.action,

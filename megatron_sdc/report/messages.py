@@ -16,7 +16,9 @@ _HEADLINES = {
     Verdict.TRANSPORT: "data was damaged between devices",
     Verdict.INCONCLUSIVE: "something is wrong, but it is not clear which device",
 }
+_ROUNDING = "devices that round differently; no sign of a fault"
 _DONE = {
+    Action.NONE: "nothing; from now on audits compare these ranks with a tolerance, and miss smaller faults",
     Action.RESEND: "sent the data again",
     Action.RECOMPUTE: "threw the gradients away and recomputed the step from the same batches and RNG",
     Action.REPAIR: "copied the weights from the majority and recomputed the step",
@@ -36,6 +38,7 @@ def _who(incident: Incident, devices: Sequence[Identity]) -> dict[str, list[str]
     label = "candidates" if incident.verdict is Verdict.INCONCLUSIVE else "at fault"
     return {
         label: _listed([place(rank) for rank in incident.ranks]) or ["no device is blamed"],
+        "shared by": _listed([place(rank) for rank in incident.candidates]),
         "link": _listed(
             [f"from {place(sender)} to {place(receiver)}" for sender, receiver in incident.links]
         ),
@@ -46,6 +49,8 @@ def _weights(incident: Incident, observe: bool, stops: bool) -> list[str]:
     step, start = incident.step, incident.suspect_from
     if all(ruling.remedy is Action.RESEND for ruling in incident.rulings):
         return ["untouched: only a check's own data was damaged"]
+    if incident.action is Action.NONE:
+        return ["sound: the difference is no larger than rounding"]
     if observe:
         lines = [f"MAY BE TOUCHED: step {step} is applied as it was computed"]
     elif start is None and not incident.may_predate_launch:
@@ -76,6 +81,10 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
     match incident.verdict:
         case Verdict.HARDWARE:
             return f"take {nodes} out of service, then {resume}"
+        case Verdict.INCONCLUSIVE if incident.action is Action.NONE:
+            return (
+                "drain nothing; in the daytime, compare these devices' drivers and libraries with the others'"
+            )
         case Verdict.INCONCLUSIVE:
             return f"drain nothing yet; test the candidates, or {resume} with 3 or more replicas"
         case Verdict.REPRODUCIBLE:
@@ -86,7 +95,7 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
             return f"have the network between the nodes checked, then {resume}"
         case Verdict.TRANSIENT if start is not None:
             return f"training can go on; to rule out any effect, {resume}"
-        case Verdict.TRANSIENT:
+        case Verdict.TRANSIENT if any(ruling.ranks and ruling.is_strike for ruling in incident.rulings):
             return "nothing; the device has a strike, and is named as faulty if strikes add up"
     return "nothing, unless it happens again"
 
@@ -95,7 +104,7 @@ def incident_message(
     incident: Incident, devices: Sequence[Identity], *, observe: bool, stops: bool
 ) -> list[str]:
     done = _DONE[incident.action]
-    if observe and incident.action is not Action.RESEND:
+    if observe and incident.action not in (Action.NONE, Action.RESEND):
         done = f"nothing (--sdc-mode observe); protect mode would {incident.action}"
     rows = {
         **_who(incident, devices),
@@ -105,7 +114,8 @@ def incident_message(
         "done": [done],
         "next": [_next(incident, devices)],
     }
-    lines = [f"INCIDENT at step {incident.step}: {incident.verdict} ({_HEADLINES[incident.verdict]})"]
+    headline = _ROUNDING if incident.action is Action.NONE else _HEADLINES[incident.verdict]
+    lines = [f"INCIDENT at step {incident.step}: {incident.verdict} ({headline})"]
     for label, texts in rows.items():
         lines += [f"  {f'{label}:' if index == 0 else '':<15}{text}" for index, text in enumerate(texts)]
     return lines

@@ -45,10 +45,11 @@ class Reporter:
             fields = {"version": __version__, "mode": mode, "world_size": len(self._devices)}
             self._log("start", step, {**fields, "intervals": intervals, "blind_spots": plan.blind_spots})
 
-    def narrowed(self, step: int, check: str, tap: str, *, kept: int, taps: int) -> None:
+    def demoted(self, step: int, check: str, tap: str, *, is_cut_short: bool) -> None:
+        end = ", and left out from where they vary too much for one" * is_cut_short
         text = (
-            f"{check} now compares {kept} of its {taps} tensors: {tap} does not repeat on most devices, so "
-            "it and all after it are left out. --sdc-deterministic selects kernels that repeat."
+            f"{check}: {tap} does not repeat on most devices. It and the tensors after it are now compared "
+            f"with a tolerance{end}. --sdc-deterministic selects kernels that repeat."
         )
         self._notice(step, check, text)
 

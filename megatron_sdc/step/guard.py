@@ -8,10 +8,11 @@ from megatron_sdc.checks import CHECKS
 from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.fingerprint import derive_key
 from megatron_sdc.job import Job, Observers, Work
-from megatron_sdc.peers.ring import Ring
+from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.report.startup import Plan
-from megatron_sdc.step.examiner import Examiner, Outcome
+from megatron_sdc.step.examiner import Examiner
+from megatron_sdc.step.outcome import Outcome
 from megatron_sdc.verdict.policy import Docket
 from megatron_sdc.verdict.rulings import Action
 from megatron_sdc.verdict.strikes import Strikes
@@ -19,29 +20,30 @@ from megatron_sdc.verdict.strikes import Strikes
 
 class Guard:
     def __init__(
-        self, job: Job, ring: Ring, plan: Plan, reporter: Reporter, *, first_step: int, observe: bool
+        self, job: Job, peers: Peers, plan: Plan, reporter: Reporter, *, first_step: int, observe: bool
     ) -> None:
-        self._ring = ring
+        self._world = peers.world
         self._reporter = reporter
         self._opening_step = 0
         self._observe = observe
         intervals = {check.name: check.interval for check in plan.checks}
-        self._checks = [check(job, ring, intervals[check.name]) for check in CHECKS]
+        self._checks = [check(job, peers, intervals.get(check.name, 0)) for check in CHECKS]
         self._examiner = Examiner(self._checks, reporter, first_step=first_step, observe=observe)
-        self._strikes = Strikes(len(ring.world))
+        self._strikes = Strikes(len(peers.world))
         self._attempts = 0
-        self.runs = {check.name: 0 for check in self._checks}
+        self.runs = dict.fromkeys(intervals, 0)
 
     def run(self, work: Work) -> bool:
         """Compute the step's gradients. True if they may be applied, False if the job must stop."""
         # Not always `first_step`: Megatron may have been told to skip that one.
         self._opening_step = self._opening_step or work.step
         docket = Docket(work.step, self._strikes)
+        self._examiner.begin_step()
         outcome = Outcome()
         repairs: list[Check] = []
         while True:
             outcome = self._attempt(work, outcome, also=repairs)
-            # A void attempt is not counted. It cannot loop: each leaves fewer taps, or is a second look.
+            # A void attempt is not counted. It cannot loop: the examiner limits how many a check may cause.
             action = docket.decide(outcome.rulings) if outcome.rulings or not outcome.is_void else Action.NONE
             if self._observe or action is Action.STOP:
                 break
@@ -86,7 +88,7 @@ class Guard:
             return []
         found = torch.stack(list(flags.values()))
         failed = torch.stack([torch.full_like(flag, bool(check.failure)) for check, flag in flags.items()])
-        any_found, any_failed = self._ring.world.maximum(torch.stack([found, failed]).long()).tolist()
+        any_found, any_failed = self._world.maximum(torch.stack([found, failed]).long()).tolist()
         for check, is_found, has_failed in zip(flags, any_found, any_failed, strict=True):
             if has_failed:
                 self._examiner.switch_off_if_failed(check, step)

@@ -3,32 +3,34 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
+from megatron_sdc.verdict.blame import Blame, largest
 from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
 from megatron_sdc.verdict.votes import Trial, Vote, by_origin, count_votes
 
 FINITE, NON_FINITE = 0, 1
 
+type Mistake = tuple[Trial, Blame]
+type Tracer = Callable[[Trial, Sequence[Trial]], Blame]
+"""Says where a trial departs from others of the same work."""
 
-def judge_replays(check: str, trials: Sequence[Trial]) -> list[Ruling]:
+
+def _as_stated(trial: Trial, _: Sequence[Trial]) -> Blame:
+    return trial.blame or Blame((trial.device,), trial.tensor)
+
+
+def judge_replays(check: str, trials: Sequence[Trial], trace: Tracer = _as_stated) -> list[Ruling]:
     """Rule on audited work that was redone by its origin and by witnesses."""
-    vote = count_votes(trials)
-    # An original knows no difference from itself; the replays that outvoted it do.
-    departure = {trial.origin: trial.tensor for trial in vote.right}
-    return _rule(check, vote, trials, lambda t: departure.get(t.origin) if t.is_original else t.tensor)
+    return _rule(check, count_votes(trials), trials, trace) if trials else []
 
 
-def judge_cut_short(check: str, trials: Sequence[Trial]) -> list[Ruling]:
-    """Rule when some replays failed. A device that was wrong once may not have been asked again."""
-    rulings = judge_replays(check, trials)
-    mismatches = [trial for trial in trials if trial.tensor]
-    outvoted = {rank for ruling in rulings for rank in ruling.ranks}
-    parties = {rank for trial in mismatches for rank in (trial.origin, trial.device)}
+def judge_cut_short(check: str, rulings: Sequence[Ruling]) -> list[Ruling]:
+    """Rule again when some replays failed. A device that was wrong once may not have been asked again."""
     unsettled = Ruling(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
         reason="A replay differed from the original, and the replays that would settle it could not run.",
-        ranks=tuple(sorted(outvoted or parties)),
-        tensor=mismatches[0].tensor if mismatches else None,
+        ranks=tuple(sorted({rank for ruling in rulings for rank in ruling.parties})),
+        tensor=next((ruling.tensor for ruling in rulings), None),
         remedy=Action.STOP,
     )
     return [ruling for ruling in rulings if ruling.remedy is Action.STOP] or [unsettled]
@@ -52,7 +54,7 @@ def judge_non_finite(check: str, trials: Sequence[Trial]) -> list[Ruling]:
             vote.right += [trial for trial in work if trial.result == FINITE]
         else:
             vote.undecided += work
-    rulings = _rule(check, vote, trials, lambda trial: trial.tensor)
+    rulings = _rule(check, vote, trials, _as_stated)
     # Work that met only bad devices says nothing about the data.
     if everywhere and not any(ruling.remedy is Action.STOP for ruling in rulings):
         origin, tensor, devices = everywhere[0]
@@ -102,53 +104,97 @@ def judge_weights(
     ]
 
 
-def _rule(
-    check: str, vote: Vote, trials: Sequence[Trial], tensor_of: Callable[[Trial], str | None]
-) -> list[Ruling]:
-    runs = Counter(trial.device for trial in trials)
-    mistakes = defaultdict(list)
-    for trial in sorted(vote.wrong, key=lambda trial: (trial.device, not trial.is_original)):
-        mistakes[trial.device].append(trial)
-    tensors = {device: next(filter(None, map(tensor_of, wrong)), None) for device, wrong in mistakes.items()}
+def wrong_once(check: str, blame: Blame, work: str) -> list[Ruling]:
+    """Rule on a result that was wrong, and right when it was redone."""
+    who = [((rank,), f"Rank {rank}") for rank in blame.ranks]
+    return [
+        Ruling(
+            verdict=Verdict.TRANSIENT,
+            check=check,
+            reason=f"{name} was wrong once, in {work}, and right when the work was redone.",
+            ranks=ranks,
+            candidates=() if blame.is_certain else blame.ranks,
+            tensor=blame.tensor,
+            size=blame.size,
+        )
+        for ranks, name in (who if blame.is_certain else [((), _one_of(blame.ranks))])
+    ]
 
-    if len(mistakes) > 1 and 2 * len(mistakes) > len(runs):
+
+def _one_of(ranks: Sequence[int]) -> str:
+    return f"One of {len(ranks)} ranks that work together"
+
+
+def _rule(check: str, vote: Vote, trials: Sequence[Trial], trace: Tracer) -> list[Ruling]:
+    runs, works, right = Counter(t.device for t in trials), by_origin(trials), by_origin(vote.right)
+    mistakes: dict[int, list[Mistake]] = defaultdict(list)
+    for trial in sorted(vote.wrong, key=lambda trial: (trial.device, not trial.is_original)):
+        mistakes[trial.device].append((trial, trace(trial, right[trial.origin])))
+
+    blames = [blame for wrong in mistakes.values() for _, blame in wrong]
+    if len(mistakes) > 1 and 2 * len(mistakes) > len(runs) and not largest([b.size for b in blames]).is_small:
         reason = f"{len(mistakes)} of {len(runs)} devices gave a wrong result at once, too many for hardware."
-        tensor = next(iter(tensors.values()))
-        return [Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)]
+        return [Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=blames[0].tensor)]
 
     ever_right = {trial.device for trial in vote.right}
-    rulings = []
-    for device, wrong in mistakes.items():
-        again = len(wrong) > 1
-        work = (
-            "its own training work" if wrong[0].is_original else f"a replay of rank {wrong[0].origin}'s work"
-        )
-        reason = (
-            f"Rank {device} was outvoted on {len(wrong)} of its {runs[device]} runs of the disputed work."
-            if again
-            else f"Rank {device} was wrong once, in {work}, and right when the work was redone."
-        )
-        rulings.append(
-            Ruling(
-                verdict=Verdict.HARDWARE if again else Verdict.TRANSIENT,
-                check=check,
-                reason=reason,
-                ranks=(device,),
-                tensor=tensors[device],
-                remedy=Action.STOP if again else Action.RECOMPUTE,
-                intermittent=again and device in ever_right,
-            )
-        )
+    rulings = [
+        ruling
+        for device, wrong in mistakes.items()
+        for ruling in _rule_on_party(check, wrong, runs[device], is_ever_right=device in ever_right)
+    ]
     if vote.undecided and not any(ruling.verdict is Verdict.HARDWARE for ruling in rulings):
-        candidates = tuple(sorted({trial.device for trial in vote.undecided}))
+        blames = [trace(t, [o for o in works[t.origin] if o.result != t.result]) for t in vote.undecided]
+        rulings.append(
+            _unsettled(check, blames, "The same work gives different results, and no majority agrees.")
+        )
+    return rulings
+
+
+def _rule_on_party(check: str, wrong: Sequence[Mistake], runs: int, is_ever_right: bool) -> list[Ruling]:
+    named = sorted({rank for _, blame in wrong if blame.is_certain for rank in blame.ranks})
+    if not named and len(wrong) > 1:
+        blames = [blame for _, blame in wrong]
+        reason = (
+            f"{_one_of(blames[0].ranks)} was outvoted on {len(wrong)} of {runs} runs, or their link is bad."
+        )
+        return [_unsettled(check, blames, reason)]
+    if not named:
+        ((trial, blame),) = wrong
+        return wrong_once(check, blame, _work_of(trial))
+    rulings = []
+    for rank in named:
+        own = [(trial, blame) for trial, blame in wrong if rank in blame.ranks]
+        tensor = next(blame.tensor for _, blame in own if blame.is_certain)
+        size = largest([blame.size for _, blame in own])
+        if len(own) == 1:
+            rulings += wrong_once(check, Blame((rank,), tensor, size=size), _work_of(own[0][0]))
+            continue
         rulings.append(
             Ruling(
-                verdict=Verdict.INCONCLUSIVE,
+                verdict=Verdict.HARDWARE,
                 check=check,
-                reason="The same work gives different results, and no majority agrees on one.",
-                ranks=candidates,
-                tensor=next((trial.tensor for trial in vote.undecided if trial.tensor), None),
+                reason=f"Rank {rank} was outvoted on {len(own)} of its {runs} runs of the disputed work.",
+                ranks=(rank,),
+                tensor=tensor,
+                size=size,
                 remedy=Action.STOP,
+                intermittent=is_ever_right,
             )
         )
     return rulings
+
+
+def _work_of(trial: Trial) -> str:
+    return "its own training work" if trial.is_original else f"a replay of rank {trial.origin}'s work"
+
+
+def _unsettled(check: str, blames: Sequence[Blame], reason: str) -> Ruling:
+    return Ruling(
+        verdict=Verdict.INCONCLUSIVE,
+        check=check,
+        reason=reason,
+        ranks=tuple(sorted({rank for blame in blames for rank in blame.ranks})),
+        tensor=next((blame.tensor for blame in blames if blame.tensor), None),
+        size=largest([blame.size for blame in blames]),
+        remedy=Action.STOP,
+    )

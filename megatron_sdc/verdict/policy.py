@@ -7,10 +7,15 @@ from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
 from megatron_sdc.verdict.strikes import Strike, Strikes
 
 MAX_ATTEMPTS = 3
+_HARMLESS = (Action.NONE, Action.RESEND)
 
 
 def _gravest(actions: Sequence[Action]) -> Action:
     return max(actions, key=list(Action).index, default=Action.NONE)
+
+
+def _counts_against_a_rank(ruling: Ruling) -> bool:
+    return ruling.verdict in (Verdict.TRANSIENT, Verdict.HARDWARE) and bool(ruling.ranks) and ruling.is_strike
 
 
 class Docket:
@@ -25,7 +30,8 @@ class Docket:
 
     def decide(self, rulings: Sequence[Ruling]) -> Action:
         """Take the rulings of one attempt, and say what to do about it."""
-        self._attempts += 1
+        # An attempt that only showed a harmless difference does not use up one of the three.
+        self._attempts += not rulings or any(ruling.remedy is not Action.NONE for ruling in rulings)
         self._add_strikes(rulings)
         rulings = [self._in_view_of_strikes(ruling) for ruling in rulings]
         action = _gravest([ruling.remedy for ruling in rulings])
@@ -33,7 +39,7 @@ class Docket:
             rulings.append(self._give_up(rulings))
             action = Action.STOP
         for ruling in rulings:
-            is_overtaken = action is Action.STOP and ruling.remedy is not Action.RESEND
+            is_overtaken = action is Action.STOP and ruling.remedy not in _HARMLESS
             self._decided.append((ruling, Action.STOP if is_overtaken else ruling.remedy))
         return action
 
@@ -49,7 +55,7 @@ class Docket:
                 step=self._step,
                 verdict=verdict,
                 action=_gravest([action for _, action in decided]),
-                attempts=self._attempts,
+                attempts=max(self._attempts, 1),
                 rulings=tuple(ruling for ruling, _ in decided),
             )
             for verdict, decided in groups.items()
@@ -61,15 +67,15 @@ class Docket:
         # Two checks may have seen the same fault: a rank gets one strike an attempt.
         last_passes: dict[int, int] = {}
         for ruling in rulings:
-            if ruling.verdict in (Verdict.TRANSIENT, Verdict.HARDWARE):
+            if _counts_against_a_rank(ruling):
                 last_passes.setdefault(ruling.ranks[0], ruling.last_pass or self._step)
         for rank, last_pass in last_passes.items():
             self._strikes.add(Strike(rank, self._step, last_pass))
 
     def _in_view_of_strikes(self, ruling: Ruling) -> Ruling:
-        if ruling.verdict is Verdict.INCONCLUSIVE:
+        if ruling.verdict is Verdict.INCONCLUSIVE and ruling.remedy is Action.STOP:
             return replace(ruling, suspect_from=ruling.last_pass)
-        if ruling.verdict not in (Verdict.TRANSIENT, Verdict.HARDWARE):
+        if not _counts_against_a_rank(ruling):
             return ruling
         rank = ruling.ranks[0]
         steps = [strike.step for strike in self._strikes.of(rank)]
@@ -93,7 +99,7 @@ class Docket:
         )
 
     def _give_up(self, rulings: Sequence[Ruling]) -> Ruling:
-        unsettled = [ruling for ruling in rulings if ruling.remedy is not Action.RESEND]
+        unsettled = [ruling for ruling in rulings if ruling.remedy not in _HARMLESS]
         in_transit = all(ruling.verdict is Verdict.TRANSPORT for ruling in unsettled)
         return Ruling(
             verdict=Verdict.TRANSPORT if in_transit else Verdict.SOFTWARE,

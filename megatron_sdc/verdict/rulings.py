@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from megatron_sdc.verdict.blame import Size
+
 
 class Verdict(StrEnum):
     """From the mildest to the gravest."""
@@ -33,8 +35,13 @@ class Ruling:
     """What was seen, as a sentence."""
     ranks: tuple[int, ...] = ()
     """The rank held responsible, or for `inconclusive` the candidates."""
+    candidates: tuple[int, ...] = ()
+    """The ranks that it may have started on, if the evidence does not single one out."""
     tensor: str | None = None
     """The first tensor that differed."""
+    size: Size = Size.LARGE
+    is_strike: bool = True
+    """False for a one-off difference that a healthy device's rounding could explain."""
     links: tuple[tuple[int, int], ...] = ()
     """Sender and receiver of each damaged transfer."""
     remedy: Action = Action.RECOMPUTE
@@ -46,6 +53,10 @@ class Ruling:
     intermittent: bool = False
     predates_launch: bool = False
     """The work has not passed since the job resumed, so a lasting fault may be in the checkpoint too."""
+
+    @property
+    def parties(self) -> tuple[int, ...]:
+        return self.ranks or self.candidates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,10 @@ class Incident:
     @property
     def ranks(self) -> list[int]:
         return sorted({rank for ruling in self.rulings for rank in ruling.ranks})
+
+    @property
+    def candidates(self) -> list[int]:
+        return sorted({rank for ruling in self.rulings for rank in ruling.candidates})
 
     @property
     def links(self) -> list[tuple[int, int]]:

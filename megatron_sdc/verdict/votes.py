@@ -4,17 +4,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from megatron_sdc.verdict.blame import Blame
+
 
 @dataclass(frozen=True)
 class Trial:
-    """One execution of one rank's work on one device. Devices go by their global rank."""
+    """One run of one party's work by one party. A party is a rank, or several that go by the first."""
 
     origin: int
     device: int
     result: int
     tensor: str | None = None
-    """Where this result first departs: from the original in an audit, or else from being finite."""
+    """The first tensor that is not finite."""
     is_original: bool = False
+    run: int = 0
+    blame: Blame | None = None
+    """For a party of several ranks, where a NaN or Inf started."""
 
 
 @dataclass
@@ -80,11 +85,10 @@ def _winner(trials: Sequence[Trial]) -> int | None:
     return result if 2 * supporters > len({trial.device for trial in trials}) else None
 
 
-def first_noisy_tap(first_unstable: Sequence[int | None]) -> int | None:
-    """From which tap on most devices disagree with themselves, given each one's first such tap.
+def reached_by_most[T: (int, float)](values: Iterable[T], devices: int) -> T | None:
+    """The largest value that more than half of the devices reach, given one for each device that has any.
 
-    It takes most of them, so that a device that is already faulty is not learned as noise.
+    Noise is learned only from most devices, so that one that is already faulty is not learned as noise.
     """
-    unstable = sorted(index for index in first_unstable if index is not None)
-    half = len(first_unstable) // 2
-    return unstable[half] if len(unstable) > half else None
+    ranking = sorted(values, reverse=True)
+    return ranking[devices // 2] if len(ranking) > devices // 2 else None

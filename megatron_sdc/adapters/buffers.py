@@ -1,0 +1,124 @@
+"""The parameter and gradient buffers of Megatron's DDP wrappers, one for each model chunk."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.job import first_tensor
+
+
+class Buffers:
+    def __init__(self, chunks: Sequence[Any]) -> None:
+        self._chunks = chunks
+        self._groups = [g for ddp in chunks for g in (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)]
+        self._buffers = [b for ddp in chunks for b in (*ddp.buffers, *ddp.expert_parallel_buffers)]
+        self.is_sharded = bool(chunks[0].ddp_config.use_distributed_optimizer)
+
+    @contextlib.contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Inside, passes neither reduce gradients nor gather weights."""
+        with contextlib.ExitStack() as stack:
+            for ddp in self._chunks:
+                stack.enter_context(ddp.no_sync())
+            # Left to fire, a gather hook would mark the weights as gathered for the next real step.
+            for group in self._groups:
+                stack.enter_context(overridden(group, param_gather_dispatched=True))
+            yield
+
+    def gather_weights(self) -> None:
+        """Complete an overlapped gather now, for a replay that runs before the step's first forward."""
+        if self._chunks[0].remove_forward_pre_hook_handles:
+            with torch.no_grad():
+                for group in reversed(self._groups):
+                    group.finish_param_sync(skip_next_bucket_dispatch=True)
+
+    def keep_gathered_weights(self) -> None:
+        """For a recompute. Gathering again would spread damage in one rank's shard to every replica."""
+        for group in self._groups:
+            group.param_gather_dispatched = True
+
+    def clear_gradients(self) -> None:
+        for ddp in self._chunks:
+            ddp.zero_grad_buffer()
+            for parameter in ddp.params_with_grad:
+                parameter.grad = None
+
+    def gradients(self) -> Sequence[Tensor]:
+        return [g for buffer in self._buffers for g in (buffer.grad_data, *buffer.extra_main_grads)]
+
+    def reduced_gradients(self) -> Sequence[Tensor]:
+        stretches = []
+        for group in self._groups:
+            shards, own = 1, 0
+            if self.is_sharded:
+                shards = group.intra_distributed_optimizer_instance_size
+                own = group.intra_distributed_optimizer_instance_rank
+            stretches += [bucket.grad_data.view(shards, -1)[own] for bucket in group.buckets]
+        return stretches
+
+    @contextlib.contextmanager
+    def parked_gradients(self) -> Iterator[None]:
+        parked = [gradient.to("cpu", copy=True) for gradient in self.gradients()]
+        try:
+            yield
+        finally:
+            for gradient, saved in zip(self.gradients(), parked, strict=True):
+                gradient.copy_(saved)
+
+    @contextlib.contextmanager
+    def watching_reduction(self, observers: Sequence[Callable[[Tensor], None]]) -> Iterator[None]:
+        pending = set(self._groups) if observers else set()
+
+        def start(group: Any, start_grad_sync: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if group in pending:
+                pending.remove(group)
+                for bucket in group.buckets:
+                    kept_apart = [parameter.main_grad for parameter in bucket.params_with_extra_main_grads]
+                    for gradient in (bucket.grad_data, *kept_apart):
+                        for observer in observers:
+                            observer(gradient)
+            start_grad_sync(*args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for group in pending:
+                watched = functools.partial(start, group, group.start_grad_sync)
+                stack.enter_context(overridden(group, start_grad_sync=watched))
+            yield
+
+
+@contextlib.contextmanager
+def scratch_gradients(root: nn.Module, layers: Sequence[nn.Module] = ()) -> Iterator[None]:
+    """Inside, gradients below `root` go elsewhere. `layers` take turns with one layer's worth of memory."""
+    places = {p: name for layer in layers for name, p in layer.named_parameters()}
+    scratch: dict[object, Tensor] = {}
+
+    def clear_before_backward(layer: nn.Module, _: Any, outputs: Any) -> None:
+        output = first_tensor(outputs)
+        if output is not None and output.requires_grad:
+            own = [vars(p)["main_grad"] for p in layer.parameters() if hasattr(p, "main_grad")]
+            output.register_hook(functools.partial(_clear, own))
+
+    with contextlib.ExitStack() as stack:
+        for name, parameter in root.named_parameters():
+            if (real := getattr(parameter, "main_grad", None)) is not None:
+                place = (places.get(parameter, f".{name}"), real.shape, real.dtype)
+                if place not in scratch:
+                    scratch[place] = torch.zeros_like(real)
+                stack.enter_context(
+                    overridden(parameter, main_grad=scratch[place], grad_added_to_main_grad=False)
+                )
+                # A replay that fails halfway must not leave a gradient for the next step to pick up.
+                stack.callback(setattr, parameter, "grad", None)
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(clear_before_backward))
+        yield
+
+
+def _clear(gradients: Sequence[Tensor], _: Tensor) -> None:
+    for gradient in gradients:
+        gradient.zero_()

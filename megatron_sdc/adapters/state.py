@@ -1,0 +1,65 @@
+"""What a forward pass reads and changes, besides the weights and the gradients."""
+
+from collections.abc import Callable, Iterator
+
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.transformer.moe.router import Router
+from megatron.training import training
+from torch import nn
+
+from megatron_sdc.adapters import engine, rng
+from megatron_sdc.job import Tree
+
+_SEQUENCE_STATISTICS = ("_seqlen_stats_in_iteration", "_seqlen_stats_active", "_seqlen_stats_are_global")
+
+
+def _stateful_buffers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Buffers that no checkpoint holds are caches, such as rotary tables. But a router's count its tokens."""
+    for module in root.modules():
+        for name, _ in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set or isinstance(module, Router):
+                yield module, name
+
+
+class ModuleState:
+    """Random generators, and the buffers and FP8 scales below a module. A peer's copy can be loaded too."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._buffers = list(_stateful_buffers(root))
+
+    def save(self) -> Tree:
+        buffers = [module.get_buffer(name).detach().clone() for module, name in self._buffers]
+        return rng.full_state(), buffers, engine.scales(self._root)
+
+    def load(self, state: Tree) -> None:
+        generators, buffers, scales = state
+        rng.set_full_state(generators)
+        for (module, name), saved in zip(self._buffers, buffers, strict=True):
+            buffer = module.get_buffer(name)
+            # A router's first forward turns its bias into FP32.
+            if (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype):
+                buffer.data.copy_(saved)
+            else:
+                setattr(module, name, saved.clone())
+        engine.set_scales(self._root, scales)
+
+
+def mark_statistics() -> Callable[[], None]:
+    """Returns a function that takes the sums that Megatron logs back to what they are now."""
+    entries = get_moe_metrics_tracker().metrics
+    losses = {name: entry.values.clone() for name, entry in entries.items()}
+    lengths, is_active, is_global = (getattr(training, name) for name in _SEQUENCE_STATISTICS)
+    lengths = lengths if lengths is None else lengths.clone()
+
+    def rewind() -> None:
+        for name in list(entries):
+            if name in losses:
+                entries[name].values.copy_(losses[name])
+            else:
+                del entries[name]
+        values = (lengths if lengths is None else lengths.clone(), is_active, is_global)
+        for name, value in zip(_SEQUENCE_STATISTICS, values, strict=True):
+            setattr(training, name, value)
+
+    return rewind

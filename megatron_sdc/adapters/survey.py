@@ -1,0 +1,92 @@
+"""The job's layout and workload, the same on every rank."""
+
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+
+from megatron_sdc.adapters.kernels import hindrance
+from megatron_sdc.adapters.model import MegatronJob
+from megatron_sdc.job import Workload
+from megatron_sdc.peers.group import Group
+from megatron_sdc.peers.layout import Layout
+from megatron_sdc.report.startup import count
+
+
+def find_layout(job: MegatronJob, world: Group) -> Layout:
+    partners = [min(dist.get_process_group_ranks(group)) for group in job.team_groups]
+    stages, all_partners = zip(*world.gather([job.groups.pp.rank(), partners]).values(), strict=True)
+    return Layout.of(stages, all_partners)
+
+
+def measure_workload(job: MegatronJob, layout: Layout, world: Group) -> Workload:
+    """Of the stage with the most layers."""
+    own = _own_workload(job) if job.layers else {"layers": 0}
+    largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
+    return Workload(
+        **largest,
+        team_size=layout.team_size,
+        weight_copies=job.chunks[0].dp_cp_group.size(),
+        hindrance=hindrance(job.config),
+        blind_spots=_blind_spots(job),
+    )
+
+
+def describe(job: MegatronJob, layout: Layout) -> str:
+    config = job.config
+    sizes = {
+        "TP": config.tensor_model_parallel_size,
+        "CP": config.context_parallel_size,
+        "EP": config.expert_model_parallel_size,
+        "PP": config.pipeline_model_parallel_size,
+    }
+    parts = " x ".join(f"{name}{size}" for name, size in sizes.items() if size > 1)
+    return count(layout.replicas, "replica") + (f" of {parts}" if parts else "")
+
+
+def _own_workload(job: MegatronJob) -> dict[str, Any]:
+    config, (sequence, batch) = job.config, job.token_shape
+    hidden, shards = config.hidden_size, config.tensor_model_parallel_size
+    # A token meets only its own experts. Which those are does not matter here.
+    in_use = config.moe_router_topk * config.expert_model_parallel_size / (config.num_moe_experts or 1)
+    work = {n: p.numel() * (in_use if ".experts." in n else 1) for n, p in job.parameters.items()}
+    parameters = sum(work.values())
+    # Multiplications per token. Causal attention adds about one per position and channel.
+    attention = sequence * config.context_parallel_size * hidden / shards
+    per_layer = (
+        sum(n for name, n in work.items() if name.startswith("decoder.layers.")) / len(job.layers) + attention
+    )
+    head = job.linears.get("output_layer")
+    tokens = get_num_microbatches() * batch * sequence
+    weights = [tensor for weights in job.weights() for tensor in weights.tensors.values()]
+    gradients = [*job.buffers.gradients(), *job.reduced_gradients()]
+    is_sharded = config.sequence_parallel or config.recompute_granularity == "selective"
+    recomputed = (
+        len(job.recomputed) * tokens * hidden * config.params_dtype.itemsize / (shards if is_sharded else 1)
+    )
+    return {
+        "microbatches": get_num_microbatches(),
+        "tokens": tokens,
+        "layers": len(job.layers),
+        "head_in_layers": head.weight.numel() / per_layer if head else 0,
+        "weight_bytes": sum(weight.nbytes for weight in weights) / parameters,
+        "gradient_bytes": sum(gradient.nbytes for gradient in gradients) / parameters,
+        "recomputed_bytes": recomputed / parameters,
+    }
+
+
+def _blind_spots(job: MegatronJob) -> list[str]:
+    if hindrance(job.config):
+        return []
+    spots = [
+        f"From {kernel} on, audits use a tolerance and miss small faults. --sdc-deterministic lifts that."
+        for kernel in job.kernels.unrepeatable.values()
+    ]
+    if job.kernels.hidden_exchanges:
+        spots.append(
+            "Some exchanges between ranks cannot be watched. Next to those, only a lasting fault in a linear "
+            "is traced to one rank."
+        )
+    if job.config.num_moe_experts and job.chunks[0].expt_dp_group.size() == 1:
+        spots.append("The experts' weights exist only once, so they are not compared.")
+    return spots

@@ -1,0 +1,45 @@
+"""What an audit has learned about results that healthy devices do not repeat. The same on all ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from megatron_sdc.job import Kernels
+
+MARGIN = 4
+"""A tolerance is this many times the distance seen between healthy runs."""
+MOST_GROWTH = 16
+"""How far beyond the usual drift a rounding difference may grow on its way through the model."""
+
+
+class Noise:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.noisy: set[str] = set()
+        """Taps that do not repeat. What is computed after one may depend on it, and is sketched too."""
+        self.useless: set[str] = set()
+        """Taps that vary too much for any tolerance. The audit ends at the first."""
+        self.odd_ranks: set[int] = set()
+        """Healthy ranks that round in their own way. All of their taps are compared with a tolerance."""
+        self.unsteady: dict[str, set[int]] = defaultdict(set)
+        """For a tap that may be noisy only now and then, the ranks that have failed to repeat it."""
+        self._tolerances: dict[str, float] = {}
+
+    def is_noisy(self, tap: str) -> bool:
+        return tap in self.noisy or any(part in tap for part in self.kernels.unrepeatable)
+
+    def is_router(self, tap: str) -> bool:
+        return tap.endswith(tuple(self.kernels.routers))
+
+    def is_exact(self) -> bool:
+        return not (self.noisy or self.useless or self.odd_ranks or self.kernels.unrepeatable)
+
+    def tolerance(self, tap: str) -> float:
+        return self._tolerances.get(tap, self.kernels.drift)
+
+    def widen(self, healthy_distances: Mapping[str, float]) -> bool:
+        """True if any tolerance has grown."""
+        wider = {tap: MARGIN * d for tap, d in healthy_distances.items() if MARGIN * d > self.tolerance(tap)}
+        self._tolerances |= wider
+        most = max(1.0, MOST_GROWTH * self.kernels.drift)
+        self.useless |= {tap for tap, tolerance in wider.items() if tolerance > most}
+        return bool(wider)

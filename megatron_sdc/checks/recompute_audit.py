@@ -1,0 +1,126 @@
+"""With activation recomputation, a forward runs twice on the same device. The two results must be equal."""
+
+import contextlib
+import functools
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_sdc.checks.base import Attempt, Check, cost_of_reading
+from megatron_sdc.fingerprint import fingerprint
+from megatron_sdc.fingerprint.sketch import distance, sketch
+from megatron_sdc.job import Job, Workload, first_tensor
+from megatron_sdc.peers.ring import Peers
+from megatron_sdc.verdict.blame import Departure, Size
+
+
+@dataclass
+class _Call:
+    module: str
+    is_traced: bool
+    """Whether what it puts into collectives is read too, which tells the ranks of a team apart."""
+    has_exchanged: bool = False
+    follows_sum: bool = False
+    readings: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
+    """Fingerprint, sketch, and whether the tensor is shared."""
+    repeat: "_Call | None" = None
+
+
+class RecomputeAudit(Check):
+    name = "recompute_audit"
+    purpose = "each recomputed forward is compared with the first one, on the same device"
+    needs_hooks = True
+
+    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+        super().__init__(job, peers, interval)
+        self.unsteady: set[int] = set()
+        """The ranks whose forward has failed to repeat by no more than rounding."""
+        self._calls: list[_Call] = []
+
+    @staticmethod
+    def cost(workload: Workload) -> float:
+        return cost_of_reading(2 * workload.recomputed_bytes, workload)
+
+    @staticmethod
+    def lacks(workload: Workload) -> str | None:
+        return None if workload.recomputed_bytes else "it needs activation recomputation"
+
+    def prepare(self, attempt: Attempt) -> None:
+        self._calls = []
+        attempt.observers.whole_pass.append(self._watching(attempt))
+
+    def inspect(self, attempt: Attempt) -> Tensor:
+        pairs = [
+            (one[0], other[0])
+            for call in self._calls
+            if call.repeat
+            for one, other in zip(call.readings, call.repeat.readings, strict=False)
+        ]
+        if not pairs:
+            return torch.zeros((), dtype=torch.bool, device=self.job.device)
+        first, second = (torch.stack(side) for side in zip(*pairs, strict=True))
+        return torch.ne(first, second).any()
+
+    def release(self) -> None:
+        self._calls = []
+
+    def departure(self) -> Departure | None:
+        order = 0
+        for call in self._calls:
+            repeated = call.repeat.readings if call.repeat else []
+            for (one, summary, is_shared), (other, again, _) in zip(call.readings, repeated, strict=False):
+                order += 1
+                if one != other:
+                    size = Size.UNKNOWN
+                    if summary is not None and again is not None:
+                        is_small = distance(summary, again) <= self.job.kernels.drift
+                        size = Size.ROUNDING if is_small else Size.LARGE
+                    return Departure(order, f"{call.module}.output", is_shared, size)
+        return None
+
+    @contextlib.contextmanager
+    def _watching(self, attempt: Attempt) -> Iterator[None]:
+        # Backward passes come in the order of their forwards.
+        waiting: dict[str, deque[_Call]] = defaultdict(deque)
+        running: list[_Call] = []
+        is_alert = attempt.work.step <= self.alert_until
+
+        def before_forward(name: str, *_: Any) -> None:
+            if not torch.is_grad_enabled():
+                # Tracing triples the cost, so it covers only the first microbatch until there is a reason.
+                running.append(_Call(name, is_traced=is_alert or name not in waiting))
+                waiting[name].append(running[-1])
+                self._calls.append(running[-1])
+            elif waiting.get(name):
+                first = waiting[name].popleft()
+                first.repeat = _Call(name, first.is_traced)
+                running.append(first.repeat)
+
+        def read(call: _Call, tensor: Tensor) -> None:
+            is_shared = call.follows_sum or (call.has_exchanged and not call.is_traced)
+            is_shared |= bool(self.job.kernels.hidden_exchanges)
+            with self.failing_softly():
+                summary = sketch(tensor) if is_alert else None
+                call.readings.append((fingerprint(tensor, attempt.key), summary, is_shared))
+
+        def on_exchange(contribution: Tensor, is_summed: bool) -> None:
+            for call in running:
+                if call.is_traced:
+                    read(call, contribution)
+                call.has_exchanged, call.follows_sum = True, is_summed
+
+        def after_forward(_: nn.Module, args: Any, outputs: Any) -> None:
+            call, output = running.pop() if running else None, first_tensor(outputs)
+            if call and output is not None:
+                read(call, output)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(self.job.watching_exchanges(on_exchange))
+            for name, module in self.job.recomputed.items():
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(before_forward, name)))
+                hooks.enter_context(module.register_forward_hook(after_forward))
+            yield

@@ -1,0 +1,92 @@
+"""Origin and neighbour each run one layer's linears on the origin's operands, with no collective."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron_sdc.checks.audit import Audit
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
+from megatron_sdc.checks.taps import Taps
+from megatron_sdc.job import Job, Linear, Tree, Workload, first_tensor
+from megatron_sdc.peers.ring import Peers
+
+
+def linears_in(job: Job, part: str) -> dict[str, Linear]:
+    """The linears of a layer, or the one of this name."""
+    return {name: linear for name, linear in job.linears.items() if f"{name}.".startswith(f"{part}.")}
+
+
+class ShardAudit(Audit):
+    name = "shard_audit"
+    purpose = "a neighbour runs one layer's linears on this rank's weights and operands"
+    budget_share = LayerAudit.budget_share
+    needs_hooks = True
+
+    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+        super().__init__(job, peers, interval)
+        self.ring = peers.shards
+
+    @staticmethod
+    def cost(workload: Workload) -> float:
+        # Two runs of the linears, which are about three quarters of a layer.
+        return 1.5 * LayerAudit.cost(workload)
+
+    @staticmethod
+    def lacks(workload: Workload) -> str | None:
+        return None if workload.team_size > 1 else "it needs tensor, context or expert parallelism"
+
+    def prepare(self, attempt: Attempt) -> None:
+        subject, turn = layer_in_turn(self.job, attempt.work.step, self.interval)
+        self.choose(subject, turn)
+        attempt.observers.first_microbatch.append(lambda _: self.recording_operands())
+
+    def choose(self, subject: str, turn: int = 0) -> None:
+        self.begin(turn)
+        self.subject, self.recording = subject, {}
+
+    @contextlib.contextmanager
+    def recording_operands(self) -> Iterator[None]:
+        def keep(name: str, linear: Linear, args: Any, gradient: Tensor) -> None:
+            with self.failing_softly():
+                self.recording[name] = linear.operands(args, gradient)
+
+        def after_forward(name: str, linear: Linear, _: nn.Module, args: Any, outputs: Any) -> None:
+            output = first_tensor(outputs)
+            if output is not None and output.requires_grad:
+                kept = [value.detach() if isinstance(value, Tensor) else value for value in args]
+                output.register_hook(functools.partial(keep, name, linear, kept))
+
+        with contextlib.ExitStack() as hooks:
+            for name, linear in linears_in(self.job, self.subject).items():
+                hook = functools.partial(after_forward, name, linear)
+                hooks.enter_context(linear.module.register_forward_hook(hook))
+            yield
+
+    def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
+        taps = self.new_taps(attempt, sketch_all=sketch_all)
+        with self.failing_softly():
+            self.run(attempt, self.recording, taps)
+            self.original = taps.readings()
+
+    def inspect(self, attempt: Attempt) -> Tensor:
+        if self.subject and not self.recording:
+            self.failure = self.failure or f"no linear of a known kind ran in {self.subject}"
+        self.run_original(attempt)
+        parcel = self.send(self.offset, recording=True, readings=True)
+        self.replayed = self.replay(attempt, parcel)
+        return self.finding(attempt, parcel)
+
+    def compares_everything(self) -> bool:
+        return False
+
+    def may_abandon_replay(self, place: str) -> bool:
+        return True
+
+    def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
+        for name, linear in linears_in(self.job, self.subject).items():
+            for result, tensor in (linear.run(recording[name]) if name in recording else {}).items():
+                taps.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)

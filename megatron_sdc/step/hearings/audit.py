@@ -1,0 +1,140 @@
+"""Each rank's audited work, redone by its own team and by its peers'. The readings go back to the origin."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+
+from megatron_sdc.checks.audit import Audit
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.readings import Comparison, Readings
+from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.blame import Departure, Size
+from megatron_sdc.verdict.case import Case, Testimony
+from megatron_sdc.verdict.rulings import Ruling
+from megatron_sdc.verdict.votes import reached_by_most
+
+REPEATS = 2
+# Enough for a kernel that fails to repeat on one call in twenty to do so on most devices.
+REPEATS_FOR_RARE_NOISE = 48
+
+
+class AuditHearing:
+    def __init__(self, audit: Audit, attempt: Attempt) -> None:
+        self._audit = audit
+        self._attempt = attempt
+        self._world = audit.peers.world
+        self._runs = [(0, audit.original and audit.original.on_host())]
+        for offset in (0, *audit.ring.offsets):
+            parcel = audit.send(offset, recording=True, readings=False)
+            replays = [audit.replay(attempt, parcel, sketch_all=True) for _ in range(REPEATS)]
+            replays += [audit.replayed] * (offset == audit.offset) + [audit.self_replayed] * (offset == 0)
+            self._runs += [(offset, readings) for readings in self._sent_back(offset, replays)]
+        self._pairs: dict[tuple[int, int], Comparison] = {}
+        for (i, (near, one)), (j, (far, other)) in itertools.combinations(enumerate(self._runs), 2):
+            if one and other:
+                self._pairs[i, j] = audit.comparison(one, other, (near, far))
+        self.testify()
+
+    def testify(self) -> None:
+        """Compare the runs under the tolerances as they are now, and tell all ranks."""
+        audit = self._audit
+        prefix = f"{audit.subject}." if audit.subject else ""
+        found = {pair: comparison.departure(prefix) for pair, comparison in self._pairs.items()}
+        original = self._runs[0][1]
+        own = {
+            "offsets": [offset if readings else None for offset, readings in self._runs],
+            "departures": [(*pair, astuple(departure)) for pair, departure in found.items() if departure],
+            "has_passed": audit.subject in audit.last_passes,
+            "first_tap": original.taps[0].name if original and original.taps else None,
+        }
+        said = self._world.gather(own)
+        testimonies = {
+            rank: Testimony(s["offsets"], {(i, j): Departure(*row) for i, j, row in s["departures"]})
+            for rank, s in said.items()
+        }
+        self._cases = [Case(circle, testimonies) for circle in audit.ring.circles]
+        self.has_passed = all(s["has_passed"] for s in said.values() if s["departures"])
+        """Whether the disputed work has ever passed this audit."""
+        self.first_taps = {s["first_tap"] for s in said.values()}
+
+    def rulings(self) -> list[Ruling]:
+        name = self._audit.name
+        return [
+            ruling for case in self._cases for ruling in judge.judge_replays(name, case.trials, case.blame)
+        ]
+
+    def look_for_rare_noise(self) -> None:
+        """If a device has failed to repeat itself by what may be rounding, see whether the others do too."""
+        unsteady = [
+            found for case in self._cases for found in case.unsteady(counting_originals=True).values()
+        ]
+        if all(found.size == Size.LARGE for found in unsteady):
+            return
+        audit, reference = self._audit, self._runs[1][1]
+        parcel = audit.send(0, recording=True, readings=False)
+        for run in range(len(self._runs), len(self._runs) + REPEATS_FOR_RARE_NOISE):
+            readings = audit.replay(self._attempt, parcel, sketch_all=True)
+            if (
+                reference
+                and readings
+                and (pair := audit.comparison(reference, readings.on_host(), (0, 0))).distances()
+            ):
+                self._pairs[1, run] = pair
+        self.testify()
+
+    def noisy_taps(self, *, counting_originals: bool) -> list[str]:
+        """For each circle, the first tap on which most devices disagree with themselves, now or earlier."""
+        remembered, taps = self._audit.noise.unsteady, []
+        for case in self._cases:
+            unsteady = case.unsteady(counting_originals=counting_originals)
+            index = reached_by_most([-found.index for found in unsteady.values()], len(case.ranks))
+            candidates = [found.tap for found in unsteady.values() if -found.index == index]
+            for rank, found in unsteady.items():
+                if found.size == Size.ROUNDING:
+                    remembered[found.tap].add(rank)
+                    if 2 * len(remembered[found.tap] & case.ranks) > len(case.ranks):
+                        candidates.append(found.tap)
+            taps += candidates[:1]
+        return list(dict.fromkeys(taps))
+
+    def usual_distances(self) -> dict[str, float]:
+        """For each tap, how far most devices' runs of their own work are from each other."""
+        is_own = [offset == 0 for offset, _ in self._runs] + [True] * REPEATS_FOR_RARE_NOISE
+        said = self._world.gather(
+            _widest([c for (i, j), c in self._pairs.items() if is_own[i] and is_own[j]])
+        )
+        usual: dict[str, float] = {}
+        for case in self._cases:
+            for tap, gaps in _by_tap([said[rank] for rank in case.ranks]).items():
+                usual[tap] = max(usual.get(tap, 0), reached_by_most(gaps, len(case.ranks)) or 0)
+        return usual
+
+    def widest_distances(self) -> dict[str, float]:
+        """For each tap, how far any two runs are from each other."""
+        said = self._world.gather(_widest(list(self._pairs.values())))
+        return {tap: max(gaps) for tap, gaps in _by_tap(list(said.values())).items()}
+
+    def _sent_back(self, offset: int, replays: Sequence[Readings | None]) -> list[Readings | None]:
+        audit = self._audit
+        if offset:
+            parcel = None
+            with audit.failing_softly():
+                parcel = pack([readings and readings.as_tree() for readings in replays], audit.job.device)
+            parcel = audit.ring.shift(parcel, -offset, channel=f"{audit.name} hearing")
+            replays = [
+                tree and Readings.from_tree(tree) for tree in ([] if parcel is None else unpack(parcel))
+            ]
+        return [audit.faithful(readings and readings.on_host(), audit.original) for readings in replays]
+
+
+def _by_tap(distances: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    gaps = defaultdict(list)
+    for tap, gap in itertools.chain.from_iterable(row.items() for row in distances):
+        gaps[tap].append(gap)
+    return gaps
+
+
+def _widest(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    return {tap: max(gaps) for tap, gaps in _by_tap([pair.distances() for pair in comparisons]).items()}

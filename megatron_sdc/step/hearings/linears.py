@@ -1,0 +1,91 @@
+"""The cross-examination inside a team: the disputed linears, run alone, on real operands and on integers."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from megatron_sdc.checks.audit import Audit
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.integer_test import multiplies_exactly
+from megatron_sdc.checks.shard_audit import ShardAudit, linears_in
+from megatron_sdc.fingerprint import derive_key
+from megatron_sdc.job import Linear
+from megatron_sdc.step.hearings.audit import AuditHearing
+from megatron_sdc.verdict import appeal
+from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+
+# Enough to catch a linear that is wrong on one call in ten, nine times in ten.
+_ROUNDS = 24
+_ROUNDS_FOR_ALL_LINEARS = 2
+
+
+class LinearHearings:
+    def __init__(self, shard: ShardAudit) -> None:
+        self._shard = shard
+        self._job, self._peers = shard.job, shard.peers
+        self._layout = shard.peers.layout
+
+    def on_appeal(self, rulings: Sequence[Ruling], attempt: Attempt, audit: Audit | None) -> list[Ruling]:
+        """For rulings that name no rank, or rest on a difference that may be rounding."""
+        if not any(map(appeal.is_open, rulings)):
+            return list(rulings)
+        unnamed = [ruling for ruling in rulings if appeal.names_no_rank(ruling)]
+        if unnamed and audit and audit is not self._shard and self._layout.team_size > 1:
+            of_shards = self._replay_shards([*self._parts(unnamed), ""][0], attempt, audit)
+            rulings = [new for ruling in rulings for new in appeal.after_shard_replay(ruling, of_shards)]
+        parts = self._parts(filter(appeal.is_open, rulings))
+        linears = [linear for part in parts for linear in linears_in(self._job, part).values()]
+        failed = self._failing_on_integers(linears, _ROUNDS, attempt)
+        # With two replicas of single ranks no second kind of proof is to be had, so no node is drained.
+        may_name = self._layout.team_size > 1 or self._layout.replicas > 2
+        decided = []
+        for ruling in rulings:
+            if appeal.is_open(ruling):
+                decided += appeal.after_integer_test(ruling, failed[self._stage(ruling)], may_name=may_name)
+            else:
+                decided.append(ruling)
+        return list(dict.fromkeys(decided))
+
+    def for_non_finite(self, rulings: Sequence[Ruling], attempt: Attempt) -> list[Ruling]:
+        """With too few replicas for a vote, a team's NaN may still be one rank's. Its layer is not known."""
+        stopping = [r for r in rulings if r.remedy is Action.STOP and r.verdict is not Verdict.HARDWARE]
+        if not stopping or self._layout.team_size == 1:
+            return list(rulings)
+        failed = self._failing_on_integers(self._job.linears.values(), _ROUNDS_FOR_ALL_LINEARS, attempt)
+        ranks = {rank for stage in failed for rank in stage}
+        return appeal.after_integer_test(stopping[0], ranks, may_name=True) if ranks else list(rulings)
+
+    def _stage(self, ruling: Ruling) -> int:
+        return self._layout.places[ruling.parties[0]][0]
+
+    def _parts(self, rulings: Iterable[Ruling]) -> list[str]:
+        """The layers of this stage, or its linears outside the layers, in which the rulings' tensors are."""
+        tensors = [ruling.tensor or "" for ruling in rulings if self._stage(ruling) == self._peers.stage]
+        names = [*self._job.layers, *self._job.linears]
+        found = (next((name for name in names if tensor.startswith(f"{name}.")), None) for tensor in tensors)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _replay_shards(self, part: str, attempt: Attempt, audit: Audit) -> list[Ruling]:
+        shard = self._shard
+        shard.choose(part)
+        with shard.recording_operands():
+            audit.replay(attempt, audit.send(0, recording=True, readings=False))
+        shard.run_original(attempt, sketch_all=True)
+        rulings = AuditHearing(shard, attempt).rulings()
+        shard.choose("")
+        shard.failure = None
+        return rulings
+
+    def _failing_on_integers(
+        self, linears: Iterable[Linear], rounds: int, attempt: Attempt
+    ) -> list[set[int]]:
+        """By stage. If most devices of a stage fail, the test does not hold for its kernels."""
+        seeds, passes = [derive_key(attempt.key, number) for number in range(rounds)], None
+        # A test that cannot run, say for lack of memory, counts neither way.
+        with contextlib.suppress(Exception):
+            passes = all(multiplies_exactly(self._job, linear, seed) for linear in linears for seed in seeds)
+        results, failed = self._peers.world.gather(passes), []
+        for stage in range(len(self._layout.stages)):
+            tested = [rank for rank in self._layout.stage_ranks(stage) if results[rank] is not None]
+            failing = {rank for rank in tested if not results[rank]}
+            failed.append(failing if 2 * len(failing) <= len(tested) else set())
+        return failed

@@ -1,0 +1,71 @@
+"""Every replica's weights against the majority's."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.weights import WeightsCheck
+from megatron_sdc.fingerprint import derive_key, fingerprints
+from megatron_sdc.job import ReplicatedWeights
+from megatron_sdc.peers.group import Group
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.rulings import Ruling
+
+
+class _Copies:
+    """One set of weights, on the ranks that must hold it alike."""
+
+    def __init__(self, check: WeightsCheck, weights: ReplicatedWeights, key: int) -> None:
+        self._weights = weights
+        self.group = Group(weights.group, check.job.device)
+        own = fingerprints(list(weights.tensors.values()), key)
+        self.holder = judge.majority_holder(self.group.gather(derive_key(*own.tolist())))
+        reference = own.clone()
+        self.group.copy_from(self.group.ranks[0] if self.holder is None else self.holder, reference)
+        differs = zip(weights.tensors, (own != reference).tolist(), strict=True)
+        self.differing = [name for name, is_different in differs if is_different]
+        self._damaged = sorted(
+            {name for names in self.group.gather(self.differing).values() for name in names}
+        )
+        self.outlives_update = any(map(check.job.outlives_update, self._damaged))
+
+    def repair(self) -> None:
+        assert self.holder is not None
+        tensors = [self._weights.tensors[name] for name in self._damaged]
+        if self.outlives_update:
+            # What moved a master may sit in the moments, from where it would move the master again.
+            tensors += self._weights.optimizer_state()
+        for tensor in tensors:
+            self.group.copy_from(self.holder, tensor)
+
+
+class WeightComparison:
+    def __init__(self, check: WeightsCheck, attempt: Attempt) -> None:
+        self.check = check
+        sets = [weights for weights in check.job.weights() if weights.tensors and weights.group.size() > 1]
+        self._copies = [_Copies(check, weights, attempt.key) for weights in sets]
+        damage = [
+            (copies.group.ranks, copies.holder is not None, copies.differing[0], copies.outlives_update)
+            for copies in self._copies
+            if copies.differing
+        ]
+        self._firsts: dict[tuple[tuple[int, ...], bool], dict[int, str]] = defaultdict(dict)
+        self.outlives_update = False
+        for rank, rows in check.peers.world.gather(damage).items():
+            for group, is_agreed, name, outlives_update in rows:
+                self._firsts[tuple(group), is_agreed].setdefault(rank, name)
+                self.outlives_update |= outlives_update
+
+    def rulings(self, first_step: int) -> list[Ruling]:
+        last_pass = self.check.last_pass("")
+        # Damage that no update overwrites may have fed every step since the last comparison.
+        suspect_from = (last_pass + 1 if last_pass else first_step) if self.outlives_update else None
+        return [
+            replace(ruling, last_pass=last_pass or first_step, suspect_from=suspect_from)
+            for (group, is_agreed), firsts in self._firsts.items()
+            for ruling in judge.judge_weights(self.check.name, firsts, group, is_agreed)
+        ]
+
+    def repair(self) -> None:
+        for copies in self._copies:
+            copies.repair()
