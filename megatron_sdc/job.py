@@ -15,12 +15,6 @@ type Window = Callable[[nn.Module], AbstractContextManager[object]]
 """Entered around a model chunk's forward, and again around its backward."""
 
 
-def first_tensor(value: Any) -> Tensor | None:
-    """Modules take and return their main tensor first, alone or in a tuple."""
-    items = value if isinstance(value, tuple | list) else (value,)
-    return next((item for item in items if isinstance(item, Tensor)), None)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """The size and shape of a step on one rank, for the plan of checks."""
@@ -72,6 +66,8 @@ class ReplicatedWeights:
     group: ProcessGroup
     tensors: Mapping[str, Tensor]
     """What all ranks of the group must hold alike. Valid between backward and update."""
+    derived: Callable[[str], Sequence[Tensor]]
+    """What else a repair of this tensor must copy: a quantized weight's scales and transpose."""
     optimizer_state: Callable[[], Sequence[Tensor]]
     """Empty if the optimizer is sharded."""
 
@@ -131,7 +127,8 @@ class Job(Protocol):
     """Sequence and batch of a microbatch, as a linear sees them."""
     kernels: Kernels
     loss_scaling: LossScaling | None
-    is_pipelined: bool
+    records_microbatch: bool
+    """Whether a microbatch can be replayed only after the real pass, as in a pipeline."""
     infects_whole_team: bool
     """Whether a NaN that one rank passes to its team always comes back to that rank."""
     layers_span_replicas: bool
@@ -140,8 +137,8 @@ class Job(Protocol):
     def state(self, layer: nn.Module) -> Tree:
         """A copy of what the layer's forward reads and changes: random generators, buffers and scales."""
 
-    def scales(self, layer: nn.Module) -> Tree:
-        """A copy of the layer's FP8 scales, which other microbatches change before its backward."""
+    def noting_scales(self, layer: nn.Module, notes: dict[str, Tree]) -> AbstractContextManager[None]:
+        """Note the FP8 scales that each backward in `layer` gets. They change even within a microbatch."""
 
     def portable(self, argument: Any) -> Tree:
         """An argument of a layer, in a form that lasts until the end of the step and can travel."""
@@ -149,7 +146,7 @@ class Job(Protocol):
     def replay_layer(self, layer: nn.Module, recording: Tree) -> None:
         """Run forward and backward, and training does not notice. The whole team calls it together.
 
-        The recording has `state`, `args`, `kwargs` and, if there was a backward, `output_grad` and `scales`.
+        The recording has `state`, `args`, `kwargs`, `scales` and, if there was a backward, `output_grad`.
         """
 
     def tapped_modules(self, root: nn.Module) -> Mapping[str, nn.Module]:
@@ -194,10 +191,10 @@ class Work(Protocol):
         """Run the real pass, gradient reduction included. Each call starts from the step's beginning."""
 
     def first_microbatch(self) -> Tree:
-        """What a peer needs to redo this stage's part of it. In a pipeline, `compute` fills it in."""
+        """What a peer needs to redo this stage's part of it. If it is recorded, `compute` fills it in."""
 
     def replay_microbatch(self, recording: Tree, window: Window) -> None:
-        """Without a pipeline it uses the gradient buffer. Otherwise it leaves no trace."""
+        """A recorded one leaves no trace. Any other uses the gradient buffer."""
 
     def whole_step(self) -> Tree:
         """After `compute`: what a peer needs to redo all microbatches."""

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_sdc.adapters.overrides import overridden
-from megatron_sdc.job import first_tensor
+from megatron_sdc.hooks import before_each_backward
 
 
 class Buffers:
@@ -92,18 +92,17 @@ class Buffers:
 
 
 @contextlib.contextmanager
-def scratch_gradients(root: nn.Module, layers: Sequence[nn.Module] = ()) -> Iterator[None]:
+def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[None]:
     """Inside, gradients below `root` go elsewhere. `layers` take turns with one layer's worth of memory."""
-    places = {p: name for layer in layers for name, p in layer.named_parameters()}
+    places = {p: name for layer in layers.values() for name, p in layer.named_parameters()}
     scratch: dict[object, Tensor] = {}
 
-    def clear_before_backward(layer: nn.Module, _: Any, outputs: Any) -> None:
-        output = first_tensor(outputs)
-        if output is not None and output.requires_grad:
-            own = [vars(p)["main_grad"] for p in layer.parameters() if hasattr(p, "main_grad")]
-            output.register_hook(functools.partial(_clear, own))
+    def clear(layer_name: str, *_: Any) -> None:
+        for parameter in layers[layer_name].parameters():
+            if hasattr(parameter, "main_grad"):
+                parameter.main_grad.zero_()
 
-    with contextlib.ExitStack() as stack:
+    with before_each_backward(layers, clear), contextlib.ExitStack() as stack:
         for name, parameter in root.named_parameters():
             if (real := getattr(parameter, "main_grad", None)) is not None:
                 place = (places.get(parameter, f".{name}"), real.shape, real.dtype)
@@ -114,11 +113,4 @@ def scratch_gradients(root: nn.Module, layers: Sequence[nn.Module] = ()) -> Iter
                 )
                 # A replay that fails halfway must not leave a gradient for the next step to pick up.
                 stack.callback(setattr, parameter, "grad", None)
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(clear_before_backward))
         yield
-
-
-def _clear(gradients: Sequence[Tensor], _: Tensor) -> None:
-    for gradient in gradients:
-        gradient.zero_()

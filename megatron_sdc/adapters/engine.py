@@ -13,6 +13,7 @@ from megatron_sdc.adapters.engine_replay import autocast, replaying, scales, set
 
 __all__ = [
     "autocast",
+    "derived_values",
     "hidden_exchanges",
     "linear_of",
     "optimizer_state",
@@ -32,6 +33,12 @@ def stored_values(parameter: Tensor) -> Tensor:
         if isinstance(values := getattr(parameter, name, None), Tensor):
             return values
     return parameter.data
+
+
+def derived_values(parameter: Tensor) -> list[Tensor]:
+    """What a quantized parameter holds besides its stored values."""
+    names = ("_scale_inv", "_transpose", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
+    return [values for name in names if isinstance(values := getattr(parameter, name, None), Tensor)]
 
 
 def optimizer_state(optimizer: Any) -> list[Tensor]:
@@ -55,8 +62,7 @@ def optimizer_state(optimizer: Any) -> list[Tensor]:
 def hidden_exchanges(config: Any) -> tuple[str, ...]:
     """Parts of the names of taps whose results may have crossed ranks unseen.
 
-    Seen are torch.distributed's all_reduce, reduce_scatter_tensor, all_gather_into_tensor and
-    all_to_all_single, when they are called from Python, one at a time.
+    Seen are torch.distributed's collectives, when they are called from Python, one at a time.
     """
     hidden: list[str] = []
     uses_engine = config.transformer_impl != "local"
@@ -71,10 +77,6 @@ def hidden_exchanges(config: Any) -> tuple[str, ...]:
         ways = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
         if any(way not in ("all_gather", "a2a") for way in ways):
             hidden.append("core_attention")
-    if config.num_moe_experts:
-        dispatcher = config.moe_token_dispatcher_type
-        # Shards of one expert hold uneven numbers of tokens, which Megatron exchanges as lists of tensors.
-        is_uneven = dispatcher == "alltoall" and config.expert_tensor_parallel_size > 1
-        if dispatcher == "flex" or config.moe_megakernel_backend or is_uneven:
-            hidden.append("mlp.")
+    if config.num_moe_experts and config.moe_token_dispatcher_type == "flex":
+        hidden.append("mlp.")
     return tuple(hidden)

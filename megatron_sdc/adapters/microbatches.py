@@ -8,11 +8,11 @@ from typing import Any
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor
 
-from megatron_sdc.adapters import engine
 from megatron_sdc.adapters.batches import StepBatches
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
-from megatron_sdc.job import Crossing, Observers, Tree, Window, first_tensor
+from megatron_sdc.hooks import first_tensor
+from megatron_sdc.job import Crossing, Observers, Tree, Window
 
 _FORWARD_STEP_SIGNATURE = inspect.signature(schedules.forward_step)
 
@@ -38,6 +38,8 @@ def following(
     def open_windows(stack: contextlib.ExitStack, chunk: int) -> None:
         for window in observers.first_microbatch:
             stack.enter_context(window(job.models[chunk]))
+        if parts:
+            stack.enter_context(job.noting_scales(job.models[chunk], parts[chunk].setdefault("scales", {})))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         call = _FORWARD_STEP_SIGNATURE.bind(*args, **kwargs).arguments
@@ -69,7 +71,7 @@ def following(
             if chunk is not None:
                 open_windows(stack, chunk)
                 if parts:
-                    parts[chunk].update(output_grad=_copy(given), scales=engine.scales(job.models[chunk]))
+                    parts[chunk]["output_grad"] = _copy(given)
             gradient = backward_step(input_tensor, output_tensor, output_tensor_grad, config)
         cross(first_tensor(gradient), is_forward=False, is_entering=False)
         return gradient
@@ -83,7 +85,7 @@ def replay_parts(job: MegatronJob, parts: Tree, window: Window, forward_step: An
     config, outputs = job.config, []
     for chunk, model, part in zip(job.chunks, job.models, parts, strict=True):
         job.set_state(model, part["state"])
-        with window(model):
+        with window(model), job.using_scales(model, part.get("scales", {})):
             output, _ = schedules.forward_step(
                 forward_step,
                 StepBatches(None, part["batches"]) if "batches" in part else None,
@@ -98,11 +100,9 @@ def replay_parts(job: MegatronJob, parts: Tree, window: Window, forward_step: An
                 vp_stage=model.vp_stage,
                 is_last_stage=model.post_process,
             )
-        if job.is_pipelined and not model.post_process:
+        if not model.post_process:
             schedules.deallocate_output_tensor(output, config.deallocate_pipeline_outputs)
         outputs.append(output)
     for model, part in reversed(list(zip(job.models, parts, strict=True))):
-        if "scales" in part:
-            engine.set_scales(model, part["scales"])
-        with window(model):
+        with window(model), job.using_scales(model, part.get("scales", {})):
             schedules.backward_step(part.get("input"), outputs.pop(), part.get("output_grad"), config)

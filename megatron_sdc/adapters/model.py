@@ -22,7 +22,8 @@ from megatron_sdc.adapters.linears import linear_of
 from megatron_sdc.adapters.state import ModuleState, mark_statistics
 from megatron_sdc.adapters.support import check_options
 from megatron_sdc.errors import SDCError
-from megatron_sdc.job import Linear, LossScaling, ReplicatedWeights, Tree, first_tensor
+from megatron_sdc.hooks import before_each_backward, first_tensor
+from megatron_sdc.job import Linear, LossScaling, ReplicatedWeights, Tree
 
 _TAPPED = ("linear_", "core_attention", "router", "embedding", "output_layer")
 # For each choice of --recompute-modules, the module of a layer that is then run twice.
@@ -78,7 +79,9 @@ class MegatronJob:
         attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
         self.kernels = describe_kernels(config, attention, device)
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
-        self.is_pipelined = bool(groups.pp.size() > 1)
+        self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
+        # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
+        self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
         self.infects_whole_team = not has_experts and groups.cp.size() == 1
         self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
 
@@ -88,8 +91,15 @@ class MegatronJob:
     def set_state(self, root: nn.Module, state: Tree) -> None:
         self._states(root).load(state)
 
-    def scales(self, layer: nn.Module) -> Tree:
-        return engine.scales(layer)
+    def noting_scales(self, layer: nn.Module, notes: dict[str, Tree]) -> AbstractContextManager[None]:
+        modules = self._scaled_modules(layer)
+        return before_each_backward(
+            modules, lambda name, *_: notes.update({name: engine.scales(modules[name])})
+        )
+
+    def using_scales(self, root: nn.Module, notes: Mapping[str, Tree]) -> AbstractContextManager[None]:
+        modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
+        return before_each_backward(modules, lambda name, *_: engine.set_scales(modules[name], notes[name]))
 
     def portable(self, argument: Any) -> Tree:
         return arguments.portable(argument)
@@ -108,13 +118,13 @@ class MegatronJob:
     def replay_layer(self, layer: Any, recording: Tree) -> None:
         args = [arguments.rebuilt(value, self.groups) for value in recording["args"]]
         kwargs = {name: arguments.rebuilt(value, self.groups) for name, value in recording["kwargs"].items()}
-        with self.replaying(layer), engine.replaying(layer), scratch_gradients(layer):
+        with self.replaying(layer), engine.replaying(layer), scratch_gradients(layer, {}):
             self.set_state(layer, recording["state"])
-            with engine.autocast(self.config, layer.layer_number):
-                output = first_tensor(layer(*args, **kwargs))
-            if output is not None and "output_grad" in recording:
-                engine.set_scales(layer, recording["scales"])
-                output.backward(recording["output_grad"])
+            with self.using_scales(layer, recording["scales"]):
+                with engine.autocast(self.config, layer.layer_number):
+                    output = first_tensor(layer(*args, **kwargs))
+                if output is not None and "output_grad" in recording:
+                    output.backward(recording["output_grad"])
 
     def tapped_modules(self, root: Any) -> Mapping[str, nn.Module]:
         named, own = self._modules.get(root) or dict(root.named_modules()), "output"
@@ -166,6 +176,10 @@ class MegatronJob:
     def parked_gradients(self) -> AbstractContextManager[None]:
         return self.buffers.parked_gradients()
 
+    def _scaled_modules(self, root: nn.Module) -> dict[str, nn.Module]:
+        tapped = self.tapped_modules(root) if self._delays_scaling else {}
+        return {name: module for name, module in tapped.items() if module is not root}
+
     def _weights(self, group: Any, *, is_expert: bool) -> ReplicatedWeights:
         parameters = {n: p for n, p in self.parameters.items() if getattr(p, "allreduce", True) != is_expert}
         tensors = {name: engine.stored_values(parameter) for name, parameter in parameters.items()}
@@ -180,6 +194,7 @@ class MegatronJob:
         return ReplicatedWeights(
             group=group,
             tensors=tensors,
+            derived=lambda name: engine.derived_values(parameters[name]) if name in parameters else [],
             optimizer_state=lambda: [tensor for o in optimizers for tensor in engine.optimizer_state(o)],
         )
 

@@ -30,6 +30,7 @@ _SHARDING = "the checks need Megatron's own DDP"
 _GRAPHS = "hooks do not run inside CUDA graphs"
 _STATE = "it keeps state that a replay would change"
 _SCHEDULE = "it moves work out of the layer's own forward and backward"
+_UNSEEN = "it runs linears in a way that the audits cannot follow"
 _RECORDS = "it would record the replays along with the real pass"
 
 # Argument, the test for a value that is refused, and why.
@@ -37,6 +38,17 @@ _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("gtp_weight_remat_size", _above_one, _LAYOUT),
     ("dynamic_context_parallel", bool, _LAYOUT),
     ("fp4", bool, _PRECISION),
+    ("fp8_recipe", lambda value: value == "custom", _PRECISION),
+    ("fp8_output_proj", bool, _UNSEEN),
+    ("use_transformer_engine_op_fuser", bool, _UNSEEN),
+    ("use_grouped_gemm_for_dense_mlp", bool, _UNSEEN),
+    ("use_grouped_gemm_for_shared_expert", bool, _UNSEEN),
+    ("batch_invariant_mode", bool, _UNSEEN),
+    ("moe_use_grouped_tensor", bool, _UNSEEN),
+    ("moe_single_grouped_weight", bool, _UNSEEN),
+    ("moe_single_grouped_bias", bool, _UNSEEN),
+    ("moe_megakernel_backend", bool, _UNSEEN),
+    ("moe_virtual_expert_load_balance", bool, _LAYOUT),
     ("te_precision_config_file", bool, _PRECISION),
     ("kitchen_config_file", bool, _PRECISION),
     ("kitchen_recipe_number", bool, _PRECISION),

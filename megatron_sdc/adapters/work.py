@@ -65,7 +65,7 @@ class MegatronWork:
 
     def first_microbatch(self) -> Tree:
         job, parts = self._job, [dict[str, Tree]() for _ in self._job.chunks]
-        if job.is_pipelined:
+        if job.records_microbatch:
             self._first_parts = parts
             return parts
         if self._has_computed:
@@ -78,8 +78,8 @@ class MegatronWork:
     def replay_microbatch(self, recording: Tree, window: Window) -> None:
         job = self._job
         with contextlib.ExitStack() as stack:
-            if job.is_pipelined:
-                stack.enter_context(scratch_gradients(job.root, list(job.layers.values())))
+            if job.records_microbatch:
+                stack.enter_context(scratch_gradients(job.root, job.layers))
             else:
                 if not self._has_computed:
                     job.buffers.gather_weights()

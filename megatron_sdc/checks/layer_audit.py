@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.taps import Taps
-from megatron_sdc.job import Job, Tree, Workload, first_tensor
+from megatron_sdc.hooks import first_tensor
+from megatron_sdc.job import Job, Tree, Workload
 
 # Fingerprints and the transfer, on top of the replay itself.
 _SURCHARGE = 1.2
@@ -77,7 +78,7 @@ class LayerAudit(Audit):
 
         def before_backward(gradient: Tensor) -> None:
             with self.failing_softly():
-                recording.update(output_grad=gradient.detach().clone(), scales=job.scales(layer))
+                recording["output_grad"] = gradient.detach().clone()
             taps.is_paused = False
 
         def pause(_: Tensor | None = None) -> None:
@@ -85,6 +86,7 @@ class LayerAudit(Audit):
 
         with (
             taps.on(layer),
+            job.noting_scales(layer, recording.setdefault("scales", {})),
             layer.register_forward_pre_hook(before_forward, with_kwargs=True),
             layer.register_forward_hook(after_forward, with_kwargs=True),
         ):

@@ -24,7 +24,7 @@ class MicrobatchAudit(Audit):
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
-        self.uses_gradient_buffer = not job.is_pipelined
+        self.uses_gradient_buffer = not job.records_microbatch
 
     @staticmethod
     def cost(workload: Workload) -> float:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from megatron_sdc.checks.base import Attempt, Check, cost_of_reading
 from megatron_sdc.fingerprint import fingerprint
 from megatron_sdc.fingerprint.sketch import distance, sketch
-from megatron_sdc.job import Job, Workload, first_tensor
+from megatron_sdc.hooks import first_tensor
+from megatron_sdc.job import Job, Workload
 from megatron_sdc.peers.ring import Peers
 from megatron_sdc.verdict.blame import Departure, Size
 

@@ -1,17 +1,17 @@
 """Origin and neighbour each run one layer's linears on the origin's operands, with no collective."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
 from megatron_sdc.checks.taps import Taps
-from megatron_sdc.job import Job, Linear, Tree, Workload, first_tensor
+from megatron_sdc.hooks import before_each_backward
+from megatron_sdc.job import Job, Linear, Tree, Workload
 from megatron_sdc.peers.ring import Peers
 
 
@@ -48,23 +48,14 @@ class ShardAudit(Audit):
         self.begin(turn)
         self.subject, self.recording = subject, {}
 
-    @contextlib.contextmanager
-    def recording_operands(self) -> Iterator[None]:
-        def keep(name: str, linear: Linear, args: Any, gradient: Tensor) -> None:
+    def recording_operands(self) -> AbstractContextManager[None]:
+        linears = linears_in(self.job, self.subject)
+
+        def keep(name: str, args: Sequence[Any], output_gradient: Tensor) -> None:
             with self.failing_softly():
-                self.recording[name] = linear.operands(args, gradient)
+                self.recording[name] = linears[name].operands(args, output_gradient)
 
-        def after_forward(name: str, linear: Linear, _: nn.Module, args: Any, outputs: Any) -> None:
-            output = first_tensor(outputs)
-            if output is not None and output.requires_grad:
-                kept = [value.detach() if isinstance(value, Tensor) else value for value in args]
-                output.register_hook(functools.partial(keep, name, linear, kept))
-
-        with contextlib.ExitStack() as hooks:
-            for name, linear in linears_in(self.job, self.subject).items():
-                hook = functools.partial(after_forward, name, linear)
-                hooks.enter_context(linear.module.register_forward_hook(hook))
-            yield
+        return before_each_backward({name: linear.module for name, linear in linears.items()}, keep)
 
     def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
         taps = self.new_taps(attempt, sketch_all=sketch_all)

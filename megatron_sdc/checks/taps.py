@@ -13,7 +13,8 @@ from megatron_sdc.checks.noise import Noise
 from megatron_sdc.checks.readings import SENT, Readings, Tap
 from megatron_sdc.fingerprint import fingerprint
 from megatron_sdc.fingerprint.sketch import sketch
-from megatron_sdc.job import Job, first_tensor
+from megatron_sdc.hooks import first_tensor
+from megatron_sdc.job import Job
 
 
 class Taps:

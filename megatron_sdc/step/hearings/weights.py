@@ -32,6 +32,7 @@ class _Copies:
     def repair(self) -> None:
         assert self.holder is not None
         tensors = [self._weights.tensors[name] for name in self._damaged]
+        tensors += [tensor for name in self._damaged for tensor in self._weights.derived(name)]
         if self.outlives_update:
             # What moved a master may sit in the moments, from where it would move the master again.
             tensors += self._weights.optimizer_state()
