@@ -4,9 +4,11 @@ Importing Megatron is most of a launch, so one server process imports it once an
 is forked from there. Each job still has its own processes, process groups and exit codes.
 """
 
+import functools
 import json
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import re
 import runpy
@@ -16,6 +18,9 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+from layouts import OVERLAPS
 
 from megatron_sdc import cli
 from megatron_sdc.demo import TINY_GPT
@@ -27,12 +32,10 @@ STEPS = 30
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 PLAIN = "--bf16 --no-gradient-accumulation-fusion"
-SHARDED = (
-    "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
-)
+SHARDED = f"--bf16 {OVERLAPS}"
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["megatron.training", "megatron.training.models.gpt", "torch._dynamo"])
+_forks.set_forkserver_preload(["preload"])
 
 
 def protect(layer=0, microbatch=0, weights=0):
@@ -67,6 +70,10 @@ class Job:
     @property
     def outcomes(self):
         return [(i["step"], i["verdict"], i["ranks"], i["action"]) for i in self.incidents]
+
+    @property
+    def notices(self):
+        return [notice["text"] for notice in self.events("notice")]
 
     @property
     def checks(self):
@@ -140,12 +147,19 @@ def _rank(folder, environment, script, arguments, with_plugin):
         runpy.run_path(str(script), run_name="__main__")
 
 
+@functools.cache
+def _start_fork_server():
+    path = os.pathsep.join(filter(None, [str(SCRIPT.parent), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()
+
+
 def launch(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", with_plugin=True, script=SCRIPT):
     """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number."""
     folder.mkdir(parents=True, exist_ok=True)
     for old in (*folder.glob("history-*.json"), *folder.glob("log-*.txt")):
         old.unlink()
-    os.environ.update(ENVIRONMENT)
+    _start_fork_server()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": str(ranks)}
     processes = []
     for rank in map(str, range(ranks)):
@@ -188,7 +202,7 @@ def run_command(command, **options):
     return process.returncode, output
 
 
-def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, cpu=True):
+def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", cpu=True):
     """The same job, started as a user would. It has one exit code and one log."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -201,6 +215,6 @@ def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, cpu=True):
         SCRIPT,
         *_arguments(flags, steps, faults, ranks),
     ]
-    environment = {name: value for name, value in os.environ.items() if name not in ENVIRONMENT}
-    code, output = run_command(command, cwd=folder, env=environment | {"GLOO_SOCKET_IFNAME": "lo"})
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "QUIRKS": quirks}
+    code, output = run_command(command, cwd=folder, env=environment)
     return Job(folder, [code] * ranks, [output])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.rerun_state_machine import RerunDataIterator
+from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
 from megatron.training import get_train_state
 from megatron.training.callbacks import Callback
@@ -35,7 +36,8 @@ class Quirks(Callback):
 
     def on_train_start(self, context):
         for name in self.names:
-            globals()[name](unwrap_model(context.model[0]), context.model[0])
+            for chunk in context.model:
+                globals()[name](unwrap_model(chunk), chunk)
 
 
 def step():
@@ -54,26 +56,112 @@ def _change_batches(change):
     RerunDataIterator.__next__ = changed
 
 
-def _jitter_backward(module, rate=1.0):
-    """Rounding noise in a module's backward on every rank, as from atomic additions."""
+def _jitter(rate=1.0, since=1):
+    """Rounding noise on every rank, as from atomic additions."""
     noise = torch.Generator().manual_seed(dist.get_rank())
 
-    def add_noise(gradient):
-        if torch.rand((), generator=noise) >= rate:
-            return gradient
-        return gradient * (1 + 0.01 * torch.randn(gradient.shape, generator=noise)).to(gradient.dtype)
+    def add_noise(values):
+        if step() < since or torch.rand((), generator=noise) >= rate:
+            return values
+        unit = torch.finfo(values.dtype).eps * torch.randn(values.shape, generator=noise).to(values.device)
+        return (values.float() * (1 + unit)).to(values.dtype)
 
-    def on_query(_, inputs):
-        query = inputs[0].clone()
-        query.register_hook(add_noise)
-        return query, *inputs[1:]
+    return add_noise
 
-    module.register_forward_pre_hook(on_query)
+
+def _jitter_backward(attention, **options):
+    add_noise = _jitter(**options)
+
+    def on_inputs(_, inputs):
+        jittering = [value.clone() for value in inputs[:3]]
+        for value in jittering:
+            if value.requires_grad:
+                value.register_hook(add_noise)
+        return *jittering, *inputs[3:]
+
+    attention.register_forward_pre_hook(on_inputs)
 
 
 def noisy_attention_backward(model, ddp):
     for layer in model.decoder.layers:
         _jitter_backward(layer.self_attention.core_attention)
+
+
+def noisy_from_step_4(model, ddp):
+    for layer in model.decoder.layers:
+        _jitter_backward(layer.self_attention.core_attention, since=4)
+
+
+def rarely_noisy_attention_backward(model, ddp):
+    for layer in model.decoder.layers:
+        _jitter_backward(layer.self_attention.core_attention, rate=0.08, since=2)
+
+
+def noisy_mlp_forward(model, ddp):
+    """As where experts' results are added up with atomics."""
+    add_noise = _jitter()
+    for layer in model.decoder.layers:
+        layer.mlp.register_forward_hook(lambda _, inputs, outputs: (add_noise(outputs[0]), outputs[1]))
+
+
+def _split_matmuls(since):
+    """Rank 1 adds up two halves of each forward matmul, as another autotuned kernel would."""
+    whole = layers._linear_forward
+
+    def in_halves(inputs, weight, bias, output_dtype):
+        if (dist.get_rank(), step() >= since) != (1, True):
+            return whole(inputs, weight, bias, output_dtype)
+        print("summed in another order")
+        (first, second), halves = inputs.chunk(2, -1), weight.chunk(2, -1)
+        return whole(first, halves[0], bias, output_dtype) + whole(second, halves[1], None, output_dtype)
+
+    layers._linear_forward = in_halves
+
+
+def other_matmul_order(model, ddp):
+    _split_matmuls(since=1)
+
+
+def other_matmul_order_from_step_4(model, ddp):
+    _split_matmuls(since=4)
+
+
+def _reverse_all_reduce(model, since):
+    """The tensor-parallel group of rank 0 adds its ranks' parts from the last to the first."""
+    all_reduce, tensor_group = dist.all_reduce, model.pg_collection.tp
+
+    def reversed_sum(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if group is not tensor_group or op != dist.ReduceOp.SUM or step() < since:
+            return all_reduce(tensor, op, group, async_op)
+        print("summed in another order")
+        parts = [torch.empty_like(tensor) for _ in range(group.size())]
+        done = group.allgather([parts], [tensor.detach().contiguous()])
+        done.wait()
+        tensor.data.copy_(sum(reversed(parts)))
+        return done
+
+    if 0 in dist.get_process_group_ranks(tensor_group):
+        dist.all_reduce = reversed_sum
+
+
+def other_all_reduce_order(model, ddp):
+    _reverse_all_reduce(model, since=1)
+
+
+def other_all_reduce_order_from_step_4(model, ddp):
+    _reverse_all_reduce(model, since=4)
+
+
+def bad_attention_on_rank_3(model, ddp):
+    """A permanent fault outside the linears."""
+
+    def corrupt(_, inputs, output):
+        if dist.get_rank() == 3 and step() >= 3:
+            print("attention corrupted")
+            return output * 1.5
+
+    for layer in model.decoder.layers:
+        layer.self_attention.core_attention.register_forward_hook(corrupt)
 
 
 def fused_attention(model, ddp):
@@ -117,7 +205,7 @@ def hidden_state(model, ddp):
 
     def drift(_, inputs):
         calls.append(None)
-        return inputs[0] * (1 + len(calls) % 16 / 16)
+        return inputs[0].roll(len(calls), -1)
 
     for layer in model.decoder.layers:
         layer.input_layernorm.register_forward_pre_hook(drift)
@@ -225,13 +313,13 @@ def disk_fills_up(model, ddp):
     _once_at(0, 2, model, fill)
 
 
-def _no_memory(model, is_short):
-    """In step 3, some of rank 1's calls of a layer fail. Replays count as calls."""
+def _no_memory(model, is_short, ranks=(1,)):
+    """In step 3, some of these ranks' calls of a layer fail. Replays count as calls."""
     calls = []
 
     def fail(*_):
         calls.append(step())
-        if (dist.get_rank(), step()) == (1, 3) and is_short(calls.count(3)):
+        if dist.get_rank() in ranks and step() == 3 and is_short(calls.count(3)):
             raise torch.OutOfMemoryError("no memory left")
 
     model.decoder.layers[0].mlp.register_forward_pre_hook(fail)
@@ -247,6 +335,11 @@ def no_memory_for_microbatch_replay(model, ddp):
 
 def no_memory_for_hearing(model, ddp):
     _no_memory(model, lambda call: call > 3)
+
+
+def no_memory_on_all_ranks(model, ddp):
+    """In step 3, the layer audit's replay fails at the same place everywhere."""
+    _no_memory(model, lambda call: call == 3, ranks=range(dist.get_world_size()))
 
 
 def rank_dies(model, ddp):

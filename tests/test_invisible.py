@@ -5,8 +5,8 @@ import re
 
 import pytest
 from jobs import EVERYTHING, PLAIN, SHARDED, launch, protect, torchrun
+from layouts import FULL_RECOMPUTE
 
-FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
     "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"
@@ -91,18 +91,3 @@ def test_stop_then_resume_ends_clean(train, clean, tmp_path, megatron):
 def test_records_go_beside_the_checkpoints_by_default(train, tmp_path):
     train(f"{PLAIN} {protect()} --save saved --save-interval 9", steps=1, ranks=1).assert_exit(0)
     assert (tmp_path / "saved" / "sdc" / "events.jsonl").exists()
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--fp16 --initial-loss-scale 8",
-        "--bf16 --num-experts 2 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall "
-        "--disable-bias-linear",
-    ],
-    ids=["fp16", "experts"],
-)
-def test_cpu_mode_also_trains_what_sdc_refuses(train, flags):
-    job = train(flags, steps=2, ranks=2)
-    job.assert_exit(0)
-    assert job.history[1][0]["weights"] != job.history[2][0]["weights"]

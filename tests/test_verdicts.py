@@ -143,43 +143,14 @@ def test_one_replica_misses_a_fault_that_repeats_and_says_so(train):
     assert "it needs 2 replicas" in job.log
 
 
-def test_noisy_kernels_narrow_the_audits_and_a_fault_is_still_named(train):
-    fault = "rank=1,layer=all,phase=weight_grad,step=5,mode=permanent,pattern=bits:1"
-    job = train(f"{SHARDED} {EVERYTHING}", faults=[fault], quirks="noisy_attention_backward")
-    notices = job.events("notice")
-    assert [(notice["step"], notice["check"]) for notice in notices] == [
-        (1, "layer_audit"),
-        (1, "microbatch_audit"),
-    ]
-    assert all("core_attention.input_grad does not repeat" in notice["text"] for notice in notices)
-    assert job.outcomes == [(5, "hardware", [1], "stop")]
-
-
-def test_a_narrowed_audit_does_not_vouch_for_what_it_left_out(train):
-    fault = "rank=2,layer=0,phase=weight_grad,step=4,mode=permanent,pattern=scale:1000"
-    flags = f"{PLAIN} {protect(layer=3, microbatch=3)}"
-    job = train(flags, steps=9, faults=[fault], quirks="noisy_attention_backward")
-    assert job.outcomes == [(9, "hardware", [2], "stop")]
-    assert job.verdict["suspect_from"] == 3
-
-
-def test_kernels_known_not_to_repeat_are_left_out_from_the_start(train):
-    fault = "rank=1,layer=all,phase=weight_grad,step=30,mode=permanent,pattern=bits:1"
-    flags = f"{SHARDED} {EVERYTHING} --cross-entropy-loss-fusion"
-    job = train(flags, steps=30, faults=[fault], quirks="fused_attention")
-    assert "Audits end at fused attention's backward" in job.log
-    assert "Audits end at the fused cross-entropy" in job.log
-    assert (job.events("notice"), set(job.checks.values())) == ([], {30})
-    assert job.outcomes == [(30, "hardware", [1], "stop")]
-
-
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_replay_that_never_matches_its_original_blames_no_one(train, ranks):
     job = train(f"{PLAIN} {protect(layer=1)}", ranks=ranks, quirks="unfaithful_replay")
     job.assert_exit(0)
     assert job.incidents == []
-    (notice,) = job.events("notice")
-    assert "mlp.linear_fc1.output does not repeat" in notice["text"]
+    (notice,) = job.notices
+    assert "mlp.linear_fc1.output does not repeat" in notice
+    assert "left out" in notice
 
 
 def test_a_one_off_in_a_single_replicas_first_audit_is_not_learned_as_noise(train, clean):

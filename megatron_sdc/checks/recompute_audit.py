@@ -114,6 +114,13 @@ class RecomputeAudit(Check):
                     read(call, contribution)
                 call.has_exchanged, call.follows_sum = True, is_summed
 
+        def after_linear(_: nn.Module, args: Any, outputs: Any) -> None:
+            # With the sum read by itself, what follows it is the rank's own work again.
+            for call in running:
+                if call.is_traced and call.follows_sum and (output := first_tensor(outputs)) is not None:
+                    read(call, output)
+                    call.follows_sum = False
+
         def after_forward(_: nn.Module, args: Any, outputs: Any) -> None:
             call, output = running.pop() if running else None, first_tensor(outputs)
             if call and output is not None:
@@ -121,6 +128,8 @@ class RecomputeAudit(Check):
 
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(self.job.watching_exchanges(on_exchange))
+            for linear in self.job.linears.values():
+                hooks.enter_context(linear.module.register_forward_hook(after_linear))
             for name, module in self.job.recomputed.items():
                 hooks.enter_context(module.register_forward_pre_hook(functools.partial(before_forward, name)))
                 hooks.enter_context(module.register_forward_hook(after_forward))

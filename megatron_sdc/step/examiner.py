@@ -145,7 +145,10 @@ class Examiner:
         ):
             hearing.testify()
         if not (rulings := hearing.rulings()):
-            return [] if audit.is_calibrating else [judge.unexplained(audit.name)]
+            # What an earlier hearing of this step has learned may explain this finding too.
+            if self._hearings_in_step:
+                self._void(audit, attempt.work.step, outcome)
+            return [] if audit.is_calibrating or self._hearings_in_step else [judge.unexplained(audit.name)]
         rulings = self._linears.on_appeal(rulings, attempt, audit)
         if any(ruling.remedy is not Action.NONE for ruling in rulings):
             return [ruling for ruling in rulings if ruling.remedy is not Action.NONE]

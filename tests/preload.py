@@ -1,0 +1,15 @@
+"""What the tests' fork server does once, so that no rank has to."""
+
+import argparse
+import functools
+import gc
+import inspect
+
+import megatron.training.models.gpt  # noqa: F401
+import torch._dynamo  # noqa: F401
+from megatron.training import arguments
+
+# Megatron builds its help texts from its own source, which is a fifth of a short job.
+inspect.getsource = functools.cache(inspect.getsource)
+arguments.add_megatron_arguments(argparse.ArgumentParser())
+gc.freeze()

@@ -1,0 +1,163 @@
+"""Kernels that do not repeat, and healthy devices that round differently, on real jobs."""
+
+import pytest
+from jobs import EVERYTHING, PLAIN, SHARDED, protect
+from layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, TP2
+
+JITTER = "noisy_attention_backward"
+TP3 = "--tensor-model-parallel-size 3 --hidden-size 48 --num-attention-heads 3 --global-batch-size 8"
+
+
+@pytest.mark.parametrize(
+    ("module", "audits"),
+    [
+        ("mlp.linear_fc1", protect(layer=1)),
+        ("self_attention.linear_qkv", protect(layer=1)),
+        ("mlp.linear_fc1", protect(microbatch=23)),
+    ],
+    ids=["before-the-noise", "after-the-noise", "a-layer-below-the-noise"],
+)
+def test_a7_a_weight_gradient_fault_is_named_while_attention_does_not_repeat(train, module, audits):
+    fault = f"rank=1,module={module},phase=weight_grad,step=23,mode=permanent,pattern=scale:1000"
+    job = train(f"{SHARDED} {audits}", steps=24, faults=[fault], quirks=JITTER)
+    assert "core_attention.input" in job.notices[0]
+    assert job.first_strikes == [(1, 23)]
+    assert job.outcomes == [(23, "hardware", [1], "stop")]
+    assert job.verdict["tensor"] == f"decoder.layers.0.{module}.weight.grad"
+
+
+@pytest.mark.parametrize(
+    ("megatron", "ranks", "flip"),
+    [(SHARDED, 3, "0x400"), (f"{PLAIN} {TP2} --global-batch-size 8", 4, "0x4000"), ("", 3, "0x800000")],
+    ids=["bf16", "tp2", "fp32"],
+)
+def test_f8_jitter_is_no_incident_and_an_exponent_flip_is_still_named(train, megatron, ranks, flip):
+    fault = f"rank=2,layer=all,module=self_attention.linear_qkv,phase=input_grad,step=16,mode=permanent,pattern=bits:{flip}"
+    job = train(f"{megatron} {EVERYTHING}", ranks=ranks, steps=16, faults=[fault], quirks=JITTER)
+    assert [(notice["step"], notice["check"]) for notice in job.events("notice")] == [
+        (1, "layer_audit"),
+        (1, "microbatch_audit"),
+    ]
+    assert job.first_strikes == [(2, 16)]
+    assert job.outcomes == [(16, "hardware", [2], "stop")]
+
+
+def test_the_lowest_bit_is_still_seen_before_the_noise(train):
+    fault = "rank=1,layer=all,phase=weight_grad,step=5,mode=permanent,pattern=bits:1"
+    job = train(f"{SHARDED} {EVERYTHING}", faults=[fault], quirks=JITTER)
+    assert job.outcomes == [(5, "hardware", [1], "stop")]
+
+
+def test_a_device_that_is_faulty_from_the_start_is_not_learned_as_noise(train):
+    fault = (
+        "rank=1,layer=all,module=self_attention.linear_qkv,phase=weight_grad,mode=permanent,pattern=noise:0.5"
+    )
+    job = train(f"{SHARDED} {protect(layer=1)}", faults=[fault], quirks=JITTER)
+    assert job.outcomes == [(1, "hardware", [1], "stop")]
+
+
+@pytest.mark.parametrize("quirk", ["noisy_from_step_4", "rarely_noisy_attention_backward"])
+def test_a_tap_found_noisy_later_is_demoted(train, quirk):
+    job = train(f"{SHARDED} {protect(layer=1)}", steps=20, quirks=quirk)
+    job.assert_exit(0)
+    assert job.incidents == []
+    assert job.events("notice")[0]["step"] > 1
+    assert all("compared with a tolerance" in text for text in job.notices)
+    assert job.checks["layer_audit"] > 20
+
+
+def test_kernels_known_not_to_repeat_get_a_tolerance_from_the_start(train):
+    fault = (
+        "rank=1,module=self_attention.linear_qkv,phase=weight_grad,step=21,mode=permanent,pattern=scale:1000"
+    )
+    flags = f"{SHARDED} {EVERYTHING} --cross-entropy-loss-fusion"
+    job = train(flags, steps=21, faults=[fault], quirks="fused_attention")
+    assert "From fused attention's backward on, audits use a tolerance" in job.log
+    assert "From the fused cross-entropy on" in job.log
+    assert job.notices == []
+    assert job.outcomes == [(21, "hardware", [1], "stop")]
+
+
+def test_a_tolerant_audit_does_not_vouch_for_another(train):
+    fault = "rank=2,layer=0,phase=weight_grad,step=4,mode=permanent,pattern=bits:1"
+    job = train(f"{PLAIN} {protect(layer=3, microbatch=3)}", steps=9, faults=[fault], quirks=JITTER)
+    assert job.outcomes == [(9, "hardware", [2], "stop")]
+    assert job.verdict["suspect_from"] == 3
+
+
+def test_noise_in_the_forward_may_reroute_tokens_and_is_no_incident(train):
+    flags = f"{SHARDED} {EXPERTS} {FULL_RECOMPUTE} {EVERYTHING}"
+    job = train(flags, ranks=4, steps=12, quirks="noisy_mlp_forward")
+    job.assert_exit(0)
+    assert job.incidents == []
+    assert "recompute_audit is switched off: the forward does not repeat on most devices." in job.notices
+    assert min(job.checks["layer_audit"], job.checks["microbatch_audit"]) >= 12
+
+
+def test_jitter_through_fp8_is_no_incident(train):
+    fault = (
+        "rank=0,module=self_attention.linear_qkv,phase=weight_grad,step=11,mode=permanent,pattern=scale:1000"
+    )
+    job = train(f"{SHARDED} {DELAYED} {EVERYTHING}", steps=11, faults=[fault], quirks=JITTER)
+    assert job.outcomes == [(11, "hardware", [0], "stop")]
+
+
+@pytest.mark.parametrize(
+    ("megatron", "ranks", "quirk", "since", "candidates"),
+    [
+        (SHARDED, 3, "other_matmul_order", 1, [1]),
+        ("", 2, "other_matmul_order_from_step_4", 4, [0, 1]),
+        (f"{PLAIN} {TP2}", 4, "other_matmul_order_from_step_4", 4, [1]),
+        (f"{PLAIN} {TP3}", 6, "other_all_reduce_order", 1, [0, 1, 2, 3, 4, 5]),
+        (f"{PLAIN} {TP3} --global-batch-size 12", 9, "other_all_reduce_order_from_step_4", 4, [0, 1, 2]),
+    ],
+    ids=["rank", "two-replicas-mid-run", "shard-mid-run", "group", "group-mid-run"],
+)
+def test_f7_another_order_of_sums_is_said_once_and_the_run_goes_on(
+    train, megatron, ranks, quirk, since, candidates
+):
+    job = train(f"{megatron} {EVERYTHING}", ranks=ranks, steps=7, quirks=quirk)
+    job.assert_exit(0)
+    assert "summed in another order" in job.logs[1]
+    assert job.outcomes == [(since, "inconclusive", candidates, "none")]
+    assert job.incidents[0]["suspect_from"] is None
+    assert job.notices == []
+    assert job.checks["layer_audit"] > 7
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_beside_a_rank_that_rounds_differently_a_fault_is_still_named(train, rank):
+    fault = f"rank={rank},layer=all,phase=input_grad,step=5,mode=permanent,pattern=scale:1000"
+    job = train(f"{SHARDED} {protect(layer=1)}", faults=[fault], quirks="other_matmul_order")
+    assert job.outcomes == [(1, "inconclusive", [1], "none"), (5, "hardware", [rank], "stop")]
+
+
+@pytest.mark.parametrize("pattern", ["scale:3", "bits:1"])
+def test_f2_a_rank_that_is_wrong_on_one_call_in_ten_is_named(train, pattern):
+    fault = f"rank=3,layer=all,module=mlp.linear_fc2,step=2,mode=intermittent,rate=0.1,pattern={pattern}"
+    job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, steps=30, faults=[fault])
+    assert job.outcomes[-1][1:] == ("hardware", [3], "stop")
+    assert {rank for incident in job.incidents for rank in incident["ranks"]} == {3}
+
+
+def test_f2_clean_retries_do_not_clear_a_rank(train):
+    faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=scale:3" for step in (2, 4, 6)]
+    job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, faults=faults)
+    assert [outcome[1:3] for outcome in job.outcomes] == [("transient", [1])] * 2 + [("hardware", [1])]
+
+
+@pytest.mark.parametrize(
+    ("megatron", "ranks", "fault"),
+    [
+        (FULL_RECOMPUTE, 1, "rank=0,call=3"),
+        (f"{TP2} {FULL_RECOMPUTE}", 2, "rank=1,module=mlp.linear_fc2,call=2"),
+        ("--recompute-granularity selective --recompute-modules mlp --disable-bias-linear", 3, "rank=2,call=4"),
+    ],
+    ids=["second-microbatch", "recomputation-in-a-shard", "selective"],
+)
+def test_a_forward_is_compared_with_its_recomputation(train, clean, megatron, ranks, fault):
+    flags = f"{SHARDED} {megatron}"
+    job = train(f"{flags} {protect()}", ranks=ranks, steps=4, faults=[f"{fault},step=3,pattern=scale:1000"])
+    assert job.outcomes == [(3, "transient", [ranks - 1], "recompute")]
+    assert job.incidents[0]["check"] == "recompute_audit"
+    job.assert_same_as(clean(flags, ranks=ranks, steps=4), 4)
