@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import gpus
+import pytest
 from layouts import OVERLAPS
 
 from megatron_sdc import cli
@@ -130,7 +132,7 @@ def _arguments(flags, steps, faults, ranks):
     return arguments + [word for fault in faults for word in ("--sdc-inject", fault)]
 
 
-def _rank(folder, environment, script, arguments, with_plugin):
+def _rank(folder, environment, script, arguments, with_plugin, on_gpu):
     os.chdir(folder)
     os.environ.update(environment)
     log = os.open(f"log-{environment['RANK']}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -138,13 +140,14 @@ def _rank(folder, environment, script, arguments, with_plugin):
     os.dup2(log, 2)
     arguments = [argument.replace("{rank}", environment["RANK"]) for argument in arguments]
     if with_plugin:
-        cli.main(["run", "--cpu", str(script), *arguments])
-    else:
+        cli.main(["run", *["--cpu"] * (not on_gpu), str(script), *arguments])
+        return
+    if not on_gpu:
         from megatron_sdc.adapters import cpu_mode
 
         cpu_mode.enable()
-        sys.argv = [str(script), *arguments]
-        runpy.run_path(str(script), run_name="__main__")
+    sys.argv = [str(script), *arguments]
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @functools.cache
@@ -154,20 +157,42 @@ def _start_fork_server():
         multiprocessing.forkserver.ensure_running()
 
 
-def launch(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", with_plugin=True, script=SCRIPT):
+def launch(
+    folder,
+    flags,
+    *,
+    steps=6,
+    faults=(),
+    ranks=3,
+    quirks="",
+    with_plugin=True,
+    script=SCRIPT,
+    on_gpu=False,
+    repeating=True,
+    time_limit=TIME_LIMIT,
+):
     """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number."""
+    words = _arguments(flags, steps, faults, ranks)
+    if on_gpu:
+        if obstacle := gpus.obstacle(" ".join(words), ranks):
+            pytest.skip(obstacle)
+        words += gpus.extra_flags(" ".join(words), ranks) + ["--deterministic-mode"] * repeating
     folder.mkdir(parents=True, exist_ok=True)
     for old in (*folder.glob("history-*.json"), *folder.glob("log-*.txt")):
         old.unlink()
-    _start_fork_server()
+    # CUDA does not survive a fork.
+    starter = multiprocessing.get_context("spawn") if on_gpu else _forks
+    if not on_gpu:
+        _start_fork_server()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": str(ranks)}
     processes = []
     for rank in map(str, range(ranks)):
         own = {"RANK": rank, "LOCAL_RANK": rank, "SLURMD_NODENAME": f"node{rank}", "QUIRKS": quirks}
-        arguments = (folder, shared | own, script, _arguments(flags, steps, faults, ranks), with_plugin)
-        processes.append(_forks.Process(target=_rank, args=arguments))
+        own |= gpus.environment(int(rank)) if on_gpu else {}
+        arguments = (folder, shared | own, script, words, with_plugin, on_gpu)
+        processes.append(starter.Process(target=_rank, args=arguments))
         processes[-1].start()
-    _wait(processes)
+    _wait(processes, time_limit)
     logs = [(folder / f"log-{rank}.txt").read_text(errors="replace") for rank in range(ranks)]
     job = Job(folder, [process.exitcode for process in processes], logs)
     assert all(code >= 0 for code in job.exit_codes), (
@@ -176,8 +201,8 @@ def launch(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", with_plugin
     return job
 
 
-def _wait(processes):
-    deadline = time.monotonic() + TIME_LIMIT
+def _wait(processes, time_limit):
+    deadline = time.monotonic() + time_limit
     try:
         while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
             multiprocessing.connection.wait([p.sentinel for p in alive], deadline - time.monotonic())
@@ -202,19 +227,12 @@ def run_command(command, **options):
     return process.returncode, output
 
 
-def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", cpu=True):
+def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks=""):
     """The same job, started as a user would. It has one exit code and one log."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
-    command += [
-        "-m",
-        "megatron_sdc",
-        "run",
-        *["--cpu"] * cpu,
-        SCRIPT,
-        *_arguments(flags, steps, faults, ranks),
-    ]
+    command += ["-m", "megatron_sdc", "run", "--cpu", SCRIPT, *_arguments(flags, steps, faults, ranks)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "QUIRKS": quirks}
     code, output = run_command(command, cwd=folder, env=environment)
     return Job(folder, [code] * ranks, [output])

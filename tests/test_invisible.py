@@ -57,10 +57,24 @@ def test_without_sdc_nothing_changes(train, clean, tmp_path):
     assert re.search(r"deterministic_mode \.+ False", job.log)
 
 
-def test_deterministic_selects_megatrons_mode(train):
-    job = train(f"{PLAIN} --sdc --sdc-deterministic", steps=2, ranks=1)
-    job.assert_exit(0)
-    assert re.search(r"deterministic_mode \.+ True", job.log)
+def test_deterministic_sets_megatrons_switches_before_any_library_reads_them(train, tmp_path):
+    script = tmp_path / "early.py"
+    script.write_text(
+        "import os, torch\n"
+        "from megatron_sdc.demo import train_gpt\n"
+        "names = 'NVTE_ALLOW_NONDETERMINISTIC_ALGO', 'CUBLAS_WORKSPACE_CONFIG', 'NCCL_ALGO'\n"
+        "start = torch.distributed.init_process_group\n"
+        "def noting(*args, **kwargs):\n"
+        "    print('switches:', *map(os.getenv, names), torch.are_deterministic_algorithms_enabled())\n"
+        "    start(*args, **kwargs)\n"
+        "torch.distributed.init_process_group = noting\n"
+        "train_gpt.main()\n"
+    )
+    for flags in ("--sdc --sdc-deterministic", "--deterministic-mode"):
+        job = train(f"{PLAIN} {flags}", steps=2, ranks=1, script=script)
+        job.assert_exit(0)
+        assert "switches: 0 :4096:8 Ring True" in job.log
+        assert re.search(r"deterministic_mode \.+ True", job.log)
 
 
 @pytest.mark.parametrize("megatron", [PLAIN, SHARDED], ids=["plain", "sharded"])

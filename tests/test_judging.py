@@ -10,7 +10,7 @@ from megatron_sdc.verdict import judge
 from megatron_sdc.verdict.policy import Docket
 from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strikes
-from megatron_sdc.verdict.votes import Trial, first_noisy_tap
+from megatron_sdc.verdict.votes import Trial, reached_by_most
 
 
 def hearing(size, result, per_node=1):
@@ -84,11 +84,11 @@ def test_weights_need_a_strict_majority():
 
 
 @pytest.mark.parametrize(
-    ("first_unstable", "noisy"),
-    [([None, None, 2], None), ([None, 3], None), ([0, 9, 9], 9), ([4, 6, None], 6), ([5], 5), ([None], None)],
+    ("distances", "devices", "usual"),
+    [([2], 3, None), ([3], 2, None), ([900, 1, 1], 3, 1), ([4, 6], 3, 4), ([5], 1, 5), ([], 1, None)],
 )
-def test_noise_takes_most_devices(first_unstable, noisy):
-    assert first_noisy_tap(first_unstable) == noisy
+def test_noise_takes_most_devices(distances, devices, usual):
+    assert reached_by_most(distances, devices) == usual
 
 
 def one_off(rank, check="gradient"):

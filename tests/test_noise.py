@@ -1,10 +1,12 @@
 """Kernels that do not repeat, and healthy devices that round differently, on real jobs."""
 
 import pytest
+from gpus import LOCAL
 from jobs import EVERYTHING, PLAIN, SHARDED, protect
 from layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, TP2
 
 JITTER = "noisy_attention_backward"
+QKV = "module=self_attention.linear_qkv"
 TP3 = "--tensor-model-parallel-size 3 --hidden-size 48 --num-attention-heads 3 --global-batch-size 8"
 
 
@@ -32,7 +34,7 @@ def test_a7_a_weight_gradient_fault_is_named_while_attention_does_not_repeat(tra
     ids=["bf16", "tp2", "fp32"],
 )
 def test_f8_jitter_is_no_incident_and_an_exponent_flip_is_still_named(train, megatron, ranks, flip):
-    fault = f"rank=2,layer=all,module=self_attention.linear_qkv,phase=input_grad,step=16,mode=permanent,pattern=bits:{flip}"
+    fault = f"rank=2,layer=all,{QKV},phase=input_grad,step=16,mode=permanent,pattern=bits:{flip}"
     job = train(f"{megatron} {EVERYTHING}", ranks=ranks, steps=16, faults=[fault], quirks=JITTER)
     assert [(notice["step"], notice["check"]) for notice in job.events("notice")] == [
         (1, "layer_audit"),
@@ -49,9 +51,7 @@ def test_the_lowest_bit_is_still_seen_before_the_noise(train):
 
 
 def test_a_device_that_is_faulty_from_the_start_is_not_learned_as_noise(train):
-    fault = (
-        "rank=1,layer=all,module=self_attention.linear_qkv,phase=weight_grad,mode=permanent,pattern=noise:0.5"
-    )
+    fault = f"rank=1,layer=all,{QKV},phase=weight_grad,mode=permanent,pattern=noise:0.5"
     job = train(f"{SHARDED} {protect(layer=1)}", faults=[fault], quirks=JITTER)
     assert job.outcomes == [(1, "hardware", [1], "stop")]
 
@@ -67,9 +67,7 @@ def test_a_tap_found_noisy_later_is_demoted(train, quirk):
 
 
 def test_kernels_known_not_to_repeat_get_a_tolerance_from_the_start(train):
-    fault = (
-        "rank=1,module=self_attention.linear_qkv,phase=weight_grad,step=21,mode=permanent,pattern=scale:1000"
-    )
+    fault = f"rank=1,{QKV},phase=weight_grad,step=21,mode=permanent,pattern=scale:1000"
     flags = f"{SHARDED} {EVERYTHING} --cross-entropy-loss-fusion"
     job = train(flags, steps=21, faults=[fault], quirks="fused_attention")
     assert "From fused attention's backward on, audits use a tolerance" in job.log
@@ -95,9 +93,7 @@ def test_noise_in_the_forward_may_reroute_tokens_and_is_no_incident(train):
 
 
 def test_jitter_through_fp8_is_no_incident(train):
-    fault = (
-        "rank=0,module=self_attention.linear_qkv,phase=weight_grad,step=11,mode=permanent,pattern=scale:1000"
-    )
+    fault = f"rank=0,{QKV},phase=weight_grad,step=11,mode=permanent,pattern=scale:1000"
     job = train(f"{SHARDED} {DELAYED} {EVERYTHING}", steps=11, faults=[fault], quirks=JITTER)
     assert job.outcomes == [(11, "hardware", [0], "stop")]
 
@@ -116,7 +112,7 @@ def test_jitter_through_fp8_is_no_incident(train):
 def test_f7_another_order_of_sums_is_said_once_and_the_run_goes_on(
     train, megatron, ranks, quirk, since, candidates
 ):
-    job = train(f"{megatron} {EVERYTHING}", ranks=ranks, steps=7, quirks=quirk)
+    job = train(f"{megatron} {LOCAL} {EVERYTHING}", ranks=ranks, steps=7, quirks=quirk)
     job.assert_exit(0)
     assert "summed in another order" in job.logs[1]
     assert job.outcomes == [(since, "inconclusive", candidates, "none")]
@@ -151,7 +147,11 @@ def test_f2_clean_retries_do_not_clear_a_rank(train):
     [
         (FULL_RECOMPUTE, 1, "rank=0,call=3"),
         (f"{TP2} {FULL_RECOMPUTE}", 2, "rank=1,module=mlp.linear_fc2,call=2"),
-        ("--recompute-granularity selective --recompute-modules mlp --disable-bias-linear", 3, "rank=2,call=4"),
+        (
+            "--recompute-granularity selective --recompute-modules mlp --disable-bias-linear",
+            3,
+            "rank=2,call=4",
+        ),
     ],
     ids=["second-microbatch", "recomputation-in-a-shard", "selective"],
 )

@@ -1,12 +1,15 @@
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from megatron_sdc.peers.layout import Layout
 from megatron_sdc.peers.offsets import ring_offsets
 from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.peers.ring import Ring
 
 CPU = torch.device("cpu")
 
@@ -23,6 +26,35 @@ def test_offsets_connect_the_ring_and_leave_the_node(nodes, per_node):
         assert all(
             i // per_node != (i + offset) % size // per_node for i in range(size) for offset in offsets
         )
+
+
+def megatrons_layout(tensor, replicas, stages):
+    ranks = range(tensor * replicas * stages)
+    return Layout.of([rank // (tensor * replicas) for rank in ranks], [[r - r % tensor] for r in ranks])
+
+
+def test_teams_are_the_ranks_that_any_chain_of_groups_joins():
+    tensor_and_expert = [[rank - rank % 2, rank - rank % 4 + rank % 2] for rank in range(8)]
+    assert Layout.of([0] * 8, tensor_and_expert).stages == (((0, 1, 2, 3), (4, 5, 6, 7)),)
+    layout = megatrons_layout(2, 2, 2)
+    assert layout.stages == (((0, 1), (2, 3)), ((4, 5), (6, 7)))
+    assert layout.counterpart(5, 2) == 7
+
+
+def test_shards_too_few_to_vote_borrow_the_other_replicas():
+    assert megatrons_layout(2, 2, 1).shard_circles() == (((0,), (1,), (2,), (3,)),)
+    assert megatrons_layout(3, 2, 1).shard_circles() == (((0,), (1,), (2,)), ((3,), (4,), (5,)))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 1), (2, 8, 2), (4, 6, 2), (8, 3, 4), (2, 64, 1), (16, 2, 1)], ids=str
+)
+def test_every_audit_peer_is_on_another_node(shape):
+    layout = megatrons_layout(*shape)
+    nodes = [f"n{rank // 8}" for rank in sorted(layout.places)]
+    for rank, node in enumerate(nodes):
+        ring = Ring(layout.stages, SimpleNamespace(rank=rank), nodes)
+        assert node not in {nodes[ring.neighbour(offset)] for offset in ring.audit_offsets}
 
 
 def test_plain_values_travel():

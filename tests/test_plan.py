@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from megatron_sdc import SDCConfig
@@ -11,8 +13,11 @@ LARGE = Workload(
 )
 
 
-def plan(replicas=8, kinds=("H100",), **fields):
-    return make_plan(SDCConfig(**fields), LARGE, replicas, kinds)
+SHARDS = dataclasses.replace(LARGE, team_size=8, recomputed_bytes=0.5)
+
+
+def plan(replicas=8, kinds=("H100",), workload=LARGE, **fields):
+    return make_plan(SDCConfig(**fields), workload, replicas, kinds)
 
 
 def intervals(plan):
@@ -26,6 +31,22 @@ def test_the_config_knows_every_check():
 @pytest.mark.parametrize("budget", [0.5, 1, 2, 5, 10])
 def test_the_estimate_stays_within_the_budget(budget):
     assert 0 < plan(budget=budget).estimated_cost <= budget / 100
+    assert 0 < plan(replicas=2, workload=SHARDS, budget=budget).estimated_cost <= budget / 100
+
+
+@pytest.mark.parametrize(
+    ("replicas", "fields", "interval"),
+    [
+        (1, {}, 5),
+        (2, {}, 5),
+        (3, {}, 0),
+        (3, {"shard_audit_interval": 9}, 9),
+        (2, {"shard_audit_interval": 0}, 0),
+    ],
+)
+def test_the_shard_audit_goes_with_the_layer_audit_under_three_replicas(replicas, fields, interval):
+    chosen = intervals(plan(replicas, workload=SHARDS, layer_audit_interval=5, **fields))
+    assert (chosen["shard_audit"], chosen["recompute_audit"]) == (interval, 1)
 
 
 def test_two_percent_audits_a_layer_of_a_large_model_on_every_step():

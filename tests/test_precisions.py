@@ -77,7 +77,8 @@ def test_f12_scales_and_counters_survive_audits_and_a_recompute(train, clean, me
 @pytest.mark.parametrize("recipe", [name for name in PRECISIONS if "FP8" in name])
 def test_every_fp8_recipe_is_clean_until_a_shards_lowest_bit_is_wrong(train, clean, recipe):
     megatron = f"{PRECISIONS[recipe]} {SEQUENCE} --global-batch-size 4"
-    fault = "rank=1,layer=all,module=self_attention.linear_qkv,phase=input_grad,step=4,mode=permanent,pattern=bits:1"
+    fault = "rank=1,layer=all,module=self_attention.linear_qkv,phase=input_grad,step=4,mode=permanent"
+    fault += ",pattern=bits:1"
     job = train(f"{megatron} {EVERYTHING}", ranks=2, faults=[fault])
     assert "emulated" in job.logs[0]
     assert job.outcomes == [(4, "hardware", [1], "stop")]

@@ -1,0 +1,73 @@
+"""The sketch and the small-integer test, on plain tensors."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron_sdc.checks.integer_test import multiplies_exactly
+from megatron_sdc.fingerprint.sketch import MOST_BUCKETS, distance, sketch
+
+BF16_TOLERANCE = 2**-5
+
+
+def draw(size, seed=0):
+    return torch.randn(size, generator=torch.Generator().manual_seed(seed))
+
+
+def gap(one, other, **options):
+    return float(distance(sketch(one), sketch(other), **options))
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e15])
+@pytest.mark.parametrize("size", [1, 7, 1000, 8 * MOST_BUCKETS + 5, 1 << 20])
+def test_rounding_stays_within_the_tolerance_at_any_size_and_scale(size, scale):
+    exact = draw(size) * scale
+    assert gap(exact.bfloat16(), exact.bfloat16()) == 0
+    assert gap(exact.bfloat16(), (exact * (1 + 2**-9 * draw(size, 1))).bfloat16()) < BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("position", [0, 54_321, -1])
+@pytest.mark.parametrize("wrong", [30.0, 1e30, torch.inf, torch.nan])
+def test_one_wrong_element_in_a_million_is_seen(position, wrong):
+    values = draw(1 << 20).bfloat16()
+    damaged = values.clone()
+    damaged[position] = wrong
+    assert min(gap(values, damaged), gap(damaged, values)) > 4 * BF16_TOLERANCE
+
+
+def test_an_overflow_under_loss_scaling_hides_only_its_own_bucket():
+    values = draw(1000).half()
+    damaged = values.clone()
+    damaged[3] = torch.inf
+    assert gap(values, damaged, may_overflow=True) == 0
+    damaged[4] = 100
+    assert gap(values, damaged, may_overflow=True) > 1
+
+
+def passes(matmul, outputs=48, inputs=4096, tokens=(64, 2)):
+    def multiply(given, weight, gradient):
+        flat = matmul(gradient.flatten(0, 1).t(), given.flatten(0, 1))
+        return matmul(given, weight.t()), matmul(gradient, weight), flat
+
+    linear = SimpleNamespace(weight=torch.empty(outputs, inputs, dtype=torch.bfloat16), multiply=multiply)
+    job = SimpleNamespace(device=torch.device("cpu"), token_shape=tokens)
+    return [multiplies_exactly(job, linear, seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize("pieces", [1, 2, 16])
+def test_integers_sum_exactly_in_any_order(pieces):
+    def in_pieces(left, right):
+        return sum(a @ b for a, b in zip(left.chunk(pieces, -1), right.chunk(pieces), strict=True))
+
+    assert all(passes(in_pieces))
+
+
+@pytest.mark.parametrize("mask", [1, 0x40, 0x4000])
+def test_any_flipped_bit_fails_the_integer_test(mask):
+    def faulty(left, right):
+        result = left @ right
+        result.view(torch.int16).view(-1)[17] ^= mask
+        return result
+
+    assert not any(passes(faulty))
