@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from jobs import protect
+from jobs import EVERYTHING
 from layouts import LAYOUTS, OVERLAPS, PRECISIONS
 
 # Flags and quirks.
@@ -24,14 +24,14 @@ class Cell(NamedTuple):
     def __str__(self):
         return " / ".join(self)
 
-    def run(self, train, healthy_steps, microbatch_audits=1, flags=""):
+    def run(self, train, healthy_steps, flags=""):
         """Audited on every step. After the healthy steps comes a fault, to show that the checks are live."""
         layout, (kernels, quirks) = LAYOUTS[self.layout], (CPU_KERNELS | GPU_KERNELS)[self.kernels]
         last = healthy_steps + 1
         fault = "layer=all,module=self_attention.linear_qkv,phase=input_grad,mode=permanent,pattern=noise:4"
         return train(
             f"{OVERLAPS} {layout.flags} {PRECISIONS[self.precision]} {kernels} --train-iters {last + 1} "
-            f"{protect(1, microbatch_audits, 1)} {flags}",
+            f"{EVERYTHING} {flags}",
             ranks=layout.ranks,
             steps=last,
             faults=[f"rank={FAULTY_RANK},step={last},{fault}"],

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import os
 import sys
 import tempfile
 import time
@@ -10,16 +11,29 @@ from collections import Counter
 from pathlib import Path
 
 import jobs
+from layouts import LAYOUTS
 from matrix import CPU_KERNELS, cells, support_table
 
-SHARES = {"repeating": 2 / 3, "jittering": 1 / 3}
-MICROBATCH_AUDIT_INTERVAL = 8
+
+def share(cell):
+    """A third of the steps jitter. Many ranks on few cores are slow, and so is emulated FP8."""
+    kernels = {"repeating": 2, "jittering": 1}[cell.kernels]
+    return kernels / LAYOUTS[cell.layout].ranks ** 2 / (2 if "FP8" in cell.precision else 1)
+
+
+def smallest_job(layout):
+    """One layer for each model chunk, and as few microbatches as the schedule takes."""
+    chunks = 4 if "virtual" in layout.options else 2 if "pipeline" in layout.options else 1
+    return (
+        f"--num-layers {chunks} --global-batch-size {layout.replicas * (4 if chunks == 4 else 2)} "
+        "--hidden-size 32 --ddp-bucket-size 1000000 --log-interval 100 "
+        "--sdc-microbatch-audit-interval 10 --sdc-weight-check-interval 10"
+    )
 
 
 def soak(cell, steps, folder, totals):
-    time_limit = jobs.TIME_LIMIT + 5 * steps
-    train = functools.partial(jobs.launch, folder, time_limit=time_limit)
-    job = cell.run(train, steps, MICROBATCH_AUDIT_INTERVAL)
+    train = functools.partial(jobs.launch, folder, time_limit=jobs.TIME_LIMIT + 5 * steps)
+    job = cell.run(train, steps, smallest_job(LAYOUTS[cell.layout]))
     job.assert_exit(86)
     totals[f"healthy steps with {cell.kernels} kernels"] += min(steps, job.verdict["step"] - 1)
     totals["incidents in them"] += sum(incident["step"] <= steps for incident in job.incidents)
@@ -35,10 +49,11 @@ def main():
     chosen = [cell for cell in cells(CPU_KERNELS) if options.only in str(cell)]
     if options.steps < 1 or not chosen:
         parser.error(f"no cell has {options.only!r} in its name" if not chosen else "--steps must be above 0")
+    os.environ["NO_HISTORY"] = "1"
     root, began = Path(tempfile.mkdtemp(prefix="soak-")), time.monotonic()
-    weight, marks, totals = sum(SHARES[cell.kernels] for cell in chosen), {}, Counter()
+    weight, marks, totals = sum(map(share, chosen)), {}, Counter()
     for number, cell in enumerate(chosen, 1):
-        steps, folder = math.ceil(options.steps * SHARES[cell.kernels] / weight), root / str(number)
+        steps, folder = math.ceil(options.steps * share(cell) / weight), root / str(number)
         try:
             soak(cell, steps, folder, totals)
             marks[cell] = "CPU"

@@ -21,7 +21,7 @@ def test_a_cell_is_clean_until_a_rank_fails(train, cell):
 
 def test_the_soak_prints_its_table_and_counts():
     soak = Path(__file__).with_name("soak.py")
-    code, output = run_command([sys.executable, soak, "--steps", "5", "--only", "DP3 / jittering / FP16"])
+    code, output = run_command([sys.executable, soak, "--steps", "5", "--only", "TP4 / jittering / FP16"])
     assert code == 0, output
-    assert "| DP3 | jittering | not run | not run | CPU | not run |" in output
-    assert "healthy steps with jittering kernels: 6\nincidents in them: 0\n" in output
+    assert "| TP4 | jittering | not run | not run | CPU | not run |" in output
+    assert "healthy steps with jittering kernels: 5\nincidents in them: 0\n" in output

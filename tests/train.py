@@ -90,6 +90,8 @@ class History(Callback):
 
 
 def adapt_to_flags():
+    # Shuffling the usual 100,000 documents would be a third of a short job.
+    MockGPTLowLevelDataset.size = 2000
     if {"--dataloader-inter-document-masking", "--reset-position-ids"} & set(sys.argv):
         # Mock documents have up to 4096 tokens, so hardly any sample would hold two.
         MockGPTLowLevelDataset.max_sequence_length = 24
@@ -101,5 +103,7 @@ def adapt_to_flags():
 
 if __name__ == "__main__":
     adapt_to_flags()
-    callbacks = [quirks.Quirks(os.environ.get("QUIRKS", "").split()), History()]
+    callbacks = [quirks.Quirks(os.environ.get("QUIRKS", "").split())]
+    if "NO_HISTORY" not in os.environ:
+        callbacks.append(History())
     train_gpt.main(callbacks, quirks.forward_step)
