@@ -16,14 +16,18 @@ def first_tensor(value: Any) -> Tensor | None:
 
 @contextlib.contextmanager
 def before_each_backward(
-    modules: Mapping[str, nn.Module], action: Callable[[str, Sequence[Any], Tensor], None]
+    modules: Mapping[str, nn.Module],
+    action: Callable[[str, Sequence[Any], Tensor], None],
+    *,
+    with_arguments: bool = False,
 ) -> Iterator[None]:
     """For forwards that run inside: `action` gets the module's name, arguments and output gradient."""
 
     def after_forward(name: str, _: nn.Module, args: Sequence[Any], outputs: Any) -> None:
         output = first_tensor(outputs)
         if output is not None and output.requires_grad:
-            kept = [value.detach() if isinstance(value, Tensor) else value for value in args]
+            # Copies: selective recomputation frees an input's storage until after this hook has run.
+            kept = [v.detach().clone() if isinstance(v, Tensor) else v for v in args if with_arguments]
             output.register_hook(functools.partial(action, name, kept))
 
     with contextlib.ExitStack() as hooks:

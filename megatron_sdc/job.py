@@ -43,10 +43,8 @@ class Workload:
 class Kernels:
     """What is known about the kernels before any has run. Taps are given by parts of their names."""
 
-    rounding: float
-    """The largest distance between sketches that one operation's rounding explains."""
     drift: float
-    """The same, after later operations have worked on the result."""
+    """The largest distance between sketches that rounding explains, also in operations between two taps."""
     unrepeatable: Mapping[str, str] = field(default_factory=dict)
     """Taps that are known not to repeat, each with the kernel's name."""
     hidden_exchanges: Sequence[str] = ()

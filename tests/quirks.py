@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
@@ -124,6 +125,21 @@ def other_matmul_order(model, ddp):
 
 def other_matmul_order_from_step_4(model, ddp):
     _split_matmuls(since=4)
+
+
+def other_gelu(model, ddp):
+    """Rank 1's activation rounds once more, as another fusion would."""
+    for layer in model.decoder.layers if dist.get_rank() == 1 else ():
+        layer.mlp.activation_func = lambda x: x * (0.5 + 0.5 * torch.erf(x.float() / 2**0.5)).to(x.dtype)
+
+
+def no_compiler(model, ddp):
+    """Selective recomputation would build a C++ extension for this, which takes a minute."""
+
+    def refill(freed, source):
+        freed.untyped_storage().resize_(source.untyped_storage().nbytes()).copy_(source.untyped_storage())
+
+    checkpointing._get_share_storage = lambda: refill
 
 
 def _reverse_all_reduce(model, since):

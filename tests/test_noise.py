@@ -3,7 +3,7 @@
 import pytest
 from gpus import LOCAL
 from jobs import EVERYTHING, PLAIN, SHARDED, protect
-from layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, TP2
+from layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, MOE, PRECISIONS, TP2
 
 JITTER = "noisy_attention_backward"
 QKV = "module=self_attention.linear_qkv"
@@ -119,6 +119,21 @@ def test_f7_another_order_of_sums_is_said_once_and_the_run_goes_on(
     assert job.incidents[0]["suspect_from"] is None
     assert job.notices == []
     assert job.checks["layer_audit"] > 7
+
+
+def test_rounding_that_an_fp8_cast_amplifies_is_no_fault(train):
+    flags = f"{PRECISIONS['FP8 current']} --no-bias-gelu-fusion {protect(layer=1)}"
+    job = train(flags, steps=4, quirks="other_gelu")
+    assert job.outcomes == [(1, "inconclusive", [1], "none")]
+    job.assert_exit(0)
+
+
+def test_the_experts_of_a_rank_that_rounds_differently_are_still_audited(train):
+    fault = "rank=1,layer=all,module=mlp.experts.local_experts.0.linear_fc1,step=4,mode=permanent"
+    faults = [f"{fault},pattern=scale:1000"]
+    job = train(f"{PLAIN} {MOE} {protect(layer=1)}", faults=faults, quirks="other_matmul_order")
+    assert "shard_audit is switched on" in job.notices[0]
+    assert job.outcomes == [(1, "inconclusive", [1], "none"), (4, "hardware", [1], "stop")]
 
 
 @pytest.mark.parametrize("rank", [1, 2])

@@ -12,6 +12,7 @@ from layouts import (
     LAYOUTS,
     MOE,
     PP2,
+    PRECISIONS,
     SEQUENCE,
     TP2,
     Layout,
@@ -169,6 +170,27 @@ def test_a_shared_nan_blames_no_one_and_the_next_is_traced(run, twin):
 def test_a_permanent_nan_is_named_with_audits_off(run, layout, rank):
     job = run(layout, protect(), [f"rank={rank},step=3,mode=permanent,{ROW_FORWARD},pattern=nan"])
     assert job.outcomes == [(3, "hardware", [rank], "stop")]
+
+
+def test_a_nan_that_a_reduce_scatter_delivers_does_not_blame_its_receiver(train):
+    fault = "rank=1,step={},module=self_attention.linear_qkv,phase=input_grad,pattern=nan,index=0"
+    flags = f"{PLAIN} {SEQUENCE} --position-embedding-type rope {protect()}"
+    job = train(flags, ranks=2, steps=3, faults=[fault.format(2), fault.format(3)])
+    assert job.outcomes == [(2, "transient", [], "recompute"), (3, "transient", [1], "recompute")]
+
+
+def test_a_global_balancing_loss_does_not_spread_the_blame(train):
+    flags = f"{PLAIN} {MOE} --moe-router-load-balancing-type global_aux_loss {protect(layer=1)}"
+    fault = "rank=1,layer=1,step=2,module=self_attention.linear_proj,pattern=column:1000"
+    job = train(flags, ranks=4, faults=[fault], quirks="bad_attention_on_rank_3")
+    assert job.outcomes == [(2, "transient", [1], "recompute"), (3, "hardware", [3], "stop")]
+
+
+def test_the_shard_audit_reads_no_input_that_recomputation_has_freed(train):
+    flags = f"{PRECISIONS['FP8 block']} {EXPERTS} --moe-grouped-gemm --recompute-granularity selective"
+    job = train(f"{flags} --recompute-modules moe_act {EVERYTHING}", ranks=2, steps=2, quirks="no_compiler")
+    job.assert_exit(0)
+    assert (job.incidents, job.notices, job.checks["shard_audit"]) == ([], [], 2)
 
 
 def test_a_damaged_expert_is_repaired_from_its_replicas(train, clean):

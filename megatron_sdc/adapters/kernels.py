@@ -24,10 +24,8 @@ def hindrance(config: Any) -> str:
 
 
 def describe_kernels(config: Any, attention: Iterable[nn.Module], device: torch.device) -> Kernels:
-    rounding = _ROUNDING[config.params_dtype]
     return Kernels(
-        rounding=rounding,
-        drift=_FP8_DRIFT if config.fp8 else rounding,
+        drift=_FP8_DRIFT if config.fp8 else _ROUNDING[config.params_dtype],
         unrepeatable=_unrepeatable(config, attention, device),
         hidden_exchanges=("",) if hindrance(config) else engine.hidden_exchanges(config),
         routers=("router.output",) if config.num_moe_experts else (),

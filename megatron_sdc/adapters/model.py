@@ -82,7 +82,7 @@ class MegatronJob:
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
         self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
-        self.infects_whole_team = not has_experts and groups.cp.size() == 1
+        self.infects_whole_team = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
         self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
 
     def state(self, layer: nn.Module) -> Tree:

@@ -30,6 +30,10 @@ class Noise:
     def is_router(self, tap: str) -> bool:
         return tap.endswith(tuple(self.kernels.routers))
 
+    def is_routers_backward(self, tap: str) -> bool:
+        modules = (router.removesuffix("output") for router in self.kernels.routers)
+        return "grad" in tap and any(module in tap for module in modules)
+
     def is_exact(self) -> bool:
         return not (self.noisy or self.useless or self.odd_ranks or self.kernels.unrepeatable)
 

@@ -122,7 +122,7 @@ class Comparison:
         (tap, _, gap), kernels = changed[0], self.noise.kernels
         if gap is None:
             return Size.UNKNOWN
-        size, most = Size.ROUNDING, kernels.rounding
+        size, most = Size.ROUNDING, kernels.drift
         if self._tolerates(tap):
             size, most = Size.NOISE, MARGIN * self.noise.tolerance(tap.name)
         # A device that rounds in its own way can have a fault as well.

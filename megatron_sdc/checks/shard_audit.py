@@ -55,7 +55,8 @@ class ShardAudit(Audit):
             with self.failing_softly():
                 self.recording[name] = linears[name].operands(args, output_gradient)
 
-        return before_each_backward({name: linear.module for name, linear in linears.items()}, keep)
+        modules = {name: linear.module for name, linear in linears.items()}
+        return before_each_backward(modules, keep, with_arguments=True)
 
     def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
         taps = self.new_taps(attempt, sketch_all=sketch_all)

@@ -51,10 +51,10 @@ class Reporter:
             f"{check}: {tap} does not repeat on most devices. It and the tensors after it are now compared "
             f"with a tolerance{end}. --sdc-deterministic selects kernels that repeat."
         )
-        self._notice(step, check, text)
+        self.notice(step, check, text)
 
     def switched_off(self, step: int, check: str, why: str) -> None:
-        self._notice(step, check, f"{check} is switched off: {why}.")
+        self.notice(step, check, f"{check} is switched off: {why}.")
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
         if not (self._files and incidents):
@@ -93,7 +93,7 @@ class Reporter:
             lines.append("  Repeats of this incident go to events.jsonl only.")
         say(*lines)
 
-    def _notice(self, step: int, check: str, text: str) -> None:
+    def notice(self, step: int, check: str, text: str) -> None:
         if self._files:
             say(f"notice at step {step}: {text}")
             self._log("notice", step, {"check": check, "text": text})

@@ -26,6 +26,10 @@ from megatron_sdc.verdict.strikes import RECENT_STEPS
 
 _STEPS_OF_TRACING = 1000
 _MOST_HEARINGS_IN_A_STEP = 8
+_PAST_THE_ROUTER = (
+    "A device that rounds differently routes tokens differently, so replays of its work are compared only up "
+    "to the first router. shard_audit is switched on, to cover the linears after it."
+)
 
 
 class Examiner:
@@ -34,7 +38,8 @@ class Examiner:
     ) -> None:
         self._audits = [check for check in checks if isinstance(check, Audit)]
         self._weights = next(check for check in checks if isinstance(check, WeightsCheck))
-        self._linears = LinearHearings(next(check for check in checks if isinstance(check, ShardAudit)))
+        self._shards = next(check for check in checks if isinstance(check, ShardAudit))
+        self._linears = LinearHearings(self._shards)
         self._peers = self._weights.peers
         replicas = self._peers.layout.replicas
         self._overflows = OverflowWatch(parties=replicas if replicas > 1 else len(self._peers.world))
@@ -157,6 +162,9 @@ class Examiner:
         for other in self._audits:
             other.noise.odd_ranks.update(rank for ruling in rulings for rank in ruling.parties)
         noise.widen(hearing.widest_distances())
+        if noise.kernels.routers and not self._shards.interval and audit is not self._shards:
+            self._shards.interval = audit.interval
+            self._reporter.notice(attempt.work.step, self._shards.name, _PAST_THE_ROUTER)
         self._void(audit, attempt.work.step, outcome)
         return news
 

@@ -93,7 +93,7 @@ class Guard:
             if has_failed:
                 self._examiner.switch_off_if_failed(check, step)
                 continue
-            self.runs[check.name] += 1
+            self.runs[check.name] = self.runs.get(check.name, 0) + 1
             if not is_found:
                 check.last_passes[check.subject] = step
         # A check that broke on one rank may still have found something on another.

@@ -1,6 +1,6 @@
 """From what each rank saw of its own work's runs, to trials that teams can be voted on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron_sdc.verdict.blame import Blame, Departure, Size, earliest, trace
@@ -17,6 +17,17 @@ class Testimony:
     """For each run, how far ahead in the ring it ran; None if it failed."""
     departures: Mapping[tuple[int, int], Departure]
     """For each two runs that differ, the earlier first. Runs beyond `offsets` are its own, with no vote."""
+
+
+def without_echoes(
+    testimonies: Mapping[int, Testimony], may_be_echo: Callable[[str], bool]
+) -> Mapping[int, Testimony]:
+    """Some taps change on all replicas when one is wrong. They count only if nothing else departs."""
+    own = {
+        rank: Testimony(said.offsets, {p: d for p, d in said.departures.items() if not may_be_echo(d.tap)})
+        for rank, said in testimonies.items()
+    }
+    return own if any(said.departures for said in own.values()) else testimonies
 
 
 class Case:

@@ -11,7 +11,7 @@ from megatron_sdc.checks.readings import Comparison, Readings
 from megatron_sdc.peers.parcel import pack, unpack
 from megatron_sdc.verdict import judge
 from megatron_sdc.verdict.blame import Departure, Size
-from megatron_sdc.verdict.case import Case, Testimony
+from megatron_sdc.verdict.case import Case, Testimony, without_echoes
 from megatron_sdc.verdict.rulings import Ruling
 from megatron_sdc.verdict.votes import reached_by_most
 
@@ -54,6 +54,8 @@ class AuditHearing:
             rank: Testimony(s["offsets"], {(i, j): Departure(*row) for i, j, row in s["departures"]})
             for rank, s in said.items()
         }
+        if audit.job.layers_span_replicas:
+            testimonies = without_echoes(testimonies, audit.noise.is_routers_backward)
         self._cases = [Case(circle, testimonies) for circle in audit.ring.circles]
         self.has_passed = all(s["has_passed"] for s in said.values() if s["departures"])
         """Whether the disputed work has ever passed this audit."""
