@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import megatron_sdc
+from megatron_sdc.checkpoints.listing import list_checkpoints
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.patching import Script
 
@@ -47,6 +48,10 @@ def _patch(options: argparse.Namespace) -> int:
     return 0
 
 
+def _checkpoints(options: argparse.Namespace) -> int:
+    return list_checkpoints(options.dir, as_json=options.json)
+
+
 def _demo(options: argparse.Namespace) -> int:
     from megatron_sdc.demo.tour import run_demo
 
@@ -67,6 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     patch.add_argument("action", choices=("apply", "check", "revert"), help="check exits 1 if not patched")
     patch.add_argument("script", type=Path, help="the script, or the Megatron-LM checkout that holds it")
     patch.set_defaults(handler=_patch)
+
+    checkpoints = commands.add_parser("checkpoints", help="list checkpoints, and name the newest safe one")
+    checkpoints.add_argument("dir", type=Path, metavar="DIR", help="the folder of Megatron's --save")
+    checkpoints.add_argument("--json", action="store_true", help="for scripts")
+    checkpoints.set_defaults(handler=_checkpoints)
 
     demo = commands.add_parser("demo", help="see a fault repaired and a device named, on CPU, in a minute")
     demo.add_argument("--dir", type=Path, help="keep the logs and records here")

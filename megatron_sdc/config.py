@@ -7,7 +7,23 @@ from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.faults.spec import parse_fault
 
 MODES = ("protect", "observe")
-CHECK_NAMES = ("weights", "shard_audit", "layer_audit", "microbatch_audit", "recompute_audit", "gradient")
+CHECK_NAMES = (
+    "weights",
+    "shard_audit",
+    "layer_audit",
+    "microbatch_audit",
+    "recompute_audit",
+    "gradient",
+    "collective",
+    "optimizer",
+    "update",
+)
+CHOICES = {
+    "mode": MODES,
+    "snapshot": ("host", "device", "off"),
+    "on_reproducible": ("apply", "skip", "stop"),
+    "update_rule": ("scale-free", "published"),
+}
 INTERVAL_FIELDS = {
     "layer_audit": "layer_audit_interval",
     "microbatch_audit": "microbatch_audit_interval",
@@ -57,6 +73,15 @@ class SDCConfig:
     inject: tuple[str, ...] = ()
     """Faults to inject, one spec each. They strike whether or not the checks are enabled."""
 
+    snapshot: str = "host"
+    """Where the copy lives from which an update is undone. With `off`, the update guard decides before it."""
+
+    on_reproducible: str = "apply"
+    """For a step that stands out on every device. NaN or Inf is never applied: `apply` then means `stop`."""
+
+    update_rule: str = "scale-free"
+    """The update guard's rule: ours, or the `published` one."""
+
     def __post_init__(self) -> None:
         for field in ("enabled", "deterministic"):
             self._require(field, isinstance(getattr(self, field), bool), "True or False")
@@ -64,7 +89,12 @@ class SDCConfig:
             object.__setattr__(self, "dir", os.fspath(self.dir))
         is_path = isinstance(self.dir, str) and self.dir.strip() != "" and "://" not in self.dir
         self._require("dir", self.dir is None or is_path, "the path of a folder")
-        self._require("mode", self.mode in MODES, " or ".join(MODES))
+        for field, choices in CHOICES.items():
+            self._require(
+                field, getattr(self, field) in choices, f"{', '.join(choices[:-1])} or {choices[-1]}"
+            )
+        if (self.update_rule, self.snapshot, self.mode) == ("published", "off", "protect"):
+            raise SDCError("--sdc-update-rule published judges a finished update, so it needs --sdc-snapshot")
         is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
         self._require("budget", is_percentage, "a percentage from 0.001 to 100")
         for field in INTERVAL_FIELDS.values():

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from megatron_sdc.optimizer import Optimizer
+
 type Tree = Any
 """Tensors, bytes and plain values, nested in lists, tuples and dicts: what a parcel can hold."""
 type Window = Callable[[nn.Module], AbstractContextManager[object]]
@@ -28,11 +30,19 @@ class Workload:
     """Per parameter, the bytes that every replica must hold alike."""
     gradient_bytes: float
     """Per parameter, the bytes of gradient before the reduction plus those kept after it."""
+    state_bytes: float = 0.0
+    """Per parameter, the bytes of masters and moments on this rank."""
+    snapshot_bytes: int = 0
+    """All of them, on the rank that has most."""
+    optimizer_hindrance: str = ""
+    rescue_hindrance: str = ""
+    """Why no checkpoint of an earlier step can be written, if that is so."""
     recomputed_bytes: float = 0.0
     """Per parameter, the bytes of output that a step's activation recomputation gives again."""
     team_size: int = 1
     weight_copies: int = 0
     """How many ranks hold the same dense weights, if more do than there are replicas."""
+    has_twins: bool = False
     hindrance: str = ""
     """Why no hook sees the layers at work, if that is so."""
     blind_spots: Sequence[str] = ()
@@ -80,6 +90,19 @@ class Crossing:
     """What comes from or goes to another pipeline stage."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    """One bucket of gradients, just before or just after its reduction."""
+
+    group: ProcessGroup
+    rows: Tensor
+    """One for each part that goes to other ranks."""
+    own_row: int
+    factor: float
+    """The result is the sum over the group times this."""
+    is_done: bool
+
+
 @dataclass
 class Observers:
     """What the checks want to see of one pass."""
@@ -89,6 +112,8 @@ class Observers:
     crossings: list[Callable[[Crossing], None]] = field(default_factory=list)
     before_reduction: list[Callable[[Tensor], None]] = field(default_factory=list)
     """Called with each stretch of this rank's own gradient, just before it is reduced."""
+    local_norms: list[Tensor] | None = None
+    reductions: list[Callable[[Reduction], None]] = field(default_factory=list)
 
 
 class Linear(Protocol):
@@ -124,6 +149,7 @@ class Job(Protocol):
     token_shape: tuple[int, int]
     """Sequence and batch of a microbatch, as a linear sees them."""
     kernels: Kernels
+    warm_up_steps: int
     loss_scaling: LossScaling | None
     records_microbatch: bool
     """Whether a microbatch can be replayed only after the real pass, as in a pipeline."""
@@ -131,6 +157,9 @@ class Job(Protocol):
     """Whether a NaN that one rank passes to its team always comes back to that rank."""
     layers_span_replicas: bool
     """Whether a layer holds a collective over all replicas."""
+
+    @property
+    def optimizer(self) -> Optimizer: ...
 
     def state(self, layer: nn.Module) -> Tree:
         """A copy of what the layer's forward reads and changes: random generators, buffers and scales."""
@@ -162,6 +191,12 @@ class Job(Protocol):
     def weights(self) -> Sequence[ReplicatedWeights]:
         """As many on every rank: the dense weights and, if the model has any, the experts'."""
 
+    def twins(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
+        """Weights that several ranks of one replica hold, under the same names on all of them."""
+
+    def largest_attention_logit(self) -> Tensor:
+        """In this rank's latest pass. Zero unless Megatron tracks it."""
+
     def outlives_update(self, weight_name: str) -> bool:
         """Whether damage to this weight survives an update, which rewrites copies from their masters."""
 
@@ -187,6 +222,15 @@ class Work(Protocol):
 
     def compute(self, observers: Observers) -> None:
         """Run the real pass, gradient reduction included. Each call starts from the step's beginning."""
+
+    def discard(self) -> None:
+        """The step is skipped: take back what its pass has changed."""
+
+    def mean_losses(self) -> Tensor:
+        """`losses` for each token, in FP64."""
+
+    def samples(self, microbatches: Sequence[int]) -> list[int]:
+        """The positions of this replica's samples in the order of training. For no microbatch, of all."""
 
     def first_microbatch(self) -> Tree:
         """What a peer needs to redo this stage's part of it. If it is recorded, `compute` fills it in."""

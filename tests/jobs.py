@@ -110,13 +110,14 @@ class Job:
         assert max(history) == steps
         assert history == {step: expected[step] for step in history}
 
-    def assert_stopped_at(self, step):
+    def assert_stopped_at(self, step, is_unchanged=True):
         """Every rank left with the stop code, and the step's update did not happen."""
         self.assert_exit(86)
         history = self.history
         assert max(history) == self.verdict["step"] == step
         for before, after in zip(history[step - 1], history[step], strict=True):
-            assert (after["optimizer"], after["scheduler"]) == (before["optimizer"], before["scheduler"])
+            assert after["scheduler"] == before["scheduler"]
+            assert after["optimizer"] == before["optimizer"] or not is_unchanged
 
 
 def _free_port():
@@ -170,6 +171,7 @@ def launch(
     on_gpu=False,
     repeating=True,
     time_limit=TIME_LIMIT,
+    may_be_killed=False,
 ):
     """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number."""
     words = _arguments(flags, steps, faults, ranks)
@@ -185,6 +187,8 @@ def launch(
     if not on_gpu:
         _start_fork_server()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": str(ranks)}
+    # The fork server has the environment of its own start.
+    shared |= {name: value for name, value in os.environ.items() if name.startswith("KILL_")}
     processes = []
     for rank in map(str, range(ranks)):
         own = {"RANK": rank, "LOCAL_RANK": rank, "SLURMD_NODENAME": f"node{rank}", "QUIRKS": quirks}
@@ -195,7 +199,7 @@ def launch(
     _wait(processes, time_limit)
     logs = [(folder / f"log-{rank}.txt").read_text(errors="replace") for rank in range(ranks)]
     job = Job(folder, [process.exitcode for process in processes], logs)
-    assert all(code >= 0 for code in job.exit_codes), (
+    assert may_be_killed or all(code >= 0 for code in job.exit_codes), (
         f"a rank hung or crashed: {job.exit_codes}\n{job.tail()}"
     )
     return job

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import update_quirks
 from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import layers
@@ -36,9 +37,15 @@ class Quirks(Callback):
         self.names = names
 
     def on_train_start(self, context):
-        for name in self.names:
+        for name in filter(globals().get, self.names):
             for chunk in context.model:
                 globals()[name](unwrap_model(chunk), chunk)
+
+    def on_train_step_start(self, context):
+        """Not before, since the plugin's own callback comes after the script's."""
+        while self.names:
+            if (name := self.names.pop()) not in globals():
+                getattr(update_quirks, name)(context)
 
 
 def step():

@@ -1,8 +1,8 @@
 """The parameter and gradient buffers of Megatron's DDP wrappers, one for each model chunk."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.hooks import before_each_backward
+from megatron_sdc.optimizer import GatheredWeights
 
 
 class Buffers:
@@ -42,6 +43,31 @@ class Buffers:
         for group in self._groups:
             group.param_gather_dispatched = True
 
+    def finish_gathers(self) -> None:
+        for group in self._groups:
+            if group.param_gather_handle is not None:
+                group.start_param_sync(force_sync=True)
+
+    def gather_weights_again(self) -> None:
+        for ddp in self._chunks:
+            ddp.start_param_sync(force_sync=True)
+
+    def gathered_weights(self) -> Sequence[GatheredWeights]:
+        buckets: dict[Any, list[Tensor]] = defaultdict(list)
+        for group in self._groups:
+            rows = [bucket.param_data.view(self.shard_of(group)[0], -1) for bucket in group.buckets]
+            buckets[group.intra_distributed_optimizer_instance_group] += rows
+        return [GatheredWeights(group=group, buckets=rows) for group, rows in buckets.items()]
+
+    def shard_of(self, group: Any) -> tuple[int, int]:
+        """Into how many shards a bucket group is cut, and which is this rank's."""
+        if not self.is_sharded:
+            return 1, 0
+        return (
+            group.intra_distributed_optimizer_instance_size,
+            group.intra_distributed_optimizer_instance_rank,
+        )
+
     def clear_gradients(self) -> None:
         for ddp in self._chunks:
             ddp.zero_grad_buffer()
@@ -54,10 +80,7 @@ class Buffers:
     def reduced_gradients(self) -> Sequence[Tensor]:
         stretches = []
         for group in self._groups:
-            shards, own = 1, 0
-            if self.is_sharded:
-                shards = group.intra_distributed_optimizer_instance_size
-                own = group.intra_distributed_optimizer_instance_rank
+            shards, own = self.shard_of(group)
             stretches += [bucket.grad_data.view(shards, -1)[own] for bucket in group.buckets]
         return stretches
 
@@ -69,26 +92,6 @@ class Buffers:
         finally:
             for gradient, saved in zip(self.gradients(), parked, strict=True):
                 gradient.copy_(saved)
-
-    @contextlib.contextmanager
-    def watching_reduction(self, observers: Sequence[Callable[[Tensor], None]]) -> Iterator[None]:
-        pending = set(self._groups) if observers else set()
-
-        def start(group: Any, start_grad_sync: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if group in pending:
-                pending.remove(group)
-                for bucket in group.buckets:
-                    kept_apart = [parameter.main_grad for parameter in bucket.params_with_extra_main_grads]
-                    for gradient in (bucket.grad_data, *kept_apart):
-                        for observer in observers:
-                            observer(gradient)
-            start_grad_sync(*args, **kwargs)
-
-        with contextlib.ExitStack() as stack:
-            for group in pending:
-                watched = functools.partial(start, group, group.start_grad_sync)
-                stack.enter_context(overridden(group, start_grad_sync=watched))
-            yield
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from megatron_sdc.adapters import engine_gemms
+from megatron_sdc.adapters import engine_gemms, update_sites
 from megatron_sdc.adapters.engine import stored_values
 from megatron_sdc.adapters.engine_api import linear_class
 from megatron_sdc.adapters.overrides import overridden
@@ -133,7 +133,9 @@ def armed(sites: Mapping[Any, Sequence[Site]], stored: set[Tensor]) -> Iterator[
 
 
 @contextlib.contextmanager
-def injecting(faults: Sequence[Fault], chunks: Sequence[Any], rank: int) -> Iterator[Injector]:
+def injecting(
+    faults: Sequence[Fault], chunks: Sequence[Any], optimizer: Any, rank: int
+) -> Iterator[Injector]:
     """Arm this rank's faults. Raises SDCError for any rank's fault that could never strike."""
     injector = Injector()
     sites: dict[Any, list[Site]] = defaultdict(list)
@@ -143,6 +145,13 @@ def injecting(faults: Sequence[Fault], chunks: Sequence[Any], rank: int) -> Iter
                 _check_width(fault, torch.uint8)
                 if fault.rank == rank:
                     stack.enter_context(damaged_transfers(injector.add(fault, "the data that it sends")))
+                continue
+            if fault.phase in update_sites.PLACES:
+                is_gradient = fault.phase == "reduction"
+                _check_width(fault, chunks[0].buffers[0].grad_data.dtype if is_gradient else torch.float32)
+                if fault.rank == rank:
+                    site = injector.add(fault, update_sites.PLACES[fault.phase])
+                    stack.enter_context(update_sites.armed(site, chunks, optimizer))
                 continue
             targets = _targets(fault, chunks, rank)
             if fault.rank != rank:

@@ -38,6 +38,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Corrupt training on purpose, with or without --sdc; may be repeated. "
         "Example: rank=1,layer=0,phase=forward,step=20,mode=once,pattern=nan",
     },
+    "snapshot": {
+        "metavar": "host|device|off",
+        "help": "Where to keep the copy that undoes an update. Default: host.",
+    },
+    "on_reproducible": {
+        "metavar": "apply|skip|stop",
+        "help": "For a spike that every device repeats. Default: apply.",
+    },
+    "update_rule": {
+        "metavar": "scale-free|published",
+        "help": "The update guard's rule. Default: scale-free.",
+    },
 }
 
 

@@ -23,7 +23,9 @@ class InjectionCallback(Callback):  # type: ignore[misc]
         # No collective here: the flag may well be given on the faulty node alone.
         rank = dist.get_rank()
         try:
-            self._injector = self._armed.enter_context(injecting(self._faults, context.model, rank))
+            self._injector = self._armed.enter_context(
+                injecting(self._faults, context.model, context.optimizer, rank)
+            )
         except SDCError as error:
             exit_with(error)
         if rank == 0 or self._injector.sites:

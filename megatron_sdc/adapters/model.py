@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,16 +11,19 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from megatron_sdc.adapters import arguments, engine
+from megatron_sdc.adapters import arguments, engine, names
 from megatron_sdc.adapters.buffers import Buffers, scratch_gradients
 from megatron_sdc.adapters.exchanges import Exchanges
 from megatron_sdc.adapters.kernels import describe_kernels
 from megatron_sdc.adapters.linears import linear_of
-from megatron_sdc.adapters.state import ModuleState, mark_statistics
+from megatron_sdc.adapters.optimizer import MegatronOptimizer
+from megatron_sdc.adapters.state import LOGITS, ModuleState, mark_statistics
 from megatron_sdc.adapters.support import check_options
 from megatron_sdc.errors import SDCError
 from megatron_sdc.hooks import before_each_backward, first_tensor
@@ -33,20 +37,12 @@ _RECOMPUTED = {
     "moe": "mlp.experts",
     "shared_experts": "mlp.shared_experts",
 }
-_MASTER = ".master"
-
-
-def _named[T](model: Any, members: Iterator[tuple[str, T]]) -> dict[str, T]:
-    """A chunk numbers its own layers from 0. These names count over all stages."""
-
-    def renumbered(match: re.Match[str]) -> str:
-        return f"decoder.layers.{model.decoder.layers[int(match[1])].layer_number - 1}"
-
-    return {re.sub(r"^decoder\.layers\.(\d+)", renumbered, name): member for name, member in members}
 
 
 class MegatronJob:
-    def __init__(self, chunks: Sequence[Any], optimizer: Any, device: torch.device, args: Any) -> None:
+    def __init__(
+        self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, device: torch.device, args: Any
+    ) -> None:
         self.device = device
         self.chunks, self.models = chunks, [unwrap_model(chunk) for chunk in chunks]
         if not isinstance(self.models[0], GPTModel):
@@ -59,9 +55,11 @@ class MegatronJob:
         self.groups = groups = self.models[0].pg_collection
         self.buffers = Buffers(chunks)
         self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        self.optimizer = MegatronOptimizer(optimizer, chunks, args)
+        self.warm_up_steps = math.ceil(scheduler.lr_warmup_steps / get_current_global_batch_size())
 
-        self._modules = {model: _named(model, model.named_modules()) for model in self.models}
-        self._parameters = {model: _named(model, model.named_parameters()) for model in self.models}
+        self._modules = {model: names.named(model, model.named_modules()) for model in self.models}
+        self._parameters = {model: names.named(model, model.named_parameters()) for model in self.models}
         self.parameters = {name: p for named in self._parameters.values() for name, p in named.items()}
         self.layers: Mapping[str, Any] = {
             f"decoder.layers.{layer.layer_number - 1}": layer
@@ -76,7 +74,9 @@ class MegatronJob:
         self.team_groups = [groups.tp, groups.cp, *[groups.ep, groups.expt_tp, groups.tp_ep] * has_experts]
         self._exchanges = Exchanges(self.team_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
-        attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
+        self._attention = attention = [
+            m for name, m in self.root.named_modules() if name.endswith(".core_attention")
+        ]
         self.kernels = describe_kernels(config, attention, device)
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
@@ -159,8 +159,26 @@ class MegatronJob:
             self._weights(ddp.expt_dp_group, is_expert=True),
         ]
 
+    def twins(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
+        dense = {n: p for n, p in self.parameters.items() if not (names.is_expert(p) or names.is_split(p))}
+        twins = [(self.groups.tp, {name: engine.stored_values(p) for name, p in dense.items()})]
+        ends = [
+            m
+            for m in self.models
+            if m.share_embeddings_and_output_weights and m.pre_process != m.post_process
+        ]
+        if ends and self.groups.pp.size() > 1:
+            tied = ends[0].shared_embedding_or_output_weight()
+            twins.append((self.groups.embd, {"embedding.word_embeddings.weight": tied.data}))
+        return twins
+
+    def largest_attention_logit(self) -> Tensor:
+        tracked = (getattr(module, LOGITS, None) for module in self._attention)
+        largest = [logits.detach().amax().float() for logits in tracked if logits is not None]
+        return torch.stack([torch.zeros((), device=self.device), *largest]).amax()
+
     def outlives_update(self, weight_name: str) -> bool:
-        if weight_name.endswith(_MASTER):
+        if weight_name.endswith(names.MASTER):
             return True
         parameter = self.parameters[weight_name]
         return not parameter.requires_grad or (
@@ -181,12 +199,14 @@ class MegatronJob:
         return {name: module for name, module in tapped.items() if module is not root}
 
     def _weights(self, group: Any, *, is_expert: bool) -> ReplicatedWeights:
-        parameters = {n: p for n, p in self.parameters.items() if getattr(p, "allreduce", True) != is_expert}
+        parameters = {n: p for n, p in self.parameters.items() if names.is_expert(p) == is_expert}
         tensors = {name: engine.stored_values(parameter) for name, parameter in parameters.items()}
         optimizers = []
         if not self.buffers.is_sharded:
             masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
-            tensors |= {name + _MASTER: master.data for name, master in masters.items() if master is not None}
+            tensors |= {
+                name + names.MASTER: master.data for name, master in masters.items() if master is not None
+            }
             inner = [part.optimizer for part in self._optimizers if part.optimizer]
             optimizers = [
                 o for o in inner if any(g["is_expert_parallel"] for g in o.param_groups) == is_expert

@@ -1,5 +1,6 @@
-"""The checks' life cycle, and the wrapper around Megatron's `train_step`."""
+"""The checks' life cycle, and the wrappers around Megatron's step, update and save."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,8 +12,11 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training import get_args, training
 from megatron.training.callbacks import Callback
 
-from megatron_sdc.adapters import survey
+from megatron_sdc.adapters.launch import start_guard
+from megatron_sdc.adapters.loading import Loads
 from megatron_sdc.adapters.model import MegatronJob
+from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.adapters.saving import Saves, UnsafeStateError
 from megatron_sdc.adapters.startup import on_all_ranks_or_none, world_group
 from megatron_sdc.adapters.support import check_options
 from megatron_sdc.adapters.work import MegatronWork
@@ -20,18 +24,17 @@ from megatron_sdc.config import SDCConfig, flag_of
 from megatron_sdc.errors import EXIT_STOPPED, SDCError, exit_with
 from megatron_sdc.fingerprint import verify_device
 from megatron_sdc.peers.identity import Identity, identify
-from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.events import EventFiles
 from megatron_sdc.report.reporter import Reporter
-from megatron_sdc.report.startup import count
-from megatron_sdc.step.guard import Guard
-from megatron_sdc.step.plan import make_plan
+from megatron_sdc.verdict.rulings import Action
 
 _TRAIN_STEP_SIGNATURE = inspect.signature(training.train_step)
+# What Megatron's optimizer returns for a step that overflows.
+_SKIPPED = (False, None, None)
 
 
 class _StopError(Exception):
-    """Leaves `train_step` between the backward pass and the update."""
+    """Leaves `train_step` with no update kept."""
 
 
 class ProtectionCallback(Callback):  # type: ignore[misc]
@@ -43,37 +46,42 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
     def on_setup_start(self, context: Any) -> None:
         """Fail early, before the model is built and a checkpoint is loaded."""
         args, self._world = get_args(), world_group()
-        files = None
         self._require_same_flags()
         with on_all_ranks_or_none(self._world):
             # Again, because a script's defaults and a checkpoint's arguments arrive after parsing.
             check_options(args)
             verify_device(self._world.device)
+            files = EventFiles(self._folder(args.save))
             if self._world.rank == 0:
-                files = EventFiles(self._folder(args.save))
                 files.open()
         identities = self._world.gather(dataclasses.astuple(identify(self._world.device)))
         self._devices = [Identity(*identity) for identity in identities.values()]
-        self._reporter = Reporter(self._config, self._devices, files)
+        self._reporter = Reporter(self._config, self._devices, files, speaks=self._world.rank == 0)
+        self._loads = Loads(self._world, self._reporter, observe=self._config.mode == "observe")
+        self._until_loaded = contextlib.ExitStack()
+        self._until_loaded.enter_context(overridden(training, load_checkpoint=self._loads.load))
+
+    def on_data_init_start(self, context: Any) -> None:
+        self._until_loaded.close()
 
     def on_train_start(self, context: Any) -> None:
-        with on_all_ranks_or_none(self._world):
-            self._job = job = MegatronJob(context.model, context.optimizer, self._world.device, get_args())
-        with on_all_ranks_or_none(self._world):
-            layout = survey.find_layout(job, self._world)
-        workload = survey.measure_workload(job, layout, self._world)
-        nodes = [device.node for device in self._devices]
-        plan = make_plan(self._config, workload, layout.replicas, [device.kind for device in self._devices])
-        self._step = context.train_state.iteration
-        peers, observe = Peers(layout, self._world, nodes), self._config.mode == "observe"
-        self._guard = Guard(job, peers, plan, self._reporter, first_step=self._step + 1, observe=observe)
-        description = (
-            f"{survey.describe(job, layout)} on {count(len(set(nodes)), 'node')} ({self._devices[0].kind}), "
-            f"{count(job.config.num_layers, 'layer')}, microbatches per step: {workload.microbatches}"
+        self._step, world = context.train_state.iteration, self._world
+        with on_all_ranks_or_none(world):
+            self._job = job = MegatronJob(
+                context.model, context.optimizer, context.scheduler, world.device, get_args()
+            )
+        self._guard = guard = start_guard(
+            job, world, self._devices, self._config, self._reporter, self._step + 1, self._loads.record
         )
-        self._reporter.start(self._step + 1, plan, description)
-        self._train_step = training.train_step
+        places = [device.place for device in self._devices]
+        self._saves = Saves(
+            job, context, guard, world, self._reporter, places, is_from_scratch=not self._loads.has_loaded
+        )
+        guard.before_stop = self._saves.mark_suspects
+        self._optimizer, self._train_step = context.optimizer, training.train_step
         training.train_step = self._guarded_train_step
+        # It stays, for the save that follows the end of training.
+        training.save_checkpoint = self._guarded_save
 
     def on_train_step_start(self, context: Any) -> None:
         self._step = context.train_state.iteration + 1
@@ -84,19 +92,24 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
 
     def on_train_end(self, context: Any) -> None:
         training.train_step = self._train_step
+        self._saves.after_stop()
         self._reporter.summary(self._step, self._guard.runs)
 
     def _guarded_train_step(self, *args: Any, **kwargs: Any) -> Any:
         call = _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs)
         schedule = call.arguments["forward_backward_func"]
         call.arguments["forward_backward_func"] = functools.partial(self._guarded_schedule, schedule)
+        self._guard.begin_step(self._step, self._saves.progress)
         try:
-            return self._train_step(*call.args, **call.kwargs)
+            with overridden(self._optimizer, step=self._guarded_update):
+                result = self._train_step(*call.args, **call.kwargs)
         except _StopError:
             # Megatron's own way out: no checkpoint of this step, but saves under way are completed.
             skipped, should_checkpoint, should_exit = True, False, True
             statistics = (None, None, 0, None, get_num_microbatches())
-            return ({}, skipped, should_checkpoint, should_exit, EXIT_STOPPED, *statistics)
+            result = ({}, skipped, should_checkpoint, should_exit, EXIT_STOPPED, *statistics)
+        self._guard.end_step()
+        return result
 
     def _guarded_schedule(self, schedule: Callable[..., Any], **arguments: Any) -> Any:
         self._guarded_step = self._step
@@ -104,9 +117,30 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
             work = MegatronWork(self._job, self._step, schedule, arguments)
         except SDCError as error:
             exit_with(error)
-        if not self._guard.run(work):
+        self._transaction = self._guard.compute(work)
+        if self._transaction.action is Action.STOP:
             raise _StopError
-        return work.keep()
+        try:
+            return work.keep()
+        except BaseException:
+            # Megatron's own checks end the job here. What was found so far must still be said.
+            self._guard.end_step()
+            raise
+
+    def _guarded_update(self) -> Any:
+        self._transaction.update()
+        if self._transaction.action is Action.STOP:
+            raise _StopError
+        return _SKIPPED if self._transaction.is_abandoned else self._transaction.latest_update.result
+
+    def _guarded_save(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._saves.save(*args, **kwargs)
+        except UnsafeStateError:
+            training.maybe_finalize_async_save(blocking=True, terminate=True)
+            self.on_train_end(None)
+            self._world.gather(None)
+            raise SystemExit(EXIT_STOPPED) from None
 
     def _folder(self, checkpoints: str | None) -> Path:
         default = Path(checkpoints if checkpoints and "://" not in checkpoints else ".") / "sdc"

@@ -10,6 +10,7 @@ from torch import nn
 from megatron_sdc.adapters import engine, rng
 from megatron_sdc.job import Tree
 
+LOGITS = "current_max_attn_logits"
 _SEQUENCE_STATISTICS = ("_seqlen_stats_in_iteration", "_seqlen_stats_active", "_seqlen_stats_are_global")
 
 
@@ -27,13 +28,17 @@ class ModuleState:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._buffers = list(_stateful_buffers(root))
+        self._attention = [module for module in root.modules() if hasattr(module, LOGITS)]
 
     def save(self) -> Tree:
         buffers = [module.get_buffer(name).detach().clone() for module, name in self._buffers]
-        return rng.full_state(), buffers, engine.scales(self._root)
+        logits = [getattr(module, LOGITS) for module in self._attention]
+        return rng.full_state(), buffers, engine.scales(self._root), logits
 
     def load(self, state: Tree) -> None:
-        generators, buffers, scales = state
+        generators, buffers, scales, logits = state
+        for module, largest in zip(self._attention, logits, strict=True):
+            setattr(module, LOGITS, largest)
         rng.set_full_state(generators)
         for (module, name), saved in zip(self._buffers, buffers, strict=True):
             buffer = module.get_buffer(name)

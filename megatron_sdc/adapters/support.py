@@ -61,7 +61,6 @@ _REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("mtp_num_layers", bool, _STATE),
     ("experimental_attention_variant", bool, _STATE),
     ("qk_clip", bool, _STATE),
-    ("log_max_attention_logit", bool, _STATE),
     ("logits_load_directory", bool, _STATE),
     ("logits_save_directory", bool, _STATE),
     ("perform_rl_step", bool, _STATE),

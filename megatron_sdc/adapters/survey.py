@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 
@@ -19,7 +20,7 @@ def find_layout(job: MegatronJob, world: Group) -> Layout:
     return Layout.of(stages, all_partners)
 
 
-def measure_workload(job: MegatronJob, layout: Layout, world: Group) -> Workload:
+def measure_workload(job: MegatronJob, layout: Layout, world: Group, rescue_hindrance: str) -> Workload:
     """Of the stage with the most layers."""
     own = _own_workload(job) if job.layers else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
@@ -27,6 +28,11 @@ def measure_workload(job: MegatronJob, layout: Layout, world: Group) -> Workload
         **largest,
         team_size=layout.team_size,
         weight_copies=job.chunks[0].dp_cp_group.size(),
+        has_twins=job.groups.tp.size() > 1
+        or (job.groups.pp.size() > 1 and job.models[0].share_embeddings_and_output_weights),
+        snapshot_bytes=int(world.maximum(torch.tensor(job.optimizer.state_bytes))),
+        optimizer_hindrance=job.optimizer.hindrance,
+        rescue_hindrance=rescue_hindrance,
         hindrance=hindrance(job.config),
         blind_spots=_blind_spots(job),
     )
@@ -71,6 +77,7 @@ def _own_workload(job: MegatronJob) -> dict[str, Any]:
         "head_in_layers": head.weight.numel() / per_layer if head else 0,
         "weight_bytes": sum(weight.nbytes for weight in weights) / parameters,
         "gradient_bytes": sum(gradient.nbytes for gradient in gradients) / parameters,
+        "state_bytes": job.optimizer.state_bytes / parameters,
         "recomputed_bytes": recomputed / parameters,
     }
 

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.training import get_train_state
 from torch import Tensor
 
 from megatron_sdc.adapters import engine
@@ -14,6 +16,7 @@ from megatron_sdc.adapters.buffers import scratch_gradients
 from megatron_sdc.adapters.microbatches import following, replay_parts
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.adapters.reductions import watching_reductions
 from megatron_sdc.adapters.state import mark_statistics
 from megatron_sdc.errors import SDCError
 from megatron_sdc.job import Observers, Tree, Window
@@ -47,7 +50,8 @@ class MegatronWork:
         self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False
         self._buffer_is_used = False
-        self._result: Any = None
+        self._result: list[Any] = []
+        self._means: list[Tensor] = []
         self._validations: list[Callable[[], None]] = []
 
     def compute(self, observers: Observers) -> None:
@@ -58,10 +62,26 @@ class MegatronWork:
                 self._rewind()
                 stack.enter_context(overridden(job.config, param_sync_func=None))
             self._has_computed = True
-            stack.enter_context(job.buffers.watching_reduction(observers.before_reduction))
+            stack.enter_context(watching_reductions(job, observers))
             self._validations = stack.enter_context(_deferred_validations())
-            self._result = self._run(self._batches, observers, self._first_parts)
+            # In place: Megatron may already hold the list, if this redoes a step whose update was undone.
+            self._result[:] = self._run(self._batches, observers, self._first_parts)
         self._first_parts = []
+
+    def discard(self) -> None:
+        self._job.set_state(self._job.root, self._beginning)
+        self._rewind_statistics()
+        self._validations = []
+
+    def mean_losses(self) -> Tensor:
+        nothing = torch.zeros(0, dtype=torch.float64, device=self._job.device)
+        return torch.stack(self._means) if self._means else nothing
+
+    def samples(self, microbatches: Sequence[int]) -> list[int]:
+        size, replicas = self._arguments["micro_batch_size"], self._job.groups.dp
+        first = get_train_state().consumed_train_samples + size * replicas.rank()
+        indexes = microbatches or range(self._arguments["num_microbatches"])
+        return [first + index * size * replicas.size() + row for index in indexes for row in range(size)]
 
     def first_microbatch(self) -> Tree:
         job, parts = self._job, [dict[str, Tree]() for _ in self._job.chunks]
@@ -135,7 +155,7 @@ class MegatronWork:
             output, loss_function = self._arguments["forward_step_func"](*args, **kwargs)
             return output, loss_function and functools.partial(self._noting_loss, loss_function)
 
-        self.losses = []
+        self.losses, self._means = [], []
         iterator = list(batches) if isinstance(self._arguments["data_iterator"], list) else batches[0]
         with following(self._job, observers, parts), contextlib.ExitStack() as stack:
             for observer in observers.whole_pass:
@@ -146,6 +166,9 @@ class MegatronWork:
     def _noting_loss(self, loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = loss_function(*args, **kwargs)
         self.losses.append(outputs[0].detach().clone())
+        # A loss function returns either a mean, or a sum and the number of tokens.
+        tokens = outputs[1].clamp_min(1) if len(outputs) == 3 else 1
+        self._means.append((self.losses[-1].double().mean() / tokens).reshape(()))
         return outputs
 
 

@@ -49,9 +49,7 @@ class Audit(Check):
         return self.noise.is_exact()
 
     def new_taps(self, attempt: Attempt, *, sketch_all: bool = False) -> Taps:
-        sketch_all |= (
-            self.is_calibrating or bool(self.noise.odd_ranks) or attempt.work.step <= self.alert_until
-        )
+        sketch_all |= self.is_calibrating or bool(self.noise.odd_ranks) or attempt.step <= self.alert_until
         return Taps(self.job, attempt.key, self.noise, sketch_all=sketch_all)
 
     def keep_original(self, taps: Taps) -> None:

@@ -2,13 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from megatron_sdc.job import Job, Observers, Work, Workload
+from megatron_sdc.optimizer import Update
 from megatron_sdc.peers.ring import Peers
 
 # The cost model's one fact about hardware: an H100 sustains about 400 TFLOP/s and reads about 2.5 TB/s.
@@ -22,17 +23,24 @@ def cost_of_reading(bytes_per_parameter: float, workload: Workload) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
-    """One run of a step's real pass."""
+class Occasion:
+    step: int
+    key: int
+    """For its fingerprints. The same on all ranks, and never used again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt(Occasion):
+    """One run of a step's real pass, and of the update after it."""
 
     work: Work
-    key: int
-    """For this attempt's fingerprints. The same on all ranks, and never used again."""
     observers: Observers
 
 
 class Check(ABC):
-    """All ranks run a check together. On a step where it is due: `prepare`, the real pass, `inspect`."""
+    """All ranks run a check together. On a step where it is due: `prepare`, the real pass, `inspect`;
+    and if nothing was found, `before_kernels`, the update, `inspect_update`.
+    """
 
     name: ClassVar[str]
     purpose: ClassVar[str]
@@ -42,6 +50,8 @@ class Check(ABC):
     needs_copies: ClassVar[int] = 1
     """Of the weights."""
     needs_hooks: ClassVar[bool] = False
+    is_of_the_pass: ClassVar[bool] = True
+    """Whether it checks the forward and backward passes, for which an audit can vouch too."""
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         self.job = job
@@ -72,8 +82,21 @@ class Check(ABC):
         """Before the real pass: ask to observe it."""
 
     @abstractmethod
-    def inspect(self, attempt: Attempt) -> Tensor:
-        """After the real pass: a boolean scalar on the device, true for a finding on this rank."""
+    def inspect(self, attempt: Attempt) -> Tensor | None:
+        """After the real pass: a boolean scalar on the device, true for a finding on this rank.
+
+        None, on all ranks alike, if it has nothing to look at now.
+        """
+
+    def before_kernels(self, attempt: Attempt) -> None:  # noqa: B027
+        """The gradients are clipped, and the optimizer's state is still the old one."""
+
+    def inspect_update(self, attempt: Attempt, update: Update) -> Tensor | None:
+        return None
+
+    def subjects(self) -> Iterable[str]:
+        """All that it takes turns with."""
+        return [""]
 
     def release(self) -> None:  # noqa: B027
         """Let go of the attempt's tensors."""
@@ -92,3 +115,7 @@ class Check(ABC):
             yield
         except Exception as error:
             self.fail(error)
+
+
+def find[C: Check](checks: Iterable[Check], kind: type[C]) -> C:
+    return next(check for check in checks if isinstance(check, kind))

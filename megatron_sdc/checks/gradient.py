@@ -6,25 +6,22 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, cost_of_reading
+from megatron_sdc.checks.sizes import local_norms, norm
 from megatron_sdc.checks.trail import Trail
 from megatron_sdc.job import Job, Workload
 from megatron_sdc.peers.ring import Peers
-
-
-def _norm(gradient: Tensor) -> Tensor:
-    """Infinite also when finite values are so large that the optimizer's own norm would overflow."""
-    dtype = torch.float32 if gradient.dtype == torch.float16 else None
-    norm: Tensor = torch.linalg.vector_norm(gradient.detach(), dtype=dtype)
-    return norm
 
 
 def _any_non_finite(values: Iterable[Tensor]) -> Tensor:
     return ~torch.cat([value.reshape(-1).float() for value in values]).isfinite().all()
 
 
+def non_finite_microbatches(losses: Sequence[Tensor]) -> list[int]:
+    return [index for index, loss in enumerate(losses) if _any_non_finite([loss])]
+
+
 def non_finite_loss(losses: Sequence[Tensor]) -> str | None:
-    numbers = (number for number, loss in enumerate(losses, 1) if _any_non_finite([loss]))
-    return next((f"loss of microbatch {number}" for number in numbers), None)
+    return next((f"loss of microbatch {index + 1}" for index in non_finite_microbatches(losses)), None)
 
 
 class GradientCheck(Check):
@@ -41,12 +38,11 @@ class GradientCheck(Check):
         return cost_of_reading(workload.gradient_bytes, workload)
 
     def prepare(self, attempt: Attempt) -> None:
-        self._local_norms = []
-        self.trail = Trail(self.job, attempt.observers, is_traced=attempt.work.step <= self.alert_until)
-        attempt.observers.before_reduction.append(lambda gradient: self._local_norms.append(_norm(gradient)))
+        self._local_norms = local_norms(attempt.observers)
+        self.trail = Trail(self.job, attempt.observers, is_traced=attempt.step <= self.alert_until)
 
     def inspect(self, attempt: Attempt) -> Tensor:
-        reduced_norms = map(_norm, self.job.reduced_gradients())
+        reduced_norms = map(norm, self.job.reduced_gradients())
         return _any_non_finite([*attempt.work.losses, *self._local_norms, *reduced_norms])
 
     def local_failure(self, losses: Sequence[Tensor]) -> str | None:
@@ -59,9 +55,9 @@ class GradientCheck(Check):
         """Looks at the gradient buffer as it is now, in the order of the backward pass."""
         if loss := non_finite_loss(losses):
             return loss
-        norms = {name: _norm(gradient) for name, gradient in reversed(list(self.job.gradients().items()))}
-        for name, norm in norms.items():
-            if _any_non_finite([norm]):
+        norms = {name: norm(gradient) for name, gradient in reversed(list(self.job.gradients().items()))}
+        for name, size in norms.items():
+            if _any_non_finite([size]):
                 return f"{name}.grad"
-        total = _norm(torch.stack([norm.float() for norm in norms.values()]))
+        total = norm(torch.stack([size.float() for size in norms.values()]))
         return "gradient norm" if _any_non_finite([total]) else None

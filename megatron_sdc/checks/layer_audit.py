@@ -1,7 +1,7 @@
 """A peer replays one layer of the step's first microbatch. The layer and the peer rotate."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,8 +34,11 @@ class LayerAudit(Audit):
     def cost(workload: Workload) -> float:
         return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
 
+    def subjects(self) -> Iterable[str]:
+        return self.job.layers or [""]
+
     def prepare(self, attempt: Attempt) -> None:
-        self.subject, turn = layer_in_turn(self.job, attempt.work.step, self.interval)
+        self.subject, turn = layer_in_turn(self.job, attempt.step, self.interval)
         self.begin(turn)
         self.recording, self._taps = {}, self.new_taps(attempt)
         self._taps.is_paused = True

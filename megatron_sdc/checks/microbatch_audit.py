@@ -31,7 +31,7 @@ class MicrobatchAudit(Audit):
         return _SURCHARGE / workload.microbatches
 
     def prepare(self, attempt: Attempt) -> None:
-        self.begin(turn=attempt.work.step // self.interval)
+        self.begin(turn=attempt.step // self.interval)
         self.recording, self._taps = attempt.work.first_microbatch(), self.new_taps(attempt)
         # Before the real pass the gradient buffer is free, so the replay needs no memory of its own.
         if self.uses_gradient_buffer:

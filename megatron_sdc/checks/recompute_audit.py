@@ -88,7 +88,7 @@ class RecomputeAudit(Check):
         # Backward passes come in the order of their forwards.
         waiting: dict[str, deque[_Call]] = defaultdict(deque)
         running: list[_Call] = []
-        is_alert = attempt.work.step <= self.alert_until
+        is_alert = attempt.step <= self.alert_until
 
         def before_forward(name: str, *_: Any) -> None:
             if not torch.is_grad_enabled():

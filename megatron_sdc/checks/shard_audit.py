@@ -1,6 +1,6 @@
 """Origin and neighbour each run one layer's linears on the origin's operands, with no collective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -39,8 +39,11 @@ class ShardAudit(Audit):
     def lacks(workload: Workload) -> str | None:
         return None if workload.team_size > 1 else "it needs tensor, context or expert parallelism"
 
+    def subjects(self) -> Iterable[str]:
+        return self.job.layers or [""]
+
     def prepare(self, attempt: Attempt) -> None:
-        subject, turn = layer_in_turn(self.job, attempt.work.step, self.interval)
+        subject, turn = layer_in_turn(self.job, attempt.step, self.interval)
         self.choose(subject, turn)
         attempt.observers.first_microbatch.append(lambda _: self.recording_operands())
 

@@ -53,7 +53,7 @@ class Site:
         if not changed:
             return
         before.copy_(after)
-        if self.fault.phase == "weight":
+        if self.fault.phase in ("weight", "moment"):
             self._last_written = after
         self.strikes += 1
         if self.strikes == 1:

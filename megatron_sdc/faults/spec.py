@@ -7,7 +7,8 @@ from typing import Any
 
 from megatron_sdc.errors import SDCError, suggest
 
-PHASES = ("forward", "input_grad", "weight_grad", "weight", "transfer")
+PHASES = ("forward", "input_grad", "weight_grad", "weight", "transfer", "reduction", "optimizer", "moment")
+RANK_WIDE_PHASES = PHASES[4:]
 MODES = ("once", "permanent", "intermittent")
 PATTERN_FORMS = {
     "bits": "bits:MASK",
@@ -142,11 +143,10 @@ def _check_combination(values: dict[str, Any]) -> None:
         raise SDCError("call goes only with mode=once")
     if "layer" in values and values.get("module") == OUTPUT_LAYER:
         raise SDCError(f"module={OUTPUT_LAYER} is in no layer")
-    if values.get("phase") == "transfer":
-        if "layer" in values or "module" in values:
-            raise SDCError("phase=transfer has no layer or module")
-        if values["pattern"].kind not in INTEGER_PATTERNS:
-            raise SDCError(f"phase=transfer damages bytes, so it takes {', '.join(INTEGER_PATTERNS)}")
+    if values.get("phase") in RANK_WIDE_PHASES and ("layer" in values or "module" in values):
+        raise SDCError(f"phase={values['phase']} has no layer or module")
+    if values.get("phase") == "transfer" and values["pattern"].kind not in INTEGER_PATTERNS:
+        raise SDCError(f"phase=transfer damages bytes, so it takes {', '.join(INTEGER_PATTERNS)}")
 
 
 def parse_fault(spec: str) -> Fault:

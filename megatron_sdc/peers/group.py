@@ -24,8 +24,14 @@ class Group:
         return len(self.ranks)
 
     def maximum(self, values: Tensor) -> Tensor:
+        return self._reduced(values, dist.ReduceOp.MAX)
+
+    def total(self, values: Tensor) -> Tensor:
+        return self._reduced(values, dist.ReduceOp.SUM)
+
+    def _reduced(self, values: Tensor, operation: Any) -> Tensor:
         result = values.to(self.wire, copy=True)
-        dist.all_reduce(result, op=dist.ReduceOp.MAX, group=self.handle)
+        dist.all_reduce(result, op=operation, group=self.handle)
         return result.to(self.device)
 
     def copy_from(self, source: int, tensor: Tensor) -> None:
@@ -33,6 +39,15 @@ class Group:
         dist.broadcast(staged, source, group=self.handle)
         if staged is not tensor:
             tensor.copy_(staged)
+
+    def share(self, value: Any) -> Any:
+        """The first rank's JSON value."""
+        text = json.dumps(value if self.position == 0 else None).encode()
+        data = torch.frombuffer(
+            bytearray(text.ljust(int(self.maximum(torch.tensor([len(text)]))))), dtype=torch.uint8
+        )
+        self.copy_from(self.ranks[0], data)
+        return json.loads(data.numpy().tobytes())
 
     def gather(self, value: Any) -> dict[int, Any]:
         """Every rank's JSON value, by global rank. It grows with the job: for start-up and incidents only."""

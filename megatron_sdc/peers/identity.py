@@ -18,6 +18,11 @@ class Identity:
     kind: str
     """Devices of different kinds may round differently while both are healthy."""
 
+    @property
+    def place(self) -> str:
+        """A GPU is the same under any node's name."""
+        return self.device if self.device.startswith("GPU-") else f"{self.node}/{self.device}"
+
 
 def node_name(environment: Mapping[str, str] = os.environ) -> str:
     # NODE_NAME is too common a name to trust outside a pod.

@@ -106,6 +106,7 @@ class Peers:
     def __init__(self, layout: Layout, world: Group, nodes: Sequence[str]) -> None:
         self.layout = layout
         self.world = world
+        self.nodes = nodes
         self.stage = layout.places[world.rank][0]
         self.replicas = Ring(layout.stages, world, nodes)
         self.shards = Ring(layout.shard_circles(), world, nodes)

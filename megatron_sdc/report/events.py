@@ -33,6 +33,8 @@ def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe:
             {"from": sender, "to": receiver, "nodes": [devices[sender].node, devices[receiver].node]}
             for sender, receiver in incident.links
         ],
+        "samples": incident.samples,
+        "moment": incident.moment,
         "attempts": incident.attempts,
         "suspect_from": incident.suspect_from,
         "may_predate_launch": incident.may_predate_launch,

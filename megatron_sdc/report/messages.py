@@ -4,25 +4,46 @@ from collections.abc import Sequence
 
 from megatron_sdc.errors import EXIT_STOPPED
 from megatron_sdc.peers.identity import Identity
-from megatron_sdc.verdict.rulings import Action, Incident, Verdict
+from megatron_sdc.verdict.rulings import Action, Incident, Moment, Verdict
 
 _MOST_LISTED = 8
 
 _HEADLINES = {
     Verdict.TRANSIENT: "a one-off fault",
     Verdict.HARDWARE: "a device computes wrong results",
-    Verdict.REPRODUCIBLE: "NaN or Inf that follows the data, not a device",
+    Verdict.REPRODUCIBLE: "a NaN, Inf or spike that follows the data, not a device",
+    Verdict.CHECKPOINT: "what was loaded is not what was saved",
     Verdict.SOFTWARE: "wrong results that no single device explains",
     Verdict.TRANSPORT: "data was damaged between devices",
     Verdict.INCONCLUSIVE: "something is wrong, but it is not clear which device",
 }
-_ROUNDING = "devices that round differently; no sign of a fault"
+# For incidents after which nothing is done: the headline, the weights, what was done, and what is next.
+_HARMLESS = {
+    Verdict.INCONCLUSIVE: (
+        "devices that round differently; no sign of a fault",
+        "sound: the difference is no larger than rounding",
+        "nothing; from now on audits compare these ranks with a tolerance, and miss smaller faults",
+        "drain nothing; in the daytime, compare these devices' drivers and libraries with the others'",
+    ),
+    Verdict.REPRODUCIBLE: (
+        "a real spike; no sign of a fault",
+        "as they would be without the plugin",
+        "applied the step; the rest of this spike is not reported",
+        "nothing; if spikes recur, look at the data and the learning rate, or at --sdc-on-reproducible skip",
+    ),
+    Verdict.SOFTWARE: (
+        "copies of a weight have drifted apart",
+        "as they would be without the plugin; a checkpoint holds only the first copy",
+        "nothing; the copies of such weights are no longer compared",
+        "drain nothing; in the daytime, look for code or kernels that update the copies differently",
+    ),
+}
 _DONE = {
-    Action.NONE: "nothing; from now on audits compare these ranks with a tolerance, and miss smaller faults",
+    Action.SKIP: "skipped the step; the rest of this spike, if it is finite, is skipped without a report",
     Action.RESEND: "sent the data again",
-    Action.RECOMPUTE: "threw the gradients away and recomputed the step from the same batches and RNG",
-    Action.REPAIR: "copied the weights from the majority and recomputed the step",
-    Action.STOP: f"stopped the job before the update, with exit code {EXIT_STOPPED}; see verdict.json",
+    Action.RECOMPUTE: "threw the result away and recomputed the step from the same batches and RNG",
+    Action.REPAIR: "restored a good copy, and recomputed any step that had used the bad one",
+    Action.STOP: f"stopped the job, with exit code {EXIT_STOPPED}; see verdict.json",
 }
 
 
@@ -39,6 +60,7 @@ def _who(incident: Incident, devices: Sequence[Identity]) -> dict[str, list[str]
     return {
         label: _listed([place(rank) for rank in incident.ranks]) or ["no device is blamed"],
         "shared by": _listed([place(rank) for rank in incident.candidates]),
+        "samples": [", ".join(_listed(list(map(str, incident.samples))))] * bool(incident.samples),
         "link": _listed(
             [f"from {place(sender)} to {place(receiver)}" for sender, receiver in incident.links]
         ),
@@ -50,8 +72,13 @@ def _weights(incident: Incident, observe: bool, stops: bool) -> list[str]:
     if all(ruling.remedy is Action.RESEND for ruling in incident.rulings):
         return ["untouched: only a check's own data was damaged"]
     if incident.action is Action.NONE:
-        return ["sound: the difference is no larger than rounding"]
-    if observe:
+        return [_HARMLESS[incident.verdict][1]]
+    if incident.moment is Moment.LOAD:
+        return ["MAY BE TOUCHED: they are used as they were loaded" if observe else "no step has used them"]
+    if incident.moment is Moment.SAVE:
+        step += 1
+        lines = ["MAY BE TOUCHED: they are saved as they are" if observe else "the damage was not saved"]
+    elif observe:
         lines = [f"MAY BE TOUCHED: step {step} is applied as it was computed"]
     elif start is None and not incident.may_predate_launch:
         lines = [f"untouched: {'step' if stops else 'the bad result of step'} {step} was not applied"]
@@ -81,10 +108,16 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
     match incident.verdict:
         case Verdict.HARDWARE:
             return f"take {nodes} out of service, then {resume}"
-        case Verdict.INCONCLUSIVE if incident.action is Action.NONE:
-            return (
-                "drain nothing; in the daytime, compare these devices' drivers and libraries with the others'"
-            )
+        case _ if incident.action is Action.NONE:
+            return _HARMLESS[incident.verdict][3]
+        case Verdict.CHECKPOINT:
+            return "drain nothing; have the storage checked, and resume from an older checkpoint"
+        case Verdict.REPRODUCIBLE if incident.action is Action.SKIP:
+            return "nothing; if it recurs, look at these steps' data and the learning rate"
+        case Verdict.SOFTWARE if not gives_up:
+            return "drain nothing; if it goes on, look at recent changes to code, libraries and drivers"
+        case Verdict.TRANSIENT if gives_up:
+            return f"drain nothing; {resume}"
         case Verdict.INCONCLUSIVE:
             return f"drain nothing yet; test the candidates, or {resume} with 3 or more replicas"
         case Verdict.REPRODUCIBLE:
@@ -103,7 +136,8 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
 def incident_message(
     incident: Incident, devices: Sequence[Identity], *, observe: bool, stops: bool
 ) -> list[str]:
-    done = _DONE[incident.action]
+    is_harmless = incident.action is Action.NONE
+    done = _HARMLESS[incident.verdict][2] if is_harmless else _DONE[incident.action]
     if observe and incident.action not in (Action.NONE, Action.RESEND):
         done = f"nothing (--sdc-mode observe); protect mode would {incident.action}"
     rows = {
@@ -114,7 +148,7 @@ def incident_message(
         "done": [done],
         "next": [_next(incident, devices)],
     }
-    headline = _ROUNDING if incident.action is Action.NONE else _HEADLINES[incident.verdict]
+    headline = _HARMLESS[incident.verdict][0] if is_harmless else _HEADLINES[incident.verdict]
     lines = [f"INCIDENT at step {incident.step}: {incident.verdict} ({headline})"]
     for label, texts in rows.items():
         lines += [f"  {f'{label}:' if index == 0 else '':<15}{text}" for index, text in enumerate(texts)]

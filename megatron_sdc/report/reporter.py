@@ -13,7 +13,7 @@ from megatron_sdc.peers.identity import Identity
 from megatron_sdc.report.events import EventFiles, Record, incident_fields
 from megatron_sdc.report.messages import incident_message
 from megatron_sdc.report.startup import Plan, count, startup_block
-from megatron_sdc.verdict.rulings import Action, Incident, Verdict
+from megatron_sdc.verdict.rulings import Action, Incident, Moment, Verdict
 
 
 def say(*lines: str) -> None:
@@ -24,18 +24,26 @@ def say(*lines: str) -> None:
 
 
 class Reporter:
-    """Every rank has one and tells it the same things. Only the one with `files` speaks."""
+    """Every rank has one and tells it the same things. Only one speaks."""
 
-    def __init__(self, config: SDCConfig, devices: Sequence[Identity], files: EventFiles | None) -> None:
+    def __init__(
+        self, config: SDCConfig, devices: Sequence[Identity], files: EventFiles, *, speaks: bool
+    ) -> None:
         self._config = config
         self._observe = config.mode == "observe"
         self._devices = devices
-        self._files = files
+        self._all_files = files
+        self._files = files if speaks else None
         self._verdicts: Counter[str] = Counter()
-        self._latest_step: dict[Verdict, int] = {}
+        self._latest_step: dict[Verdict, tuple[int, Moment]] = {}
         self._printed_stops: set[tuple[Verdict, tuple[int, ...]]] = set()
         self._log_is_failing = False
         self._stopped = False
+        self._verdict: tuple[int, Record] | None = None
+
+    def speaking(self) -> "Reporter":
+        """For a rank that cannot reach the others any more."""
+        return Reporter(self._config, self._devices, self._all_files, speaks=True)
 
     def start(self, step: int, plan: Plan, layout: str) -> None:
         if self._files:
@@ -53,8 +61,18 @@ class Reporter:
         )
         self.notice(step, check, text)
 
-    def switched_off(self, step: int, check: str, why: str) -> None:
-        self.notice(step, check, f"{check} is switched off: {why}.")
+    def switched_off(self, step: int, check: str, why: str, part: str = "") -> None:
+        self.notice(step, check, f"{f'{check}: {part}' if part else check} is switched off: {why}.")
+
+    def say(self, text: str) -> None:
+        if self._files:
+            say(text)
+
+    def resume_point(self, step: int | None, text: str) -> None:
+        """After a stop, once it is known: the checkpoint that a restart will load."""
+        if self._files and self._verdict:
+            say(text)
+            self._write_verdict(self._files, self._verdict[0], self._verdict[1] | {"resume_from": step})
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
         if not (self._files and incidents):
@@ -62,9 +80,12 @@ class Reporter:
         self._stopped = not self._observe and incidents[-1].action is Action.STOP
         for incident in incidents:
             # When it only observes, Megatron's own rerun may bring the same step past the checks again.
-            if self._latest_step.get(incident.verdict) == incident.step and not self._stopped:
+            if (
+                self._latest_step.get(incident.verdict) == (incident.step, incident.moment)
+                and not self._stopped
+            ):
                 continue
-            self._latest_step[incident.verdict] = incident.step
+            self._latest_step[incident.verdict] = incident.step, incident.moment
             self._verdicts[incident.verdict] += 1
             self._print(incident)
             fields = incident_fields(incident, self._devices, observe=self._observe)
@@ -78,7 +99,7 @@ class Reporter:
             checks = ", ".join(f"{name} {times}" for name, times in runs.items())
             incidents = count(self._verdicts.total(), "incident")
             outcome = "stopped at" if self._stopped else "finished"
-            say(f"{outcome} step {step} with {incidents}. Checks run: {checks}.")
+            say(f"{outcome} step {step} with {incidents}. Checks run: {checks or 'none'}.")
             fields = {"checks": dict(runs), "incidents": dict(self._verdicts), "stopped": self._stopped}
             self._log("summary", step, fields)
 
@@ -99,6 +120,7 @@ class Reporter:
             self._log("notice", step, {"check": check, "text": text})
 
     def _write_verdict(self, files: EventFiles, step: int, fields: Record) -> None:
+        self._verdict = step, fields
         record = files.record("verdict", step, {**fields, "exit_code": EXIT_STOPPED})
         try:
             files.write_verdict(record)

@@ -25,6 +25,30 @@ class Plan:
     checks: tuple[PlannedCheck, ...]
     estimated_cost: float
     blind_spots: tuple[str, ...]
+    snapshot: str = "off"
+    snapshot_bytes: int = 0
+    why_no_rescue: str = ""
+
+    @property
+    def rescues(self) -> bool:
+        return self.snapshot != "off" and not self.why_no_rescue
+
+    @property
+    def host_copies(self) -> int:
+        return (self.snapshot == "host") + 2 * self.rescues
+
+
+def in_words(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _memory(plan: Plan) -> str:
+    parts = [f"{in_words(plan.snapshot_bytes)} on the {plan.snapshot}, to undo an update"] * (
+        plan.snapshot != "off"
+    )
+    parts += [f"{in_words(2 * plan.snapshot_bytes)} on the host, for a rescue checkpoint"] * plan.rescues
+    rescue = "" if plan.rescues else f"; no rescue checkpoint: {plan.why_no_rescue}"
+    return (f"for each rank, {' and '.join(parts)}" if parts else "no snapshot") + rescue
 
 
 def count(number: int, noun: str) -> str:
@@ -44,6 +68,7 @@ def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: 
     return [
         *lines,
         f"cost:    {plan.estimated_cost:.1%} of step time, as estimated for an H100 (budget {budget:g}%)",
+        f"memory:  {_memory(plan)}",
         "blind spots:",
         *(f"  - {spot}" for spot in plan.blind_spots),
         f"records: {folder}",

@@ -16,7 +16,17 @@ def blind_spots(intervals: Mapping[str, int], workload: Workload, replicas: int)
     if not intervals["gradient"]:
         yield "NaN and Inf are left to Megatron."
     yield from workload.blind_spots
-    yield "The optimizer, finite damage in the gradient reduction, and checkpoints are not checked."
+
+
+def of_updates(intervals: Mapping[str, int], snapshot: str, why_no_snapshot: str) -> Iterator[str]:
+    if not intervals["update"]:
+        yield "A finite one-off fault between audits is applied, however large it is."
+    elif snapshot == "off":
+        yield f"The update guard decides early, and does not see what is written: {why_no_snapshot}."
+    if not intervals["optimizer"]:
+        yield "The optimizer's state is not checked."
+    elif snapshot == "off" and "observe" not in why_no_snapshot:
+        yield "The optimizer's kernel is not checked, and damage to state without a copy stops the job."
 
 
 def _of_audits(intervals: Mapping[str, int], workload: Workload, replicas: int) -> Iterator[str]:
@@ -25,7 +35,7 @@ def _of_audits(intervals: Mapping[str, int], workload: Workload, replicas: int) 
     if not (whole or one_layer or shards):
         yield "No audit is on, so a wrong but finite result goes unseen."
         return
-    yield "Audits sample, so a finite one-off fault outside the audited work goes unseen."
+    yield "Audits sample, so a small one-off fault outside the audited work goes unseen."
     if delay := (replicas > 1 and (one_layer or whole)) or shards:
         yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
     if not whole:

@@ -1,100 +1,142 @@
-"""The transaction around a step's forward and backward passes. The update comes only after it."""
+"""Stands over the whole run: begins and ends each step's transaction, and vouches for the state between."""
 
-from collections.abc import Sequence
-
-import torch
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from megatron_sdc.checks import CHECKS
-from megatron_sdc.checks.base import Attempt, Check
-from megatron_sdc.fingerprint import derive_key
-from megatron_sdc.job import Job, Observers, Work
+from megatron_sdc.checks.base import find
+from megatron_sdc.checks.optimizer import OptimizerCheck
+from megatron_sdc.checks.update import UpdateCheck
+from megatron_sdc.checks.weights import WeightsCheck
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.job import Job, Work
 from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.report.startup import Plan
 from megatron_sdc.step.examiner import Examiner
-from megatron_sdc.step.outcome import Outcome
+from megatron_sdc.step.inspector import Inspector
+from megatron_sdc.step.keeper import Keeper
+from megatron_sdc.step.transaction import Transaction, check_state
+from megatron_sdc.step.windows import Launch, Windows
 from megatron_sdc.verdict.policy import Docket
-from megatron_sdc.verdict.rulings import Action
+from megatron_sdc.verdict.rulings import Action, Incident, Moment
 from megatron_sdc.verdict.strikes import Strikes
+from megatron_sdc.verdict.update_rules import PublishedRule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """What the checks can say about the state between two steps."""
+
+    last_passes: dict[str, int | None]
+    doubt_from: int
+    update_guard: dict[str, Any]
+    caveat: str
 
 
 class Guard:
     def __init__(
-        self, job: Job, peers: Peers, plan: Plan, reporter: Reporter, *, first_step: int, observe: bool
+        self, job: Job, peers: Peers, plan: Plan, config: SDCConfig, reporter: Reporter, launch: Launch
     ) -> None:
-        self._world = peers.world
-        self._reporter = reporter
-        self._opening_step = 0
-        self._observe = observe
-        intervals = {check.name: check.interval for check in plan.checks}
-        self._checks = [check(job, peers, intervals.get(check.name, 0)) for check in CHECKS]
-        self._examiner = Examiner(self._checks, reporter, first_step=first_step, observe=observe)
-        self._strikes = Strikes(len(peers.world))
-        self._attempts = 0
-        self.runs = dict.fromkeys(intervals, 0)
+        self._reporter, self._observe = reporter, config.mode == "observe"
+        self.protects = not self._observe
+        self._planned = {check.name: check.interval for check in plan.checks}
+        self._checks = checks = [check(job, peers, self._planned.get(check.name, 0)) for check in CHECKS]
+        find(checks, WeightsCheck).runs_before_saves = (
+            config.checks is None or WeightsCheck.name in config.checks
+        )
+        self.update = update = find(checks, UpdateCheck)
+        self.keeper = Keeper(find(checks, OptimizerCheck), update, plan)
+        self.keeper.check.audits_slices = self.keeper.can_undo or self._observe
+        update.on_reproducible = config.on_reproducible
+        if config.update_rule == "published":
+            update.rule = PublishedRule(job.warm_up_steps)
+        update.decides_early = not self.keeper.can_undo and config.update_rule != "published"
+        self._inspector = Inspector(checks, reporter)
+        self._windows = Windows(checks, launch)
+        self._examiner = Examiner(
+            checks, self._inspector, self.keeper, self._windows, reporter, observe=self._observe
+        )
+        self._strikes = Strikes(len(peers.world), peers.nodes)
+        self.transaction: Transaction | None = None
+        self.before_stop: Callable[[Incident], None] = lambda incident: None
+        self._is_quiet = False
+        self.caveat = ""
+        """Why the state cannot be vouched for, if it cannot."""
+        self.keeper.commit()
 
-    def run(self, work: Work) -> bool:
-        """Compute the step's gradients. True if they may be applied, False if the job must stop."""
-        # Not always `first_step`: Megatron may have been told to skip that one.
-        self._opening_step = self._opening_step or work.step
-        docket = Docket(work.step, self._strikes)
+    @property
+    def runs(self) -> dict[str, int]:
+        return dict.fromkeys(self._planned, 0) | self._inspector.runs
+
+    def begin_step(self, step: int, progress: Callable[[Standing], Any]) -> None:
+        if self.keeper.seals_late:
+            self.keeper.commit()
+        if self.keeper.rescues:
+            standing = self.standing()
+            self.keeper.hold_for_rescue(step - 1, standing.doubt_from, lambda: progress(standing))
+
+    def compute(self, work: Work) -> Transaction:
+        # Megatron's own rerun may bring a step here a second time.
+        self._close()
         self._examiner.begin_step()
-        outcome = Outcome()
-        repairs: list[Check] = []
-        while True:
-            outcome = self._attempt(work, outcome, also=repairs)
-            # A void attempt is not counted. It cannot loop: the examiner limits how many a check may cause.
-            action = docket.decide(outcome.rulings) if outcome.rulings or not outcome.is_void else Action.NONE
-            if self._observe or action is Action.STOP:
-                break
-            if action is Action.REPAIR and outcome.weights:
-                outcome.weights.repair()
-                repairs = [outcome.weights.check]
-            elif action is not Action.RECOMPUTE and not outcome.is_void:
-                break
-        self._reporter.incidents(docket.incidents())
+        parts = self._inspector, self._examiner, self.keeper
+        self.transaction = Transaction(work, Docket(work.step, self._strikes), *parts, observe=self._observe)
+        self.transaction.compute()
+        return self.transaction
+
+    def end_step(self) -> None:
+        is_kept = (
+            self.keeper.is_updated and self.transaction is not None and not self.transaction.is_abandoned
+        )
+        self._close()
+        self.update.end_step(is_kept=is_kept)
+        if is_kept:
+            self.keeper.commit()
+
+    def check_before_save(self, step: int) -> bool:
+        """False if the state must not be saved, and the job must stop."""
+        if self.keeper.seals_late:
+            self.keeper.commit()
+        docket = Docket(step, self._strikes, Moment.SAVE)
+        action = check_state(step, docket, self._inspector, self._examiner, observe=self._observe)
+        self._report(docket)
         return self._observe or action is not Action.STOP
 
-    def _attempt(self, work: Work, previous: Outcome, also: Sequence[Check]) -> Outcome:
-        self._attempts += 1
-        attempt = Attempt(work=work, key=derive_key(work.step, self._attempts), observers=Observers())
-        due = [check for check in self._checks if check in also or self._is_due(check, work.step)]
-        outcome, prepared, flags = Outcome(held=previous.held), [], {}
-        for check in due:
-            with outcome.watching_links(check):
-                check.prepare(attempt)
-                prepared.append(check)
-        work.compute(attempt.observers)
-        for check in prepared:
-            with outcome.watching_links(check):
-                flags[check] = check.inspect(attempt)
-        findings = self._agree(flags, work.step)
-        for check in flags:
-            if check not in findings:
-                outcome.rulings += outcome.held.pop(check, [])
-        if findings:
-            self._examiner.examine(findings, attempt, outcome)
-        for check in due:
-            check.release()
-        return outcome
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        """After a stop: what the checks still find must not replace its verdict."""
+        self._is_quiet = True
+        try:
+            yield
+        finally:
+            self._is_quiet = False
 
-    def _is_due(self, check: Check, step: int) -> bool:
-        # Everything runs on the first step: it tries each check on this stack, and the loaded weights.
-        return check.interval > 0 and (step % check.interval == 0 or step == self._opening_step)
+    def standing(self) -> Standing:
+        """All ranks call it together."""
+        return Standing(
+            last_passes={
+                c.name: max(c.last_passes.values(), default=None)
+                for c in self._checks
+                if c.name in self._planned
+            },
+            doubt_from=self._windows.doubt_from(),
+            update_guard=self.update.rule.state(),
+            caveat=self.caveat,
+        )
 
-    def _agree(self, flags: dict[Check, torch.Tensor], step: int) -> list[Check]:
-        """The checks that found something on any rank, from one small collective."""
-        if not flags:
-            return []
-        found = torch.stack(list(flags.values()))
-        failed = torch.stack([torch.full_like(flag, bool(check.failure)) for check, flag in flags.items()])
-        any_found, any_failed = self._world.maximum(torch.stack([found, failed]).long()).tolist()
-        for check, is_found, has_failed in zip(flags, any_found, any_failed, strict=True):
-            if has_failed:
-                self._examiner.switch_off_if_failed(check, step)
-                continue
-            self.runs[check.name] = self.runs.get(check.name, 0) + 1
-            if not is_found:
-                check.last_passes[check.subject] = step
-        # A check that broke on one rank may still have found something on another.
-        return [check for check, is_found in zip(flags, any_found, strict=True) if is_found]
+    def _close(self) -> None:
+        if self.transaction:
+            self.transaction.decide()
+            self._report(self.transaction.docket)
+            self.transaction = None
+
+    def _report(self, docket: Docket) -> None:
+        incidents = [] if self._is_quiet else docket.incidents()
+        if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
+            self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
+        elif incidents and incidents[-1].action is Action.STOP:
+            self.before_stop(incidents[-1])
+        self._reporter.incidents(incidents)

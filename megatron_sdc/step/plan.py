@@ -7,11 +7,13 @@ from megatron_sdc.checks import CHECKS
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Check
 from megatron_sdc.checks.layer_audit import LayerAudit
+from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.shard_audit import ShardAudit
+from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig, flag_of
 from megatron_sdc.job import Workload
 from megatron_sdc.report.startup import Plan, PlannedCheck
-from megatron_sdc.step.blind_spots import blind_spots
+from megatron_sdc.step.blind_spots import blind_spots, of_updates
 
 # On very small steps the checks that always run would use up the budget, and leave no audit at all.
 _LEAST_SHARE_FOR_SAMPLING = 0.5
@@ -40,11 +42,29 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
         )
 
     intervals = {check.name: interval_of(check) for check in checks}
+    why_no_snapshot = _why_no_snapshot(config, workload, intervals)
+    snapshot = "off" if why_no_snapshot else config.snapshot
     return Plan(
         checks=tuple(PlannedCheck(c.name, intervals[c.name], reasons[c] or c.purpose) for c in checks),
         estimated_cost=sum(check.cost(workload) / intervals[check.name] for check in running),
-        blind_spots=tuple(blind_spots(intervals, workload, replicas)),
+        blind_spots=(
+            *blind_spots(intervals, workload, replicas),
+            *of_updates(intervals, snapshot, why_no_snapshot),
+        ),
+        snapshot=snapshot,
+        snapshot_bytes=workload.snapshot_bytes,
+        why_no_rescue=why_no_snapshot or workload.rescue_hindrance,
     )
+
+
+def _why_no_snapshot(config: SDCConfig, workload: Workload, intervals: dict[str, int]) -> str:
+    if config.mode == "observe":
+        return "observe mode undoes nothing"
+    if config.snapshot == "off":
+        return "--sdc-snapshot is off"
+    if not (intervals["update"] or intervals["optimizer"]):
+        return workload.optimizer_hindrance or "neither update nor optimizer is in --sdc-checks"
+    return workload.optimizer_hindrance
 
 
 def _given_interval(check: type[Check], config: SDCConfig) -> int | None:
@@ -66,6 +86,10 @@ def _why_off(
         return lack
     if check.needs_hooks and workload.hindrance:
         return workload.hindrance
+    if check is OptimizerCheck and workload.optimizer_hindrance:
+        return workload.optimizer_hindrance
+    if check is WeightsCheck and max(replicas, workload.weight_copies) < 2 and not workload.has_twins:
+        return "it needs 2 replicas"
     if max(replicas, workload.weight_copies) < check.needs_copies:
         return f"it needs {check.needs_copies} replicas"
     if issubclass(check, Audit) and len(kinds) > 1:

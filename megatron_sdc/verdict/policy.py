@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
+from megatron_sdc.verdict.rulings import Action, Incident, Moment, Ruling, Verdict
 from megatron_sdc.verdict.strikes import Strike, Strikes
 
 MAX_ATTEMPTS = 3
@@ -21,7 +21,8 @@ def _counts_against_a_rank(ruling: Ruling) -> bool:
 class Docket:
     """The rulings of one step, over all its attempts."""
 
-    def __init__(self, step: int, strikes: Strikes) -> None:
+    def __init__(self, step: int, strikes: Strikes, moment: Moment = Moment.STEP) -> None:
+        self._moment = moment
         self._step = step
         self._strikes = strikes
         self._attempts = 0
@@ -32,9 +33,10 @@ class Docket:
         """Take the rulings of one attempt, and say what to do about it."""
         # An attempt that only showed a harmless difference does not use up one of the three.
         self._attempts += not rulings or any(ruling.remedy is not Action.NONE for ruling in rulings)
+        self._attempts += any(ruling.is_remedied for ruling in rulings)
         self._add_strikes(rulings)
         rulings = [self._in_view_of_strikes(ruling) for ruling in rulings]
-        action = _gravest([ruling.remedy for ruling in rulings])
+        action = _gravest([r.remedy for r in rulings if r.remedy is Action.STOP or not r.is_remedied])
         if action in (Action.RECOMPUTE, Action.REPAIR) and self._attempts >= MAX_ATTEMPTS:
             rulings.append(self._give_up(rulings))
             action = Action.STOP
@@ -55,7 +57,8 @@ class Docket:
                 step=self._step,
                 verdict=verdict,
                 action=_gravest([action for _, action in decided]),
-                attempts=max(self._attempts, 1),
+                attempts=min(max(self._attempts, 1), MAX_ATTEMPTS),
+                moment=self._moment,
                 rulings=tuple(ruling for ruling, _ in decided),
             )
             for verdict, decided in groups.items()
@@ -87,6 +90,11 @@ class Docket:
             reason = (
                 f"Rank {rank} has had {len(steps)} faults since step {steps[0]}, far more than the others."
             )
+        elif self._strikes.wander():
+            reason = (
+                f"{ruling.reason} One-off faults have struck {self._strikes.spread()}, and none stands out."
+            )
+            return replace(ruling, verdict=Verdict.SOFTWARE, reason=reason, ranks=())
         else:
             return ruling
         return replace(

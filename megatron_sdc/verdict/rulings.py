@@ -15,6 +15,7 @@ class Verdict(StrEnum):
     REPRODUCIBLE = "reproducible"
     INCONCLUSIVE = "inconclusive"
     HARDWARE = "hardware"
+    CHECKPOINT = "checkpoint"
 
 
 class Action(StrEnum):
@@ -22,7 +23,14 @@ class Action(StrEnum):
     RESEND = "resend"
     RECOMPUTE = "recompute"
     REPAIR = "repair"
+    SKIP = "skip"
     STOP = "stop"
+
+
+class Moment(StrEnum):
+    STEP = "step"
+    SAVE = "save"
+    LOAD = "load"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,10 @@ class Ruling:
     """Sender and receiver of each damaged transfer."""
     remedy: Action = Action.RECOMPUTE
     """What would make the step good. The policy may stop instead."""
+    is_remedied: bool = False
+    """The attempt in which it is given was itself the remedy."""
+    samples: tuple[int, ...] = ()
+    """Those that give NaN or Inf, by their position in the order of training."""
     last_pass: int | None = None
     """The last step on which this work passed its check; a fault that is no one-off may be that old."""
     suspect_from: int | None = None
@@ -68,6 +80,11 @@ class Incident:
     action: Action
     attempts: int
     rulings: tuple[Ruling, ...] = field(repr=False)
+    moment: Moment = Moment.STEP
+
+    @property
+    def samples(self) -> list[int]:
+        return sorted({sample for ruling in self.rulings for sample in ruling.samples})
 
     @property
     def ranks(self) -> list[int]:
@@ -89,7 +106,8 @@ class Incident:
     def suspect_from(self) -> int | None:
         """The first earlier step in doubt, or None if the weights from before this step are sound."""
         starts = (ruling.suspect_from for ruling in self.rulings)
-        return min((start for start in starts if start is not None and start < self.step), default=None)
+        end = self.step + (self.moment is Moment.SAVE)
+        return min((start for start in starts if start is not None and start < end), default=None)
 
     @property
     def may_predate_launch(self) -> bool:

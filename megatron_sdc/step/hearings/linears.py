@@ -45,14 +45,18 @@ class LinearHearings:
                 decided.append(ruling)
         return list(dict.fromkeys(decided))
 
-    def for_non_finite(self, rulings: Sequence[Ruling], attempt: Attempt) -> list[Ruling]:
-        """With too few replicas for a vote, a team's NaN may still be one rank's. Its layer is not known."""
+    def for_whole_step(self, rulings: Sequence[Ruling], attempt: Attempt) -> list[Ruling]:
+        """With too few replicas for a vote, a team's NaN or spike may still be one rank's."""
         stopping = [r for r in rulings if r.remedy is Action.STOP and r.verdict is not Verdict.HARDWARE]
-        if not stopping or self._layout.team_size == 1:
-            return list(rulings)
+        return (stopping and self.convicted_by_integers(stopping[0], attempt)) or list(rulings)
+
+    def convicted_by_integers(self, ruling: Ruling, attempt: Attempt) -> list[Ruling]:
+        """For a fault whose layer is not known."""
+        if self._layout.team_size == 1:
+            return []
         failed = self._failing_on_integers(self._job.linears.values(), _ROUNDS_FOR_ALL_LINEARS, attempt)
         ranks = {rank for stage in failed for rank in stage}
-        return appeal.after_integer_test(stopping[0], ranks, may_name=True) if ranks else list(rulings)
+        return appeal.after_integer_test(ruling, ranks, may_name=True) if ranks else []
 
     def _stage(self, ruling: Ruling) -> int:
         return self._layout.places[ruling.parties[0]][0]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.gradient import GradientCheck, non_finite_loss
+from megatron_sdc.checks.gradient import GradientCheck, non_finite_loss, non_finite_microbatches
 from megatron_sdc.checks.trail import Trail
 from megatron_sdc.job import Observers, Tree
 from megatron_sdc.peers.parcel import pack, unpack
@@ -20,6 +20,7 @@ from megatron_sdc.verdict.votes import Trial
 
 # An overflow that is still there at this share of the loss scale is no matter of rounding.
 _SHARE_OF_SCALE = 1 / 16
+_MOST_SAMPLES = 256
 
 
 class NonFiniteHearing:
@@ -35,6 +36,7 @@ class NonFiniteHearing:
         self._forward_only = bool(self._scaling) and any(self._world.gather(loss).values())
         self._is_overflow = bool(self._scaling) and not self._forward_only
         self._originals = self._departures(check.trail, check.local_failure(attempt.work.losses))
+        self._microbatches = non_finite_microbatches(attempt.work.losses)
         self._after_reduction = None if self._scaling else check.first_non_finite([])
 
     def is_routine_overflow(self, watch: OverflowWatch) -> bool:
@@ -65,13 +67,26 @@ class NonFiniteHearing:
                 if received is None:
                     return [] if self._is_overflow else [self._without_witnesses(trials)]
                 trials += self._redo(offset, unpack(received))
-        return judge.judge_non_finite(check.name, self._with_counterparts(trials))
+        rulings = judge.judge_non_finite(check.name, self._with_counterparts(trials))
+        return [
+            replace(r, samples=self._samples(again)) if r.verdict is Verdict.REPRODUCIBLE else r
+            for r in rulings
+        ]
 
     def without_the_scalers(self, rulings: Sequence[Ruling]) -> list[Ruling]:
         """An overflow that follows the data is left to the loss scaler, as long as that can back off."""
         if self._scaling and self._is_overflow and not self._scaling.at_floor():
             return [ruling for ruling in rulings if ruling.verdict is not Verdict.REPRODUCIBLE]
         return list(rulings)
+
+    def _samples(self, origins: set[int]) -> tuple[int, ...]:
+        """Of the microbatches whose loss is not finite; if only gradients are not, of all."""
+        rank, places = self._world.rank, self._layout.places
+        is_struck = rank in self._originals and places[rank][1] in {places[origin][1] for origin in origins}
+        own = self._work.samples(self._microbatches) if is_struck else []
+        said = self._world.gather([bool(self._microbatches), own[:_MOST_SAMPLES]]).values()
+        chosen = [row for by_loss, row in said if by_loss and row] or [row for _, row in said]
+        return tuple(sorted({sample for row in chosen for sample in row})[:_MOST_SAMPLES])
 
     def _redo(self, offset: int, recording: Tree) -> list[Trial]:
         observers = Observers()

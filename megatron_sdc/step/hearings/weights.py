@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.base import Occasion
 from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.fingerprint import derive_key, fingerprints
 from megatron_sdc.job import ReplicatedWeights
@@ -41,7 +41,7 @@ class _Copies:
 
 
 class WeightComparison:
-    def __init__(self, check: WeightsCheck, attempt: Attempt) -> None:
+    def __init__(self, check: WeightsCheck, attempt: Occasion) -> None:
         self.check = check
         sets = [weights for weights in check.job.weights() if weights.tensors and weights.group.size() > 1]
         self._copies = [_Copies(check, weights, attempt.key) for weights in sets]

@@ -1,0 +1,201 @@
+"""Around Megatron's saves: the check before, the record after, and on a stop the marks and the rescue."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron.training import get_args, get_run_config, get_train_state, training
+from torch.distributed.checkpoint.api import CheckpointException
+
+from megatron_sdc.adapters.model import MegatronJob
+from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
+from megatron_sdc.checkpoints.catalog import Catalog, data_files, path_of
+from megatron_sdc.checkpoints.records import SUSPECT, Mark, Record
+from megatron_sdc.fingerprint import derive_key
+from megatron_sdc.job import Tree
+from megatron_sdc.peers.group import Group
+from megatron_sdc.report.reporter import Reporter
+from megatron_sdc.step.guard import Guard, Standing
+from megatron_sdc.step.keeper import Rescue
+from megatron_sdc.verdict.rulings import Incident
+
+_SAVE_SIGNATURE = inspect.signature(training.save_checkpoint)
+CHECK = "checkpoint"
+
+
+def local_folder(path: str | None) -> Path | None:
+    return Path(path) if path and "://" not in path else None
+
+
+def rescue_hindrance() -> str:
+    settings = get_run_config().checkpoint
+    if not local_folder(settings.save):
+        return "--save is not a local folder" if settings.save else "there is no --save"
+    return (
+        "the data loader's state cannot be taken back" if getattr(get_args(), "dataloader_save", None) else ""
+    )
+
+
+class UnsafeStateError(Exception):
+    """The state must not be saved."""
+
+
+@dataclass(frozen=True)
+class _Progress:
+    train_state: Any
+    scheduler_steps: int
+    model_state: Tree
+    standing: Standing
+
+
+class Saves:
+    def __init__(
+        self,
+        job: MegatronJob,
+        context: Any,
+        guard: Guard,
+        world: Group,
+        reporter: Reporter,
+        devices: list[str],
+        *,
+        is_from_scratch: bool,
+    ) -> None:
+        self._job, self._guard, self._world, self._reporter = job, guard, world, reporter
+        self._model, self._optimizer, self._scheduler = context.model, context.optimizer, context.scheduler
+        self._devices, self._is_from_scratch = devices, is_from_scratch
+        self._first_step = context.train_state.iteration + 1
+        self._folder = local_folder(get_run_config().checkpoint.save)
+        self._save = training.save_checkpoint
+        self._saved: set[int] = set()
+        self._rescuing: Standing | None = None
+        self._stop: Incident | None = None
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        """In place of Megatron's `save_checkpoint`."""
+        call = _SAVE_SIGNATURE.bind(*args, **kwargs)
+        step = call.arguments["iteration"]
+        if not self._guard.check_before_save(step):
+            raise UnsafeStateError
+        self._saved.add(step)
+        if self._folder and not any(map(call.arguments.get, ("non_persistent_ckpt", "release", "save"))):
+            with self._on_rank_0(step, "set aside an earlier checkpoint of this step") as catalog:
+                if catalog and self._guard.protects:
+                    catalog.make_room(step)
+            # Its collectives also keep the other ranks from writing before there is room.
+            record = self._describe(step)
+            call.arguments["on_saved"] = functools.partial(
+                self._record, record, call.arguments.get("on_saved")
+            )
+        return self._save(*call.args, **call.kwargs)
+
+    def progress(self, standing: Standing) -> _Progress:
+        state = self._job.state(self._job.root)
+        return _Progress(copy.copy(get_train_state()), self._scheduler.num_steps, state, standing)
+
+    def mark_suspects(self, incident: Incident) -> None:
+        """Before the verdict is written, so that nothing that acts on it can resume from one of them."""
+        self._stop, start = incident, incident.suspect_from
+        if start is None:
+            return
+        with self._on_rank_0(incident.step, "mark the suspect checkpoints") as catalog:
+            if catalog:
+                inherited = {step for step in catalog.steps if step < self._first_step}
+                reason = f"{incident.verdict} at step {incident.step} puts the steps from {start} on in doubt"
+                mark = Mark(SUSPECT, reason, allows_fresh_start=self._is_from_scratch and start == 1)
+                catalog.mark({step: mark for step in self._saved | inherited if step >= start})
+
+    def after_stop(self) -> None:
+        """Once all saves under way are complete. All ranks call it."""
+        if not (self._stop and self._folder):
+            return
+        incident, newest = self._stop, 0
+        with self._on_rank_0(incident.step, "read the checkpoints") as catalog:
+            if catalog and (usable := catalog.newest_usable()):
+                newest = usable.step
+                catalog.point_to(newest)
+        rescue = self._guard.keeper.rescue_before(incident.suspect_from or 0)
+        if rescue and rescue.step > max(self._world.share(newest), self._first_step - 1):
+            self._write_rescue(rescue, incident.step)
+        with self._on_rank_0(incident.step, "read the checkpoints") as catalog:
+            if catalog and (usable := catalog.newest_usable()):
+                kind = "rescue checkpoint" if usable.record and usable.record.is_rescue else "checkpoint"
+                self._reporter.resume_point(
+                    usable.step, f"a restart resumes from the {kind} of step {usable.step}"
+                )
+            else:
+                self._reporter.resume_point(None, "there is no checkpoint to resume from")
+
+    def _write_rescue(self, rescue: Rescue, step: int) -> None:
+        progress: _Progress = rescue.progress
+        if lost := self._guard.keeper.go_back_to(rescue):
+            self._reporter.notice(
+                step, CHECK, f"No rescue checkpoint: the snapshot of rank {lost[0]} is damaged."
+            )
+            return
+        self._job.set_state(self._job.root, progress.model_state)
+        vars(get_train_state()).update(vars(progress.train_state))
+        self._scheduler.num_steps, self._rescuing = progress.scheduler_steps, progress.standing
+        operations = progress.train_state.num_floating_point_operations_so_far
+        # Megatron's worker for asynchronous saves has ended, and no older checkpoint may be deleted.
+        settings = overridden(get_run_config().checkpoint, async_save=False, save_retain_interval=None)
+        state = self._model, self._optimizer, self._scheduler, operations
+        try:
+            with settings, self._guard.quietly():
+                self.save(
+                    rescue.step, *state, preprocess_common_state_dict_fn=training.preprocess_common_state_dict
+                )
+        except UnsafeStateError:
+            self._reporter.notice(
+                step, CHECK, "No rescue checkpoint: its weights do not stay intact on the devices."
+            )
+        except (OSError, CheckpointException) as error:
+            self._reporter.notice(step, CHECK, f"No rescue checkpoint: {str(error).splitlines()[-1]}")
+
+    def _describe(self, step: int) -> dict[str, Any]:
+        key = self._world.share(derive_key(uuid.uuid4().hex))
+        optimizer = self._job.optimizer if get_run_config().checkpoint.save_optim else None
+        own = {
+            name: stored_fingerprint(t, key)
+            for name, t in stored_tensors(self._job.chunks, optimizer).items()
+        }
+        pairs = {pair for said in self._world.gather(own).values() for pair in said.items()}
+        known = dict(sorted(pairs))
+        # Of replicas that differ, it is not known whose copy is written.
+        differing = {name for name, value in pairs if known[name] != value}
+        return {
+            "step": step,
+            "key": key,
+            "fingerprints": {name: value for name, value in known.items() if name not in differing},
+            "devices": self._devices,
+            "is_rescue": self._rescuing is not None,
+            **asdict(self._rescuing or self._guard.standing()),
+        }
+
+    def _record(self, fields: dict[str, Any], on_saved: Callable[[], None] | None) -> None:
+        with self._on_rank_0(
+            fields["step"], "write the record, so this checkpoint stays unverified"
+        ) as catalog:
+            if catalog:
+                path = path_of(catalog.folder, fields["step"])
+                Record(**fields, files=data_files(path)).write(path)
+        if on_saved:
+            on_saved()
+
+    @contextlib.contextmanager
+    def _on_rank_0(self, step: int, task: str) -> Iterator[Catalog | None]:
+        """Gives rank 0 the save folder, if that exists. Trouble with the files must not end training."""
+        catalog = None
+        if self._world.rank == 0 and self._folder:
+            with contextlib.suppress(OSError):
+                catalog = Catalog(self._folder)
+        try:
+            yield catalog
+        except OSError as error:
+            self._reporter.notice(step, CHECK, f"Cannot {task}: {error.strerror}.")

@@ -1,0 +1,72 @@
+"""How large the latest update was, and whether the masters moved as the moments say that they did."""
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.fingerprint import tiles
+from megatron_sdc.optimizer import Optimizer
+
+# Of a tile's weights, what FP32 rounds away; and of its steps, what a fast division may be off by.
+_ROUNDING, _DIVISION = 2**-21, 2**-12
+
+
+class WrittenUpdate:
+    """It keeps one sum for each tile of the masters, so it needs no copy of them."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._before: Tensor | None = None
+        self._after: Tensor | None = None
+        self.strays = torch.zeros(1, device=device)
+        """For each tile, how far its masters are from where the moments put them. Up to 1 is rounding."""
+
+    def accept(self, *, is_stale: bool) -> None:
+        """The masters as they are now are what the next update starts from."""
+        if is_stale or self._before is None:
+            shards = self._optimizer.shards()
+            self._after = tiles.tile_sums(shards) if shards else None
+        self._before, self._after = self._before if self._after is None else self._after, None
+
+    def forget(self) -> None:
+        """The update was undone."""
+        self._after = None
+
+    def measure(self) -> Tensor:
+        """For each slot: squared steps in units of the learning rate, the published squares, and a count."""
+        totals = torch.zeros(self._optimizer.slots, 3, dtype=torch.float64, device=self._device)
+        if self._before is None or not (shards := self._optimizer.shards()):
+            return totals
+        self._after = tiles.tile_sums(shards)
+        counts = tiles.tile_counts(shards)
+        owners = tiles.tile_owners(tuple(counts), self._device)
+        rows = [
+            (*shard.coefficients, shard.slot, len(shard.master), shard.first is not None) for shard in shards
+        ]
+        keep, rate, _, _, learning_rate, slot, size, has_moments = (
+            torch.tensor(rows, dtype=torch.float64).to(self._device).t()
+        )
+        before, after = self._before.double().t(), self._after.double().t()
+        expected = keep[owners] * before[tiles.WEIGHTS] - rate[owners] * after[tiles.STEPS]
+        steps = rate[owners] * (tiles.TILE * after[tiles.SQUARED_STEPS]).sqrt()
+        room = _ROUNDING * before[tiles.MAGNITUDES] + _DIVISION * steps + torch.finfo().smallest_normal
+        strays = ((after[tiles.WEIGHTS] - expected).abs() / room).nan_to_num(torch.inf)
+        self.strays = strays.where(has_moments[owners] > 0, 0)
+        squares = totals.new_zeros(len(shards), 2).index_add_(0, owners, after[tiles.SQUARED_STEPS :].t())
+        unbias = (rate / learning_rate).nan_to_num(0)
+        own = torch.stack([squares[:, 0] * unbias**2, squares[:, 1] * learning_rate**2, size], 1)
+        return totals.index_add_(0, slot.long(), own)
+
+    def own_size(self) -> float:
+        """Of this rank's part of the latest update."""
+        return 0.0 if self._after is None else float(self._after[:, tiles.SQUARED_STEPS].double().sum())
+
+    def worst_place(self) -> tuple[str, int] | None:
+        """The shard and the first element of the tile that strays most, if any does."""
+        tile = int(self.strays.argmax())
+        if self.strays[tile] > 1:
+            shards = self._optimizer.shards()
+            for shard, count in zip(shards, tiles.tile_counts(shards), strict=True):
+                if tile < count:
+                    return shard.name, tile * tiles.TILE
+                tile -= count
+        return None

@@ -1,0 +1,63 @@
+"""`tiles.tile_sums` in Triton: one launch for all shards, through a table of their addresses."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_sdc.fingerprint import tiles
+from megatron_sdc.optimizer import Shard
+
+TILE = tl.constexpr(tiles.TILE)
+PUBLISHED_EPSILON = tl.constexpr(tiles.PUBLISHED_EPSILON)
+
+
+@triton.jit
+def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> None:
+    tile = tl.program_id(0).to(tl.int64)
+    shard = tl.load(owners + tile)
+    row = table + 5 * shard
+    masters, firsts, seconds = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    positions = (tile - tl.load(row + 4)) * TILE + tl.arange(0, TILE)
+    inside = positions < tl.load(row + 3)
+    weights = tl.load(masters.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
+    steps = tl.zeros((TILE,), tl.float32)
+    if firsts != 0:
+        steps = tl.load(firsts.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
+    ratios = steps
+    if seconds != 0:
+        root = tl.sqrt(tl.load(seconds.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=1.0))
+        ratios = steps / (root + PUBLISHED_EPSILON)
+        steps = steps / (root * tl.load(factors + 2 * shard) + tl.load(factors + 2 * shard + 1))
+    result = sums + 5 * tile
+    tl.store(result, tl.sum(weights, axis=0))
+    tl.store(result + 1, tl.sum(tl.abs(weights), axis=0))
+    tl.store(result + 2, tl.sum(steps, axis=0))
+    tl.store(result + 3, tl.sum(steps * steps, axis=0))
+    tl.store(result + 4, tl.sum(ratios * ratios, axis=0))
+
+
+def tile_sums(shards: Sequence[Shard]) -> Tensor:
+    device, counts = shards[0].master.device, tiles.tile_counts(shards)
+    rows, start = [], 0
+    for shard, count in zip(shards, counts, strict=True):
+        addresses = (0 if t is None else t.data_ptr() for t in (shard.master, shard.first, shard.second))
+        rows.append((*addresses, len(shard.master), start))
+        start += count
+    factors = torch.tensor(
+        [(s.coefficients.unbias, s.coefficients.epsilon) for s in shards], dtype=torch.float32
+    )
+    sums = torch.empty(start, 5, device=device)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        owners = tiles.tile_owners(tuple(counts), device)
+        tile_kernel[(start,)](owners, _table(tuple(rows), device), factors.to(device), sums)
+    return sums
+
+
+@functools.lru_cache(maxsize=1)
+def _table(rows: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    return torch.tensor(rows, dtype=torch.int64, device=device)

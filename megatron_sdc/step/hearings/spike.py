@@ -1,0 +1,187 @@
+"""A step that stood out. It is undone and redone; if it repeats, other devices redo it too."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.sizes import OwnSizes
+from megatron_sdc.checks.update import UpdateCheck
+from megatron_sdc.job import Observers, Tree
+from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.report.reporter import Reporter
+from megatron_sdc.step.hearings.linears import LinearHearings
+from megatron_sdc.step.keeper import Keeper
+from megatron_sdc.step.outcome import Outcome
+from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict.blame import Blame
+from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge
+
+_MOST_HEARINGS_IN_A_STEP = 3
+_ALIKE = 0.1
+_REMEDIES = {"apply": Action.NONE, "skip": Action.SKIP, "stop": Action.STOP}
+_OTHER_FORMULA = (
+    "The optimizer steadily writes other masters than Adam's or SGD's formula gives. "
+    "The update guard no longer compares the two."
+)
+
+
+class SpikeHearing:
+    def __init__(
+        self,
+        check: UpdateCheck,
+        keeper: Keeper,
+        linears: LinearHearings,
+        reporter: Reporter,
+        *,
+        observe: bool,
+    ) -> None:
+        self._check, self._keeper, self._linears, self._reporter = check, keeper, linears, reporter
+        self._observe, self._world = observe, check.peers.world
+        replicas = list(zip(*check.peers.layout.stages, strict=True))
+        self._judge = SpikeJudge(check.name, replicas, check.job.infects_whole_team)
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._hearings = 0
+        self._strays: dict[int, list[Tree]] = {}
+        self._cleared: dict[str, float] | None = None
+        """What stood out, if the gradients behind it have proved right."""
+        self._own_update = 0.0
+        self._witnesses = 0
+
+    def rulings(self, attempt: Attempt, outcome: Outcome) -> list[Ruling]:
+        check = self._check
+        if strays := self._find_strays():
+            rulings = self._hear_strays(strays, attempt, outcome)
+            if rulings or outcome.is_void:
+                return rulings
+        if not check.is_worth_a_recompute:
+            outcome.is_skipped = check.skips_this_step
+            return []
+        if self._repeats() or self._hearings >= _MOST_HEARINGS_IN_A_STEP:
+            outcome.held.pop(check, None)
+            return self._real(attempt, outcome)
+        if self._observe and not check.decides_early:
+            self._reporter.notice(
+                attempt.step, check.name, f"{self._what()} Protect mode would look into it."
+            )
+            check.watch.proved_real(check.excess)
+            return []
+        return self._hear_gradients(attempt, outcome)
+
+    def vanished(self) -> list[Ruling]:
+        """The step no longer stands out, although its gradients were right: the update itself was wrong."""
+        if self._cleared is None:
+            return []
+        self._cleared = None
+        is_other = not math.isclose(self._own_update, self._check.written.own_size(), rel_tol=_ALIKE)
+        ranks = tuple(rank for rank, has_changed in self._world.gather(is_other).items() if has_changed)
+        blame = Blame(ranks or tuple(self._world.ranks), is_certain=len(ranks) == 1)
+        return judge.wrong_once(self._check.name, blame, "the update")
+
+    def _find_strays(self) -> dict[int, list[Tree]]:
+        if self._check.decides_early or not self._check.watches_masters:
+            return {}
+        return {rank: at for rank, at in self._world.gather(self._check.written.worst_place()).items() if at}
+
+    def _hear_strays(self, strays: dict[int, list[Tree]], attempt: Attempt, outcome: Outcome) -> list[Ruling]:
+        check, slices = self._check, self._keeper.check
+        is_widespread = len(strays) > 1 and 2 * len(strays) > len(self._world)
+        # The second time, a peer has redone that very place and agreed with it.
+        if strays == self._strays or (is_widespread and (self._strays or self._observe)):
+            check.watches_masters = False
+            outcome.held.pop(check, None)
+            self._reporter.notice(attempt.step, check.name, _OTHER_FORMULA)
+            return []
+        blames = [Blame((rank,), f"{name}.master") for rank, (name, _) in strays.items()]
+        rulings = [
+            r for blame in blames for r in judge.wrong_once(check.name, blame, "the optimizer's kernel")
+        ]
+        is_first, self._strays = not self._strays, strays
+        if own := strays.get(self._world.rank):
+            slices.place = own[0], own[1]
+        slices.is_asked = True
+        if self._observe or not is_first:
+            return [*outcome.held.pop(check, []), *rulings]
+        outcome.held[check], outcome.is_void = (
+            [replace(r, last_pass=check.last_pass("")) for r in rulings],
+            True,
+        )
+        return []
+
+    def _hear_gradients(self, attempt: Attempt, outcome: Outcome) -> list[Ruling]:
+        check, work = self._check, attempt.work
+        self._hearings += 1
+        self._cleared, self._own_update = None, check.written.own_size()
+        runs = [self._run(0, check.sizes.read(work.losses, was_reduced=True))]
+        if lost := self._keeper.undo():
+            return state.snapshot_lost(check.name, lost)
+        outcome.is_void = True
+        recording = work.whole_step()
+        runs.append(self._redo(0, recording, attempt))
+        if rulings := self._judge.wrong_when_redone(*runs):
+            if self._observe or self._hearings > 1:
+                return [*outcome.held.pop(check, []), *self._explained(rulings)]
+            # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
+            outcome.held[check] = self._explained(rulings)
+            return []
+        if rulings := self._linears.for_whole_step(self._call_witnesses(runs, recording, attempt), attempt):
+            return self._explained(rulings)
+        self._cleared = dict(check.excess)
+        return self._real(attempt, outcome) if self._observe else []
+
+    def _call_witnesses(self, runs: list[Run], recording: Tree, attempt: Attempt) -> list[Ruling]:
+        check, parcel, rulings = self._check, None, list[Ruling]()
+        with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+            parcel = pack(recording, check.job.device)
+        for offset in check.ring.offsets:
+            if (received := check.ring.shift(parcel, offset, channel=check.name)) is None:
+                break
+            runs.append(self._redo(offset, unpack(received), attempt))
+            # A whole step is costly, so more witnesses are called only if the first disagrees.
+            if not (rulings := self._judge.outvoted(runs)):
+                break
+        self._witnesses = len(runs) - 2
+        return rulings
+
+    def _redo(self, offset: int, recording: Tree, attempt: Attempt) -> Run:
+        observers = Observers()
+        sizes = OwnSizes(self._check.job, observers)
+        attempt.work.replay_step(recording, observers, 1)
+        return self._run(offset, sizes.read(attempt.work.losses, was_reduced=False))
+
+    def _run(self, offset: int, own: Sizes) -> Run:
+        return Run(offset, {rank: Sizes(*sizes) for rank, sizes in self._world.gather(own).items()})
+
+    def _repeats(self) -> bool:
+        before, now = self._cleared or {}, self._check.excess
+        return any(math.isclose(before[name], now[name], rel_tol=_ALIKE) for name in before.keys() & now)
+
+    def _real(self, attempt: Attempt, outcome: Outcome) -> list[Ruling]:
+        check, remedy = self._check, _REMEDIES[self._check.on_reproducible]
+        where = (
+            "on other devices too" if self._witnesses else "again on the same devices; no others could try"
+        )
+        reason = f"{self._what()} The same batches give it {where}."
+        rulings = [Ruling(verdict=Verdict.REPRODUCIBLE, check=check.name, reason=reason, remedy=remedy)]
+        if not self._witnesses and (faults := self._linears.convicted_by_integers(rulings[0], attempt)):
+            return faults
+        is_news = remedy is Action.STOP or not check.watch.is_in_spike
+        check.watch.proved_real(check.excess)
+        self._cleared, outcome.is_skipped = None, remedy is Action.SKIP
+        return rulings * is_news
+
+    def _what(self) -> str:
+        name, times = max(self._check.excess.items(), key=lambda item: item[1])
+        return f"The {name} is {times:.3g} times what is usual."
+
+    def _explained(self, rulings: Sequence[Ruling]) -> list[Ruling]:
+        return [
+            replace(r, reason=f"{self._what()} {r.reason}", last_pass=self._check.last_pass(""))
+            for r in rulings
+        ]

@@ -1,0 +1,103 @@
+"""Runs the checks that are due, and has all ranks agree on what they found."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.checks.base import Attempt, Check, Occasion
+from megatron_sdc.checks.optimizer import OptimizerCheck
+from megatron_sdc.checks.weights import WeightsCheck
+from megatron_sdc.fingerprint import derive_key
+from megatron_sdc.report.reporter import Reporter
+from megatron_sdc.step.outcome import Outcome
+
+
+class Inspector:
+    def __init__(self, checks: Sequence[Check], reporter: Reporter) -> None:
+        self._checks, self._reporter, self._world = checks, reporter, checks[0].peers.world
+        self.runs: Counter[str] = Counter()
+        self._counted: dict[Check, int] = {}
+        self._keys = 0
+        self._opening_step = 0
+
+    def new_key(self, step: int) -> int:
+        self._keys += 1
+        return derive_key(step, self._keys)
+
+    def due(self, step: int, *, with_weights: bool) -> list[Check]:
+        # Everything runs on the first step: it tries each check on this stack, and the loaded weights.
+        # That is not always the launch's first, which Megatron may have been told to skip.
+        self._opening_step = self._opening_step or step
+        return [
+            check
+            for check in self._checks
+            if (check.interval and (step % check.interval == 0 or step == self._opening_step))
+            or (with_weights and isinstance(check, WeightsCheck))
+        ]
+
+    def findings(
+        self,
+        checks: Sequence[Check],
+        inspect: Callable[[Check], Tensor | None],
+        attempt: Attempt,
+        outcome: Outcome,
+    ) -> tuple[list[Check], list[Check]]:
+        """The checks that found something on any rank, and those that passed on all."""
+        flags = {}
+        for check in checks:
+            with outcome.watching_links(check):
+                if (flag := inspect(check)) is not None:
+                    flags[check] = flag
+        found, failed = self._agree(flags)
+        for check in flags:
+            if check in failed:
+                self.switch_off_if_failed(check, attempt.step)
+                continue
+            # A check that looks both before and after the update has run once.
+            self.runs[check.name] += self._counted.get(check) != attempt.key
+            self._counted[check] = attempt.key
+            if check not in found:
+                check.last_passes[check.subject] = attempt.step
+        # A check that broke on one rank may still have found something on another.
+        return found, [check for check in flags if check not in found]
+
+    def findings_on_state(self, occasion: Occasion) -> list[Check]:
+        flags = {
+            check: check.inspect_state(occasion)
+            for check in self._checks
+            if (isinstance(check, WeightsCheck) and check.runs_before_saves)
+            or (isinstance(check, OptimizerCheck) and check.interval)
+        }
+        return self._agree(flags)[0]
+
+    def switch_off_if_failed(self, check: Check, step: int) -> bool:
+        failures = {rank: why for rank, why in self._world.gather(check.failure).items() if why}
+        check.failure = None
+        if failures:
+            rank, why = next(iter(failures.items()))
+            self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
+        return bool(failures)
+
+    def switch_off(self, check: Check, step: int, why: str) -> None:
+        if isinstance(check, WeightsCheck):
+            check.runs_before_saves = False
+        if isinstance(check, OptimizerCheck):
+            check.audits_slices = False
+            self._reporter.switched_off(
+                step, check.name, why, part="the peer's redo of a slice of the update"
+            )
+        elif check.interval:
+            check.interval = 0
+            self._reporter.switched_off(step, check.name, why)
+
+    def _agree[C: Check](self, flags: Mapping[C, Tensor]) -> tuple[list[Check], list[Check]]:
+        """Which found something and which broke, on any rank, from one small collective."""
+        if not flags:
+            return [], []
+        found = torch.stack(list(flags.values()))
+        failed = torch.stack([torch.full_like(flag, bool(check.failure)) for check, flag in flags.items()])
+        rows = self._world.maximum(torch.stack([found, failed]).long()).tolist()
+        one, other = ([check for check, is_set in zip(flags, row, strict=True) if is_set] for row in rows)
+        return list(one), list(other)

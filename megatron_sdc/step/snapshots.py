@@ -1,0 +1,71 @@
+"""Copies of the optimizer's masters and moments, from which an update can be undone."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.checks.seal import Seal
+
+_ALIGNMENT = 16
+# Room for each tensor's alignment.
+_SPARE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: Mapping[str, Tensor]
+    seal: Seal
+    arena: Tensor
+
+
+class Shelf:
+    """A few buffers, allocated once, and the copies into them."""
+
+    def __init__(self, buffers: int, size: int, place: torch.device, device: torch.device) -> None:
+        self.place, self._is_pinned = place, place.type == "cpu" and device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._arenas = [self._allocate(size + _SPARE_BYTES) for _ in range(buffers)]
+
+    def take(self, tensors: Mapping[str, Tensor], seal: Seal, keep: Iterable[Snapshot]) -> Snapshot:
+        """On a GPU the copy runs beside the next forward and backward. Call `wait` before an update."""
+        taken = {id(snapshot.arena) for snapshot in keep}
+        index = next(i for i, arena in enumerate(self._arenas) if id(arena) not in taken)
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
+        if sum(sizes) > len(self._arenas[index]):
+            self._arenas[index] = self._allocate(sum(sizes))
+        arena = self._arenas[index]
+        starts = itertools.accumulate(sizes, initial=0)
+        copies = {
+            name: arena[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for (name, tensor), start in zip(tensors.items(), starts, strict=False)
+        }
+        with contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                self._stream.wait_stream(torch.cuda.current_stream())
+                stack.enter_context(torch.cuda.stream(self._stream))
+            for name, tensor in tensors.items():
+                copies[name].copy_(tensor, non_blocking=True)
+        return Snapshot(copies, seal, arena)
+
+    def wait(self) -> None:
+        """Later work on the device comes after the copies. The host does not wait."""
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.place, pin_memory=self._is_pinned)
+
+
+def restore(snapshot: Snapshot, tensors: Mapping[str, Tensor], device: torch.device) -> bool:
+    """False if the snapshot has been damaged, and then nothing is written; or if the copy has."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if snapshot.seal.is_broken(snapshot.tensors):
+        return False
+    for name, saved in snapshot.tensors.items():
+        tensors[name].copy_(saved)
+    return not snapshot.seal.is_broken(tensors)

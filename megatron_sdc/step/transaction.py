@@ -1,0 +1,140 @@
+"""One step: compute, check, update, check again; and once more from the start, for as long as that helps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from megatron_sdc.checks.base import Attempt, Check, Occasion
+from megatron_sdc.job import Observers, Work
+from megatron_sdc.step.examiner import Examiner
+from megatron_sdc.step.inspector import Inspector
+from megatron_sdc.step.keeper import Keeper
+from megatron_sdc.step.outcome import Outcome
+from megatron_sdc.verdict.policy import Docket
+from megatron_sdc.verdict.rulings import Action
+
+
+class Transaction:
+    """Megatron does work of its own between `compute` and `update`, so those are two calls."""
+
+    def __init__(
+        self,
+        work: Work,
+        docket: Docket,
+        inspector: Inspector,
+        examiner: Examiner,
+        keeper: Keeper,
+        *,
+        observe: bool,
+    ) -> None:
+        self.docket = docket
+        self.action = Action.NONE
+        """`STOP` or `SKIP` once the step has come to that."""
+        self._work, self._inspector, self._examiner, self._keeper = work, inspector, examiner, keeper
+        self._observe = observe
+        self._outcome = Outcome()
+        self._is_decided = True
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.action in (Action.STOP, Action.SKIP)
+
+    def compute(self) -> None:
+        """Until the gradients may be applied, or the step is abandoned."""
+        while not self.is_abandoned:
+            self._check_a_pass()
+            if self._observe or self._outcome.stands:
+                return
+            self.decide()
+
+    def update(self) -> None:
+        """Until an update stands, or the step is abandoned."""
+        while not self.is_abandoned:
+            self._check_an_update()
+            stands = self._observe or self._outcome.stands
+            self.decide()
+            if stands:
+                return
+            self.compute()
+
+    def decide(self) -> None:
+        """Act on what the latest attempt came to."""
+        outcome, is_open, self._is_decided = self._outcome, not self._is_decided, True
+        if not is_open:
+            return
+        if not (self._observe or outcome.stands):
+            outcome.rulings += self._examiner.undo()
+        # A void attempt is not counted. It cannot loop: the examiner limits how many a check may cause.
+        action = (
+            self.docket.decide(outcome.rulings) if outcome.rulings or not outcome.is_void else Action.NONE
+        )
+        if self._observe:
+            return
+        self.action = Action.SKIP if outcome.is_skipped and action is not Action.STOP else action
+        if self.is_abandoned:
+            self._keeper.undo()
+        if self.action is Action.SKIP:
+            self._work.discard()
+        elif action is Action.REPAIR and outcome.repair:
+            outcome.repair()
+
+    def _check_a_pass(self) -> None:
+        work, inspector, was_repaired = self._work, self._inspector, self._outcome.repair is not None
+        self._attempt = attempt = Attempt(
+            step=work.step, key=inspector.new_key(work.step), work=work, observers=Observers()
+        )
+        self._outcome = outcome = Outcome(held=self._outcome.held)
+        self._is_decided = False
+        due = inspector.due(work.step, with_weights=was_repaired)
+        self._running: list[Check] = []
+        for check in due:
+            with outcome.watching_links(check):
+                check.prepare(attempt)
+                self._running.append(check)
+        work.compute(attempt.observers)
+        findings, passed = inspector.findings(
+            self._running, lambda check: check.inspect(attempt), attempt, outcome
+        )
+        self._release(passed)
+        if findings:
+            self._examiner.examine(findings, attempt, outcome)
+        for check in due:
+            check.release()
+
+    def _check_an_update(self) -> None:
+        attempt, outcome, running = self._attempt, self._outcome, [c for c in self._running if c.interval]
+
+        def before_kernels() -> None:
+            for check in running:
+                check.before_kernels(attempt)
+
+        self._keeper.before_update()
+        self.latest_update = update = self._keeper.check.job.optimizer.step(before_kernels)
+        findings, passed = self._inspector.findings(
+            running, lambda check: check.inspect_update(attempt, update), attempt, outcome
+        )
+        self._release(passed)
+        if findings:
+            self._examiner.examine_update(findings, attempt, outcome)
+        for check in running:
+            check.release()
+
+    def _release(self, passed: Sequence[Check]) -> None:
+        """The rulings that waited for a check to pass. This attempt is their recompute."""
+        for check in passed:
+            rulings = [*self._outcome.held.pop(check, []), *self._examiner.after_passing(check)]
+            self._outcome.rulings += [replace(ruling, is_remedied=True) for ruling in rulings]
+
+
+def check_state(
+    step: int, docket: Docket, inspector: Inspector, examiner: Examiner, *, observe: bool
+) -> Action:
+    """Between steps: check and repair weights and state, until they are good or the job must stop."""
+    while True:
+        occasion, outcome = Occasion(step=step, key=inspector.new_key(step)), Outcome()
+        if findings := inspector.findings_on_state(occasion):
+            examiner.examine_state(findings, occasion, outcome)
+        action = docket.decide(outcome.rulings)
+        if observe or action not in (Action.REPAIR, Action.RECOMPUTE):
+            return action
+        if outcome.repair:
+            outcome.repair()

@@ -1,0 +1,56 @@
+"""How far back a lasting fault may reach: to the last step on which the same work passed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from megatron_sdc.checks.audit import Audit
+from megatron_sdc.checks.base import Check
+from megatron_sdc.verdict.rulings import Ruling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    first_step: int
+    inherited_doubt: int | None = None
+    """The first step that the checkpoint's record does not vouch for. None without a record."""
+    took_part: bool = True
+    """Whether this rank's device helped to train that checkpoint."""
+
+
+class Windows:
+    def __init__(self, checks: Sequence[Check], launch: Launch) -> None:
+        self._checks, self.launch, self._peers = checks, launch, checks[0].peers
+        self._audits = [check for check in checks if isinstance(check, Audit)]
+
+    def dated(self, rulings: Sequence[Ruling], check: Check) -> list[Ruling]:
+        if not rulings:
+            return []
+        launch, own = self.launch, self._last_pass(check, check.subject)
+        if own is None and launch.inherited_doubt:
+            own = launch.inherited_doubt if launch.took_part else launch.first_step
+        # Each stage audits a layer of its own.
+        last_passes, dated = self._peers.world.gather(own), []
+        for ruling in rulings:
+            known = [last_passes[rank] for rank in ruling.parties or (0,)]
+            predates_launch = None in known and launch.first_step > 1
+            last_pass = min(step or launch.first_step for step in known)
+            dated.append(replace(ruling, last_pass=last_pass, predates_launch=predates_launch))
+        return dated
+
+    def doubt_from(self) -> int:
+        """The earliest step at which any check could now open a window. All ranks call it together."""
+        never = self.launch.inherited_doubt or self.launch.first_step
+        running = [check for check in self._checks if check.interval]
+        starts = (self._last_pass(c, subject) or never for c in running for subject in c.subjects())
+        start = min(starts, default=never)
+        if len(self._peers.layout.stages) > 1:
+            start = -int(self._peers.world.maximum(torch.tensor(-start)))
+        return start
+
+    def _last_pass(self, check: Check, subject: str) -> int | None:
+        # Another audit vouches for this work only if it leaves nothing out.
+        audits = self._audits if check.is_of_the_pass else []
+        vouching = [check, *(audit for audit in audits if audit.compares_everything())]
+        return max(filter(None, (other.last_pass(subject) for other in vouching)), default=None)

@@ -1,0 +1,95 @@
+"""Rulings on weights and optimizer state that are not what they were, or not what they should be."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+
+_MOST_NAMED = 200
+
+
+def changed_in_memory(check: str, tensors: Mapping[int, str], lost: Sequence[int]) -> list[Ruling]:
+    """`lost` are the ranks that have no good copy to restore."""
+    return [
+        Ruling(
+            verdict=Verdict.TRANSIENT,
+            check=check,
+            reason=f"On rank {rank}, what the last update wrote has changed in memory since."
+            + " No good copy of it is left." * (rank in lost),
+            ranks=(rank,),
+            tensor=tensor,
+            remedy=Action.STOP if lost else Action.REPAIR,
+        )
+        for rank, tensor in tensors.items()
+    ]
+
+
+def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Ruling]:
+    return [
+        Ruling(
+            verdict=Verdict.TRANSIENT,
+            check=check,
+            reason=f"A doubtful update cannot be undone: the snapshot of rank {rank} has changed in memory.",
+            ranks=(rank,),
+            remedy=Action.STOP,
+        )
+        for rank in ranks
+    ]
+
+
+def judge_gather(wrong: Mapping[int, Sequence[Sequence[int]]]) -> list[Ruling]:
+    """For each rank: the owners whose weights it does not hold as sealed, each with its group's size."""
+    holders: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for rank, rows in wrong.items():
+        for owner, size in rows:
+            holders[owner, size].append(rank)
+    rulings, alone = [], set[int]()
+    for (owner, size), ranks in holders.items():
+        if len(ranks) == 1 or 2 * len(ranks) <= size:
+            alone.update(ranks)
+            continue
+        rulings.append(
+            Ruling(
+                verdict=Verdict.TRANSPORT,
+                check="collective",
+                reason=f"{len(ranks)} of {size} replicas hold other weights than rank {owner} wrote.",
+                candidates=(owner,),
+                links=() if owner in ranks else tuple((owner, rank) for rank in ranks),
+                remedy=Action.REPAIR,
+            )
+        )
+    return rulings + [
+        Ruling(
+            verdict=Verdict.TRANSIENT,
+            check="weights",
+            reason=f"The weights of rank {rank} differ from those that the last update wrote.",
+            ranks=(rank,),
+            remedy=Action.REPAIR,
+        )
+        for rank in sorted(alone)
+    ]
+
+
+def drifted(check: str, names: Sequence[str]) -> list[Ruling]:
+    """Nothing tells which copy is right, so none is overwritten."""
+    return [
+        Ruling(
+            verdict=Verdict.SOFTWARE,
+            check=check,
+            reason=f"The copies of {name} differ inside a replica.",
+            tensor=name,
+            remedy=Action.NONE,
+        )
+        for name in names[:_MOST_NAMED]
+    ]
+
+
+def damaged_sum(check: str, receivers: Sequence[int], group: Sequence[int]) -> Ruling:
+    """A sum passes through all ranks of its group."""
+    who = f"rank {receivers[0]}" if len(receivers) == 1 else f"{len(receivers)} of its {len(group)} ranks"
+    return Ruling(
+        verdict=Verdict.TRANSPORT,
+        check=check,
+        reason=f"The gradient reduction gave {who} a sum that does not match its checksum.",
+        candidates=tuple(group),
+    )
