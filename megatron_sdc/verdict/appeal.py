@@ -43,8 +43,11 @@ def after_integer_test(ruling: Ruling, failed: Set[int], *, may_name: bool) -> l
 
 
 def _as_harmless(ruling: Ruling) -> list[Ruling]:
+    # How far a noisy tensor strays depends on the batch, so one rank's may well stray more than once.
+    if ruling.size == Size.NOISE:
+        return []
     if ruling.verdict is Verdict.TRANSIENT:
-        return [] if ruling.size == Size.NOISE else [replace(ruling, is_strike=False)]
+        return [replace(ruling, is_strike=False)]
     reason = "Results differ by no more than rounding, and the small-integer test singles out no device."
     return [
         replace(ruling, verdict=Verdict.INCONCLUSIVE, remedy=Action.NONE, reason=reason, intermittent=False)

@@ -50,7 +50,7 @@ class AuditHearing:
             "first_tap": original.taps[0].name if original and original.taps else None,
         }
         said = self._world.gather(own)
-        testimonies = {
+        testimonies: Mapping[int, Testimony] = {
             rank: Testimony(s["offsets"], {(i, j): Departure(*row) for i, j, row in s["departures"]})
             for rank, s in said.items()
         }
