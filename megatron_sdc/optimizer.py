@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+type WeightObserver = Callable[[Mapping[str, Tensor]], None]
+
 
 class Coefficients(NamedTuple):
     """The latest update, as `keep * w - rate * first / (sqrt(second) * unbias + epsilon)`."""
@@ -59,8 +61,12 @@ class Optimizer(Protocol):
     state_bytes: int
     """Of `tensors`, once all of them exist."""
 
-    def step(self, before_kernels: Callable[[], None]) -> Update:
-        """Megatron's own. `before_kernels` is called when the gradients are unscaled and clipped."""
+    def step(self, before_kernels: Callable[[], None], before_gather: WeightObserver | None) -> Update:
+        """Megatron's own.
+
+        `before_kernels` is called when the gradients are unscaled and clipped. `before_gather` gets those of
+        `own_weights` that have just been written, if they are gathered before this returns.
+        """
 
     def loss_scale(self) -> Tensor: ...
 

@@ -49,6 +49,7 @@ def protect(layer=0, microbatch=0, weights=0):
 
 
 EVERYTHING = protect(1, 1, 1)
+ON_EVERY_STEP = ("gradient", "collective", "optimizer", "update")
 
 
 @dataclass
@@ -103,12 +104,13 @@ class Job:
     def assert_exit(self, code):
         assert set(self.exit_codes) == {code}, f"{self.exit_codes}\n{self.tail()}"
 
-    def assert_same_as(self, clean, steps):
+    def assert_same_as(self, clean, steps, since=0):
         """Bit-identical to `clean` after every step, and finished normally."""
         self.assert_exit(0)
         history, expected = self.history, clean.history
         assert max(history) == steps
-        assert history == {step: expected[step] for step in history}
+        steps = [step for step in history if step >= since]
+        assert [history[step] for step in steps] == [expected[step] for step in steps]
 
     def assert_stopped_at(self, step, is_unchanged=True):
         """Every rank left with the stop code, and the step's update did not happen."""

@@ -15,6 +15,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training import get_train_state
 from megatron.training.callbacks import Callback
 
+from megatron_sdc.adapters import launch
 from megatron_sdc.demo import train_gpt
 
 after_loss = []
@@ -363,6 +364,10 @@ def no_memory_for_hearing(model, ddp):
 def no_memory_on_all_ranks(model, ddp):
     """In step 3, the layer audit's replay fails at the same place everywhere."""
     _no_memory(model, lambda call: call == 3, ranks=range(dist.get_world_size()))
+
+
+def little_host_memory(model, ddp):
+    launch.free_host_bytes = lambda: 2**20
 
 
 def rank_dies(model, ddp):

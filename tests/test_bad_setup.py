@@ -28,6 +28,9 @@ def assert_refused(job, cause):
         ("--sdc-budget lots", "--sdc-budget: invalid float value: 'lots'"),
         ("--sdc-budget", "--sdc-budget: expected one argument"),
         ("--sdc-mode observ", "--sdc-mode must be protect or observe, not 'observ'"),
+        ("--sdc-snapshot disk", "--sdc-snapshot must be host, device or off, not 'disk'"),
+        ("--sdc-snapshot off --sdc-update-rule published", "so it needs --sdc-snapshot"),
+        ("--sdc-inject rank=1,phase=optimizer,layer=1,pattern=nan", "phase=optimizer has no layer"),
         ("--sdc-weight-check-interval -1", "--sdc-weight-check-interval must be a whole number"),
         ("--sdc-checks gradient,weigths", "did you mean weights?"),
         ("--sdc-inject rank=1,patern=nan", "unknown key 'patern'; did you mean pattern?"),
@@ -49,6 +52,11 @@ def assert_refused(job, cause):
 )
 def test_bad_flags(train, flags, cause):
     assert_refused(train(f"{PLAIN} --sdc {flags}", ranks=2), cause)
+
+
+def test_a_snapshot_that_does_not_fit_is_refused(train):
+    job = train(f"{PLAIN} --sdc --save saved", ranks=2, quirks="little_host_memory")
+    assert_refused(job, "the ranks on node0 need 4.2 MiB of host memory, and 1.0 MiB is free")
 
 
 def test_another_megatron_version_is_refused_only_with_sdc(train, tmp_path):
@@ -83,8 +91,8 @@ def test_every_refused_option_is_one_that_megatron_has(train, tmp_path):
         "names = [row[0] for row in support._REFUSED]\n"
         "print('unknown:', [name for name in names if flags.get(support.flag_for(name)) != name])\n"
     )
-    # Two are derived from other flags, and the parser has the other two only where Kitchen is installed.
-    expected = ["gtp_weight_remat_size", "kitchen_config_file", "kitchen_recipe_number", "num_moe_experts"]
+    # One is derived from another flag, and the parser has the other two only where Kitchen is installed.
+    expected = ["gtp_weight_remat_size", "kitchen_config_file", "kitchen_recipe_number"]
     assert f"unknown: {expected}" in train("", ranks=1, script=script).log
 
 

@@ -117,7 +117,7 @@ def test_a_contiguous_tensor_is_not_copied():
     assert bytes_of(tensor).data_ptr() == tensor.data_ptr()
 
 
-@pytest.mark.parametrize("part", ["views", "huge"])
+@pytest.mark.parametrize("part", ["views", "huge", "tiles"])
 def test_kernel_in_the_interpreter_gives_the_cpu_bits(part):
     # Triton reads this switch when the kernel is defined, so it takes a process of its own.
     code, output = run_command(
@@ -146,8 +146,24 @@ def test_kernel_compiles(architecture, aligned, tmp_path, monkeypatch):
     assert compiled.asm["cubin"].startswith(b"\x7fELF")
 
 
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_the_update_guards_kernel_compiles(architecture, tmp_path, monkeypatch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from megatron_sdc.fingerprint.tile_kernel import tile_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    types = {"owners": "*i64", "table": "*i64", "factors": "*fp32", "sums": "*fp32"}
+    compiled = triton.compile(
+        triton.compiler.ASTSource(tile_kernel, types), target=GPUTarget("cuda", architecture, 32)
+    )
+    assert compiled.asm["cubin"].startswith(b"\x7fELF")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", ["views", "huge"])
+@pytest.mark.parametrize("part", ["views", "huge", "tiles"])
 def test_kernel_on_a_gpu_gives_the_cpu_bits(part):
     verify_device(torch.device("cuda"))
     code, output = run_command([sys.executable, KERNEL_CASES, part, "cuda"])

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from jobs import EVERYTHING, PLAIN, SHARDED, launch, protect, torchrun
+from jobs import EVERYTHING, ON_EVERY_STEP, PLAIN, SHARDED, launch, protect, torchrun
 from layouts import FULL_RECOMPUTE
 
 LLAMA = (
@@ -35,7 +35,8 @@ def test_options_and_scripts(train, clean, megatron, quirks):
     job = train(f"{megatron} {EVERYTHING}", faults=[NAN_ONCE.format(s) for s in (1, 4)], quirks=quirks)
     assert job.first_strikes == [(1, 1), (1, 4)]
     assert job.outcomes == [(step, "transient", [1], "recompute") for step in (1, 4)]
-    assert set(job.checks.values()) == {8}
+    assert job.checks["update"] == 6
+    assert {runs for name, runs in job.checks.items() if name != "update"} == {8}
     assert job.events("notice") == []
     job.assert_same_as(clean(megatron, quirks=quirks, steps=6), 6)
 
@@ -43,7 +44,9 @@ def test_options_and_scripts(train, clean, megatron, quirks):
 def test_defaults_under_torchrun(tmp_path, clean):
     job = torchrun(tmp_path, f"{SHARDED} --sdc")
     job.assert_same_as(clean(SHARDED), 6)
-    assert job.checks == {"weights": 1, "layer_audit": 1, "microbatch_audit": 1, "gradient": 6}
+    assert job.checks == {"weights": 1, "layer_audit": 1, "microbatch_audit": 1} | dict.fromkeys(
+        ON_EVERY_STEP, 6
+    )
     assert job.log.count("is on\n") == job.log.count("blind spots:") == 1
 
 

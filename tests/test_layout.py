@@ -33,6 +33,7 @@ def inside(*packages):
     ("package", "forbidden"),
     [
         ("step", OUTER),
+        ("checkpoints", ("torch", *OUTER, *inside("step", "checks", "peers", "fingerprint"))),
         ("report", (*OUTER, *inside("step", "checks"))),
         ("checks", (*OUTER, *inside("step", "report"))),
         ("peers", (*OUTER, *inside("step", "report", "checks"))),

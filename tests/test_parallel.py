@@ -223,6 +223,9 @@ def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(tra
         "layer_audit": 0,
         "microbatch_audit": 0,
         "gradient": 5,
+        "collective": 5,
+        "optimizer": 5,
+        "update": 4,
     }
     assert "runs layers in pieces, which no hook sees" in job.log
     assert job.outcomes == [(3, "transient", [], "recompute")]

@@ -9,11 +9,20 @@ from megatron_sdc.job import Workload
 from megatron_sdc.step.plan import make_plan
 
 LARGE = Workload(
-    microbatches=8, tokens=65_536, layers=32, head_in_layers=2, weight_bytes=2, gradient_bytes=4.5
+    microbatches=8,
+    tokens=65_536,
+    layers=32,
+    head_in_layers=2,
+    weight_bytes=2,
+    gradient_bytes=4.5,
+    state_bytes=1.5,
 )
 
 
 SHARDS = dataclasses.replace(LARGE, team_size=8, recomputed_bytes=0.5)
+
+
+ALWAYS = dict.fromkeys(("gradient", "collective", "optimizer", "update"), 1)
 
 
 def plan(replicas=8, kinds=("H100",), workload=LARGE, **fields):
@@ -50,17 +59,35 @@ def test_the_shard_audit_goes_with_the_layer_audit_under_three_replicas(replicas
 
 
 def test_two_percent_audits_a_layer_of_a_large_model_on_every_step():
-    assert intervals(plan()) == {"weights": 1, "layer_audit": 1, "microbatch_audit": 27, "gradient": 1}
+    assert intervals(plan()) == {"weights": 1, "layer_audit": 1, "microbatch_audit": 37} | ALWAYS
 
 
 def test_given_intervals_and_checks_win():
     chosen = plan(layer_audit_interval=7, weight_check_interval=0, checks=["layer_audit", "weights"])
-    assert intervals(chosen) == {"weights": 0, "layer_audit": 7, "microbatch_audit": 0, "gradient": 0}
+    assert intervals(chosen) == {"weights": 0, "layer_audit": 7, "microbatch_audit": 0} | dict.fromkeys(
+        ALWAYS, 0
+    )
     assert "A permanent fault in one layer can last up to 224 steps before it is seen." in chosen.blind_spots
     assert "Embedding, head and loss are not audited." in chosen.blind_spots
 
 
 def test_mixed_devices_are_not_audited_against_each_other():
     mixed = plan(kinds=["H100", "A100"])
-    assert intervals(mixed) == {"weights": 1, "layer_audit": 0, "microbatch_audit": 0, "gradient": 1}
+    assert intervals(mixed) == {"weights": 1, "layer_audit": 0, "microbatch_audit": 0} | ALWAYS
     assert "(A100; H100)" in mixed.checks[1].note
+
+
+@pytest.mark.parametrize(
+    ("fields", "hindrance", "snapshot", "host_copies"),
+    [
+        ({}, "", "host", 3),
+        ({"snapshot": "device"}, "", "device", 2),
+        ({"mode": "observe"}, "", "off", 0),
+        ({"checks": ["weights"]}, "", "off", 0),
+        ({}, "--optimizer-cpu-offload keeps state", "off", 0),
+    ],
+)
+def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, hindrance, snapshot, host_copies):
+    chosen = plan(workload=dataclasses.replace(LARGE, optimizer_hindrance=hindrance), **fields)
+    assert (chosen.snapshot, chosen.host_copies) == (snapshot, host_copies)
+    assert hindrance in " ".join(chosen.blind_spots)

@@ -106,7 +106,7 @@ def incident(verdict, ranks=(), remedy=Action.STOP):
 
 def reporter(folder, devices=3):
     identities = [Identity(f'nöde "{rank}"', f"GPU-{rank}", "H100") for rank in range(devices)]
-    return Reporter(SDCConfig(), identities, EventFiles(folder))
+    return Reporter(SDCConfig(), identities, EventFiles(folder), speaks=True)
 
 
 def test_a_verdict_that_cannot_be_written_is_printed(tmp_path, capsys):

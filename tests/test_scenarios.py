@@ -1,7 +1,7 @@
 """The acceptance scenarios: A follows AWS's published experiments, F follows reports from the field."""
 
 import pytest
-from jobs import EVERYTHING, PLAIN, SHARDED, STEPS, protect
+from jobs import EVERYTHING, ON_EVERY_STEP, PLAIN, SHARDED, STEPS, protect
 
 both_optimizers = pytest.mark.parametrize("megatron", [PLAIN, SHARDED], ids=["plain", "sharded"])
 FC1 = "decoder.layers.1.mlp.linear_fc1"
@@ -11,7 +11,7 @@ FC1 = "decoder.layers.1.mlp.linear_fc1"
 def test_a1_no_fault_changes_nothing(train, clean, megatron):
     job = train(f"{megatron} {EVERYTHING}", steps=STEPS)
     job.assert_same_as(clean(megatron, steps=STEPS), STEPS)
-    assert job.checks == dict.fromkeys(("weights", "layer_audit", "microbatch_audit", "gradient"), STEPS)
+    assert job.checks == dict.fromkeys(("weights", "layer_audit", "microbatch_audit", *ON_EVERY_STEP), STEPS)
     assert [event["kind"] for event in job.events()] == ["start", "summary"]
 
 

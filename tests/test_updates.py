@@ -104,7 +104,7 @@ def test_damage_in_the_gather_does_not_outvote_the_owner(train, clean, quirk, we
     job = train(f"{GATHERED_AT_ONCE} {protect(weights=weights)}", quirks=quirk)
     assert job.outcomes == [(4, "transport", [], "repair")]
     assert [(link["from"], link["to"]) for link in job.incidents[0]["links"]] == links
-    job.assert_same_as(clean(GATHERED_AT_ONCE), 6)
+    job.assert_same_as(clean(GATHERED_AT_ONCE), 6, since=4)
 
 
 @pytest.mark.parametrize(("megatron", "action"), [(PLAIN, "repair"), (SHARDED, "stop")])
@@ -130,8 +130,7 @@ def test_what_a_script_does_to_the_state_is_kept(train, clean, quirk, notice):
 
 
 def test_an_attention_logit_that_stands_out_is_recomputed(train, clean):
-    flags = f"{PLAIN} --log-max-attention-logit"
-    job = train(f"{flags} {protect(1, 1)}", steps=15, quirks="tracked_logits")
+    job = train(f"{PLAIN} {protect(1, 1)}", steps=15, quirks="tracked_logits")
     assert [outcome[:2] for outcome in job.outcomes] == [(14, "transient")]
     job.assert_same_as(clean(PLAIN, ranks=3, steps=16), 15)
 

@@ -94,7 +94,7 @@ def test_an_audit_finds_a_bad_weight_with_the_weight_check_off(train, clean):
 
 
 def test_flipped_master_is_repaired_and_its_window_stated(train):
-    job = train(f"{PLAIN} {protect(weights=5)}", quirks="master_flipped")
+    job = train(f"{PLAIN} {protect(weights=5)} --sdc-checks weights", quirks="master_flipped")
     assert "master flipped" in job.logs[2]
     assert job.outcomes == [(5, "transient", [2], "repair")]
     assert job.incidents[0]["tensor"] == "decoder.layers.1.mlp.linear_fc2.weight.master"
@@ -182,7 +182,9 @@ def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
 
 
 def test_a_repair_takes_in_the_moments_so_one_fault_is_one_strike(train):
-    job = train(f"{PLAIN} {protect(weights=2)}", steps=10, quirks="reduction_slightly_damaged")
+    job = train(
+        f"{PLAIN} {protect(weights=2)} --sdc-checks weights", steps=10, quirks="reduction_slightly_damaged"
+    )
     assert job.outcomes == [(6, "transient", [0], "repair")]
     assert len({rank["optimizer"] for rank in job.history[10]}) == 1
 

@@ -156,6 +156,7 @@ def tracked_logits(context):
         largest, before = torch.tensor([900.0 if is_wrong else 3.0]), attention.current_max_attn_logits
         attention.current_max_attn_logits = largest if before is None else largest.maximum(before)
 
+    context.model[0].config.log_max_attention_logit = True
     for layer in context.model[0].module.module.decoder.layers:
         layer.self_attention.core_attention.current_max_attn_logits = None
         layer.self_attention.core_attention.register_forward_pre_hook(track)

@@ -1,6 +1,8 @@
 """Megatron's optimizer, sharded or not, chained or not, as an `Optimizer`."""
 
+import contextlib
 import copy
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +16,7 @@ from megatron_sdc.adapters.buffers import Buffers
 from megatron_sdc.adapters.names import MASTER, is_expert, parameters_of
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.support import flag_for
-from megatron_sdc.optimizer import Coefficients, GatheredWeights, Shard, Update
+from megatron_sdc.optimizer import Coefficients, GatheredWeights, Shard, Update, WeightObserver
 from megatron_sdc.peers.group import Group
 
 # With these, a copy of the state's tensors would not take a step back.
@@ -84,14 +86,27 @@ class MegatronOptimizer:
         self._slots |= {name: start + index for index, name in enumerate(experts)}
         self.slots = per_stage * self._groups.pp.size()
 
-    def step(self, before_kernels: Callable[[], None]) -> Update:
+    def step(self, before_kernels: Callable[[], None], before_gather: WeightObserver | None) -> Update:
         run_kernels = self._optimizer.step_with_ready_grads
 
         def announced() -> Any:
             before_kernels()
             return run_kernels()
 
-        with overridden(self._optimizer, step_with_ready_grads=announced):
+        def gather(part: Any, start: Callable[[], None]) -> None:
+            if before_gather:
+                own = {buffer.param_data.untyped_storage().data_ptr() for buffer in part.buffers}
+                before_gather(
+                    {n: w for n, w in self.own_weights().items() if w.untyped_storage().data_ptr() in own}
+                )
+            start()
+
+        with overridden(self._optimizer, step_with_ready_grads=announced), contextlib.ExitStack() as stack:
+            for part in (
+                p for p in self._parts if self.is_sharded and before_gather and p.optimizer is not None
+            ):
+                observed = functools.partial(gather, part, part.start_param_sync_for_bucket_group_subset)
+                stack.enter_context(overridden(part, start_param_sync_for_bucket_group_subset=observed))
             result = self._step()
         return Update(bool(result[0]), None if result[1] is None else float(result[1]), result)
 

@@ -1,6 +1,5 @@
 """The optimizer's state must not change between updates, and a peer must get the same update from it."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, Occasion, cost_of_reading
 from megatron_sdc.checks.seal import Seal
-from megatron_sdc.fingerprint import derive_key
+from megatron_sdc.fingerprint import derive_key, fingerprint
 from megatron_sdc.job import Job, Tree, Workload
 from megatron_sdc.optimizer import Update
 from megatron_sdc.peers.parcel import pack, unpack
@@ -38,7 +37,8 @@ class OptimizerCheck(Check):
         """The shard and element that this rank wants it to cover."""
         self.recording: Tree = None
         self._turn = 0
-        self._seals = itertools.count()
+        self._next_key = derive_key(self.name)
+        self._written: dict[str, Tensor] = {}
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -51,10 +51,15 @@ class OptimizerCheck(Check):
     def subjects(self) -> Iterable[str]:
         return [_SEALS, *[_SLICES] * self.audits_slices]
 
-    def seal(self) -> None:
-        key, optimizer = derive_key(self.name, next(self._seals)), self.job.optimizer
+    def note_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """As the update has just written them, before a gather can damage them."""
+        self._written |= {name: fingerprint(weight, self._next_key) for name, weight in weights.items()}
+
+    def seal(self, *, follows_update: bool) -> None:
+        key, optimizer, written = self._next_key, self.job.optimizer, self._written if follows_update else {}
         self.state_seal = Seal(optimizer.tensors(), key, self.job.device)
-        self.weight_seal = Seal(optimizer.own_weights(), key, self.job.device)
+        self.weight_seal = Seal(optimizer.own_weights(), key, self.job.device, written)
+        self._next_key, self._written = derive_key(key), {}
 
     def inspect(self, attempt: Attempt) -> Tensor:
         return self.inspect_state(attempt)
@@ -64,6 +69,9 @@ class OptimizerCheck(Check):
         return self.state_seal.is_broken(optimizer.tensors()) | self.weight_seal.is_broken(
             optimizer.own_weights()
         )
+
+    def prepare(self, attempt: Attempt) -> None:
+        self._written = {}
 
     def before_kernels(self, attempt: Attempt) -> None:
         self._turn, rest = divmod(attempt.step, STEPS_BETWEEN_SLICES)

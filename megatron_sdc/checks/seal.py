@@ -5,13 +5,20 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from megatron_sdc.fingerprint import fingerprints
+from megatron_sdc.fingerprint import fingerprint
 
 
 class Seal:
-    def __init__(self, tensors: Mapping[str, Tensor], key: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        key: int,
+        device: torch.device,
+        earlier: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`earlier` has the fingerprints of those tensors that have been read already."""
         self.key, self._names, self._device = key, list(tensors), device
-        self.values = self._read(tensors)
+        self.values = self._read(tensors, earlier)
 
     def is_broken(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """A boolean scalar on the device. The host does not wait for it."""
@@ -21,7 +28,8 @@ class Seal:
         differs = torch.ne(self._read(tensors), self.values).tolist()
         return [name for name, is_different in zip(self._names, differs, strict=True) if is_different]
 
-    def _read(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        if not self._names:
-            return torch.zeros(0, dtype=torch.int64, device=self._device)
-        return fingerprints([tensors[name] for name in self._names], self.key).to(self._device)
+    def _read(self, tensors: Mapping[str, Tensor], known: Mapping[str, Tensor] | None = None) -> Tensor:
+        values = [
+            known[n] if known and n in known else fingerprint(tensors[n], self.key) for n in self._names
+        ]
+        return (torch.stack(values) if values else torch.zeros(0, dtype=torch.int64)).to(self._device)

@@ -8,12 +8,11 @@ from megatron_sdc.job import Job
 from megatron_sdc.peers.group import Group
 
 
-def differing_twins(job: Job, key: int, ignored: set[str]) -> dict[str, Tensor]:
-    """For each, a boolean scalar on the device. At least one rank of a group that differs sees it."""
-    flags: dict[str, Tensor] = {}
+def differing_twins(job: Job, key: int) -> list[tuple[list[str], Tensor]]:
+    """Names, and a flag on the device for each. At least one rank of a group that differs sees it."""
+    found = []
     for group, tensors in job.twins():
-        if group.size() > 1 and (names := [name for name in tensors if name not in ignored]):
-            own = fingerprints([tensors[name] for name in names], key)
-            for name, flag in zip(names, torch.ne(Group(group, job.device).maximum(own), own), strict=True):
-                flags[name] = flags[name] | flag if name in flags else flag
-    return flags
+        if group.size() > 1 and tensors:
+            own = fingerprints(list(tensors.values()), key)
+            found.append((list(tensors), torch.ne(Group(group, job.device).maximum(own), own)))
+    return found

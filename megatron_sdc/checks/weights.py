@@ -22,8 +22,8 @@ class WeightsCheck(Check):
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.runs_before_saves = True
-        self.drifted: set[str] = set()
-        """Weights whose copies inside a replica are known to differ."""
+        self.compares_twins = True
+        """Until some have drifted: the others' gradients then differ too."""
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -34,7 +34,8 @@ class WeightsCheck(Check):
 
     def inspect_state(self, attempt: Occasion) -> Tensor:
         flags = [torch.zeros((), dtype=torch.bool, device=self.job.device)]
-        flags += differing_twins(self.job, attempt.key, self.drifted).values()
+        if self.compares_twins:
+            flags += [differs.any() for _, differs in differing_twins(self.job, attempt.key)]
         for weights in self.job.weights():
             if weights.tensors and weights.group.size() > 1:
                 own = fingerprint(fingerprints(list(weights.tensors.values()), attempt.key), attempt.key)

@@ -34,7 +34,7 @@ _HARMLESS = {
     Verdict.SOFTWARE: (
         "copies of a weight have drifted apart",
         "as they would be without the plugin; a checkpoint holds only the first copy",
-        "nothing; the copies of such weights are no longer compared",
+        "nothing; copies inside a replica are no longer compared",
         "drain nothing; in the daytime, look for code or kernels that update the copies differently",
     ),
 }
@@ -43,7 +43,7 @@ _DONE = {
     Action.RESEND: "sent the data again",
     Action.RECOMPUTE: "threw the result away and recomputed the step from the same batches and RNG",
     Action.REPAIR: "restored a good copy, and recomputed any step that had used the bad one",
-    Action.STOP: f"stopped the job, with exit code {EXIT_STOPPED}; see verdict.json",
+    Action.STOP: f"stopped the job before the update, with exit code {EXIT_STOPPED}; see verdict.json",
 }
 
 
@@ -138,6 +138,8 @@ def incident_message(
 ) -> list[str]:
     is_harmless = incident.action is Action.NONE
     done = _HARMLESS[incident.verdict][2] if is_harmless else _DONE[incident.action]
+    if incident.moment is not Moment.STEP:
+        done = done.replace("the update", "the save" if incident.moment is Moment.SAVE else "training")
     if observe and incident.action not in (Action.NONE, Action.RESEND):
         done = f"nothing (--sdc-mode observe); protect mode would {incident.action}"
     rows = {

@@ -8,6 +8,7 @@ import torch
 
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.update import UpdateCheck
+from megatron_sdc.optimizer import Update
 from megatron_sdc.peers.group import Group
 from megatron_sdc.report.startup import Plan
 from megatron_sdc.step.snapshots import Shelf, Snapshot, restore
@@ -47,18 +48,21 @@ class Keeper:
     def commit(self) -> None:
         if self._update.interval and not self._update.decides_early:
             self._update.written.accept(is_stale=not self.is_updated)
-        self.is_updated = False
         if self.can_undo or self.check.interval:
-            self.check.seal()
+            self.check.seal(follows_update=self.is_updated)
+        self.is_updated = False
         if self.can_undo:
             tensors = self._job.optimizer.tensors()
             self._latest = self._shelf.take(tensors, self.check.state_seal, self._held())
 
-    def before_update(self) -> None:
+    def update(self, before_kernels: Callable[[], None]) -> Update:
         self._shelf.wait()
         self._host.wait()
         self._counters = self._job.optimizer.counters() if self.can_undo else None
         self.is_updated = True
+        return self._job.optimizer.step(
+            before_kernels, self.check.note_weights if self.check.interval else None
+        )
 
     def undo(self) -> list[int]:
         """Take back the update, if there is one. Returns the ranks on which that failed."""

@@ -107,8 +107,7 @@ class Transaction:
             for check in running:
                 check.before_kernels(attempt)
 
-        self._keeper.before_update()
-        self.latest_update = update = self._keeper.check.job.optimizer.step(before_kernels)
+        self.latest_update = update = self._keeper.update(before_kernels)
         findings, passed = self._inspector.findings(
             running, lambda check: check.inspect_update(attempt, update), attempt, outcome
         )

@@ -1,6 +1,6 @@
 """Weights and optimizer state, against their seals and against the other replicas'."""
 
-import re
+import itertools
 from collections.abc import Sequence
 
 from megatron_sdc.checks.base import Check, Occasion
@@ -55,12 +55,10 @@ class StateHearing:
         return by_vote
 
     def twins(self, occasion: Occasion) -> list[Ruling]:
-        ignored = self._weights.drifted
-        own = [name for name, flag in differing_twins(self._job, occasion.key, ignored).items() if flag]
+        found = differing_twins(self._job, occasion.key) if self._weights.compares_twins else []
+        own = [name for names, flags in found for name in itertools.compress(names, flags.tolist())]
         names = sorted({name for names in self._world.gather(own).values() for name in names})
-        # Said once for each kind of parameter, whichever layers follow.
-        kinds = {_kind(name) for name in names}
-        ignored.update(name for _, tensors in self._job.twins() for name in tensors if _kind(name) in kinds)
+        self._weights.compares_twins &= not names
         return state.drifted(self._weights.name, names)
 
     def _broken_seals(self) -> tuple[dict[int, str], dict[int, str]]:
@@ -104,7 +102,3 @@ class StateHearing:
                 if fingerprints([b[row] for b in weights.buckets], seal.weight_seal.key).tolist() != expected:
                     wrong.append((owner, len(by_owner)))
         return state.judge_gather(self._world.gather(wrong))
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)
