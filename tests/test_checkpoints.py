@@ -270,34 +270,30 @@ def test_a_record_that_cannot_be_written_does_not_end_training(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("since", "faults", "writes"),
+    ("step", "faults", "writes"),
     [
         (9, [], {"latest_train_state.pt", "latest_checkpointed_iteration.txt", ".sdc_record.json"}),
         (
             14,
-            ["rank=0,step=14,mode=permanent,phase=moment,pattern=bits:1"],
+            [f"rank=0,step=14,call={call},pattern=nan" for call in (1, 5)],
             {".sdc_ledger.json", "train_state.pt"},
         ),
     ],
     ids=["save", "ledger-and-rescue"],
 )
-def test_a_kill_at_any_write_leaves_a_checkpoint_that_loads(tmp_path, clean, since, faults, writes):
-    flags, killed_at = f"{PLAIN} {protect(microbatch=6)} --train-iters 30", []
-    launch(tmp_path / "first", f"{flags} {saving(4)}", ranks=1, steps=4).assert_exit(0)
-    if faults:
-        faults = [f"rank=0,step={step},pattern=nan" for step in (12, 13, 14)]
+def test_a_kill_at_any_write_leaves_a_checkpoint_that_loads(tmp_path, clean, step, faults, writes):
+    flags, killed_at = f"{PLAIN} {protect()} {saving(step - 1)}", []
+    launch(tmp_path / "first", flags, ranks=1, steps=4).assert_exit(0)
     for number in itertools.count(1):
         folder = tmp_path / str(number)
         shutil.copytree(tmp_path / "first" / "saved", folder / "saved")
-        options = {"ranks": 1, "steps": 14 if faults else 8, "faults": faults, "may_be_killed": True}
-        with mock.patch.dict(os.environ, KILL_FROM=str(since), KILL_AT=str(number)):
-            job = launch(
-                folder, f"{flags} {saving(12 if faults else 8)}", quirks="killed_at_a_write", **options
-            )
+        options = {"steps": step - (not faults), "faults": faults, "quirks": "killed_at_a_write"}
+        with mock.patch.dict(os.environ, KILL_IN="stop" if faults else "save", KILL_AT=str(number)):
+            job = launch(folder, flags, ranks=1, may_be_killed=True, **options)
         if job.exit_codes != [-9]:
             break
         killed_at.append(job.log.rpartition("killed at ")[2].split()[1])
-        launch(folder, f"{flags} --load saved", ranks=1, steps=15).assert_same_as(
-            clean(PLAIN, ranks=1, steps=16), 15
-        )
+        resumed = launch(folder, f"{PLAIN} {protect()} --load saved", ranks=1, steps=15)
+        assert min(resumed.history) > 4
+        resumed.assert_same_as(clean(PLAIN, ranks=1, steps=15), 15)
     assert all(any(name.startswith(write) for name in killed_at) for write in writes), killed_at

@@ -130,7 +130,7 @@ def test_what_a_script_does_to_the_state_is_kept(train, clean, quirk, notice):
 
 
 def test_an_attention_logit_that_stands_out_is_recomputed(train, clean):
-    job = train(f"{PLAIN} {protect(1, 1)}", steps=15, quirks="tracked_logits")
+    job = train(f"{PLAIN} {protect(layer=1)}", steps=15, quirks="tracked_logits")
     assert [outcome[:2] for outcome in job.outcomes] == [(14, "transient")]
     job.assert_same_as(clean(PLAIN, ranks=3, steps=16), 15)
 

@@ -179,22 +179,22 @@ def saves_finish_two_steps_late(context):
 
 
 def killed_at_a_write(context):
-    """From step KILL_FROM on, the job is killed as it starts its KILL_AT-th change to the save folder."""
-    changes, job = [], [None] * dist.get_world_size()
-    dist.all_gather_object(job, os.getpid())
+    """The rank is killed as it starts its KILL_AT-th change to the save folder, in a save or after a stop."""
+    changes, saves = [], training.train_step.__self__._saves
 
     def on_event(event, arguments):
+        if len(changes) >= int(os.environ["KILL_AT"]):
+            return
         is_write = event == "open" and isinstance(arguments[1], str) and arguments[1][0] in "wxa"
         if (is_write or event in ("os.rename", "os.mkdir")) and "saved" in str(arguments[0]):
-            if step() >= int(os.environ["KILL_FROM"]):
+            if saves._stop or os.environ["KILL_IN"] == "save":
                 changes.append(event)
-            if len(changes) == int(os.environ["KILL_AT"]) and dist.get_rank() == 0:
+            if len(changes) == int(os.environ["KILL_AT"]):
                 if is_write:
                     # The worst moment: the file has been emptied and nothing is written yet.
                     os.close(os.open(arguments[0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
                 print("killed at", event, Path(arguments[0]).name, flush=True)
-                for process in reversed(job):
-                    os.kill(process, signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(on_event)
 

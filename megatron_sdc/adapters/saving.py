@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron.core.rerun_state_machine import RerunState, get_rerun_state_machine
 from megatron.training import get_args, get_run_config, get_train_state, training
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -145,9 +146,13 @@ class Saves:
         operations = progress.train_state.num_floating_point_operations_so_far
         # Megatron's worker for asynchronous saves has ended, and no older checkpoint may be deleted.
         settings = overridden(get_run_config().checkpoint, async_save=False, save_retain_interval=None)
+        # Saved in the middle of a step, it would make the next launch skip its first forward and backward.
+        between_steps = overridden(
+            get_rerun_state_machine(), state=RerunState.NOT_RUNNING_YET, current_iteration=rescue.step
+        )
         state = self._model, self._optimizer, self._scheduler, operations
         try:
-            with settings, self._guard.quietly():
+            with settings, between_steps, self._guard.quietly():
                 self.save(
                     rescue.step, *state, preprocess_common_state_dict_fn=training.preprocess_common_state_dict
                 )
