@@ -1,6 +1,7 @@
 """The `megatron-sdc` command, which is also `python -m megatron_sdc`."""
 
 import argparse
+import importlib
 import runpy
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,18 @@ import megatron_sdc
 from megatron_sdc.checkpoints.listing import list_checkpoints
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.patching import Script
+
+# Each module has `add_arguments(parser)` and `main(options)`. It is imported only for its own command.
+_COMMAND_MODULES = {
+    "status": ("cluster.status", "show how a run's checks stand"),
+    "pause": ("cluster.pause", "pause or resume the checks of a running job"),
+    "ledger": ("cluster.ledger_command", "list or clear devices' strikes and quarantines"),
+    "supervise": ("cluster.supervisor", "run training, and restart it without a bad node"),
+    "controller": ("cluster.controller", "drain or replace the node of a hardware verdict"),
+    "approve": ("cluster.approval", "allow the controller to replace a node"),
+    "preflight": ("diagnosis.preflight", "under torchrun: compare all devices on the same work"),
+    "diagnose": ("diagnosis.diagnose", "under torchrun: replay saved evidence, and say who is wrong"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,7 +71,7 @@ def _demo(options: argparse.Namespace) -> int:
     return run_demo(options.dir)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="megatron-sdc", description="Protect Megatron-LM from silent data corruption.")
     parser.add_argument("--version", action="version", version=megatron_sdc.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -81,11 +94,19 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="see a fault repaired and a device named, on CPU, in a minute")
     demo.add_argument("--dir", type=Path, help="keep the logs and records here")
     demo.set_defaults(handler=_demo)
+
+    for name, (path, purpose) in _COMMAND_MODULES.items():
+        own = commands.add_parser(name, help=purpose)
+        if name in command:
+            module = importlib.import_module(f"megatron_sdc.{path}")
+            module.add_arguments(own)
+            own.set_defaults(handler=module.main)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    options = _parser(words[:1]).parse_args(words)
     try:
         return int(options.handler(options))
     except SDCError as error:

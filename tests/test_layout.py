@@ -34,6 +34,7 @@ def inside(*packages):
     [
         ("step", OUTER),
         ("checkpoints", ("torch", *OUTER, *inside("step", "checks", "peers", "fingerprint"))),
+        ("cluster", ("torch", *OUTER, *inside("step", "checks", "peers", "fingerprint", "report"))),
         ("report", (*OUTER, *inside("step", "checks"))),
         ("checks", (*OUTER, *inside("step", "report"))),
         ("peers", (*OUTER, *inside("step", "report", "checks"))),

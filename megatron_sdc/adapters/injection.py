@@ -1,7 +1,9 @@
 """The injector's life cycle. It runs with or without the checks."""
 
 import contextlib
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from megatron_sdc.adapters.fault_sites import injecting
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.faults.injector import Injector, announce
 from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.peers.identity import node_name
 
 
 class InjectionCallback(Callback):  # type: ignore[misc]
@@ -22,6 +25,8 @@ class InjectionCallback(Callback):  # type: ignore[misc]
     def on_data_init_start(self, context: Any) -> None:
         # No collective here: the flag may well be given on the faulty node alone.
         rank = dist.get_rank()
+        node = node_name() if os.environ.get("LOCAL_RANK", "0") == "0" else ""
+        self._faults = [replace(f, rank=rank) if f.node == node else f for f in self._faults]
         try:
             self._injector = self._armed.enter_context(
                 injecting(self._faults, context.model, context.optimizer, rank)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from megatron_sdc.checkpoints.records import RECORD, Mark, Record, UnreadableError, change_marks, read_marks
+from megatron_sdc.checkpoints.records import RECORD, Mark, Record, change_marks, read_marks
 from megatron_sdc.files import write_atomically
+from megatron_sdc.records import UnreadableError
 
 # Megatron's own files. Since 0.21 it reads the second, if that exists, and not the first.
 _LATEST_STEP = "latest_checkpointed_iteration.txt"

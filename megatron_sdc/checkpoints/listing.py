@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, Status
 from megatron_sdc.checkpoints.records import SCHEMA
 from megatron_sdc.errors import SDCError
+from megatron_sdc.records import printable
 
 
 def list_checkpoints(folder: Path, *, as_json: bool) -> int:
@@ -28,9 +29,7 @@ def list_checkpoints(folder: Path, *, as_json: bool) -> int:
         return int(chosen is None)
     print(f"{'step':>9}  {'status':<11} note")
     for checkpoint in checkpoints:
-        # A note may come from a file, and must not drive the terminal.
-        note = "".join(c if c.isprintable() else repr(c)[1:-1] for c in _note(checkpoint))
-        print(f"{checkpoint.step:>9}  {checkpoint.status:<11} {note}")
+        print(f"{checkpoint.step:>9}  {checkpoint.status:<11} {printable(_note(checkpoint))}")
     print(f"\nnewest safe checkpoint: {'none' if safe is None else f'step {safe}'}")
     print(f"a restart resumes from: {f'step {chosen.step} ({chosen.status})' if chosen else 'none of them'}")
     return int(chosen is None)

@@ -38,7 +38,9 @@ class Pattern:
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     spec: str
-    rank: int
+    rank: int = -1
+    node: str | None = None
+    """In place of a rank: the first rank of this node, if the node takes part."""
     pattern: Pattern
     layer: int | None = 0
     """From 0, as in parameter names. None is every layer."""
@@ -102,6 +104,7 @@ def _pattern(text: str) -> Pattern:
 
 _READERS: dict[str, Callable[[str], object]] = {
     "rank": lambda text: _whole(text, 0),
+    "node": str,
     "layer": lambda text: None if text == "all" else _whole(text, 0),
     "module": str,
     "phase": lambda text: _one_of(text, PHASES),
@@ -133,7 +136,9 @@ def _read_pairs(spec: str) -> dict[str, Any]:
 
 
 def _check_combination(values: dict[str, Any]) -> None:
-    for key in ("rank", "pattern"):
+    if "rank" in values and "node" in values:
+        raise SDCError("give a rank or a node, not both")
+    for key in ("node" if "node" in values else "rank", "pattern"):
         if key not in values:
             raise SDCError(f"{key} is missing")
     mode = values.get("mode", "once")

@@ -1,18 +1,18 @@
 """events.jsonl and verdict.json. docs/files.md describes both."""
 
 import json
+import os
 import uuid
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatron_sdc.cluster.stops import LAUNCH_VARIABLE, SCHEMA, VERDICT_FILE
 from megatron_sdc.errors import SDCError
 from megatron_sdc.files import append_line, write_atomically
 from megatron_sdc.peers.identity import Identity
+from megatron_sdc.records import now
 from megatron_sdc.verdict.rulings import Action, Incident
-
-SCHEMA = 1
 
 type Record = dict[str, Any]
 
@@ -45,6 +45,14 @@ def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe:
     }
 
 
+def job_fields(devices: Sequence[Identity]) -> Record:
+    return {
+        "launch": os.environ.get(LAUNCH_VARIABLE),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "job_nodes": list(dict.fromkeys(device.node for device in devices)),
+    }
+
+
 class EventFiles:
     """The run's folder. One rank writes it. Once it is open, failures to write raise OSError."""
 
@@ -52,7 +60,7 @@ class EventFiles:
         self.folder = folder
         self._run = uuid.uuid4().hex
         self._events = folder / "events.jsonl"
-        self._verdict = folder / "verdict.json"
+        self._verdict = folder / VERDICT_FILE
 
     def open(self) -> None:
         probe = self.folder / f".probe-{self._run}"
@@ -69,8 +77,7 @@ class EventFiles:
             raise SDCError(f"--sdc-dir: cannot write to {str(self.folder)!r}: {cause}") from error
 
     def record(self, kind: str, step: int, fields: Record) -> Record:
-        time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        return {"schema": SCHEMA, "time": time, "kind": kind, "step": step, "run": self._run, **fields}
+        return {"schema": SCHEMA, "time": now(), "kind": kind, "step": step, "run": self._run, **fields}
 
     def append(self, record: Record) -> None:
         append_line(self._events, json.dumps(record).encode())

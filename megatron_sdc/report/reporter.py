@@ -10,7 +10,7 @@ from megatron_sdc import __version__
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import EXIT_STOPPED
 from megatron_sdc.peers.identity import Identity
-from megatron_sdc.report.events import EventFiles, Record, incident_fields
+from megatron_sdc.report.events import EventFiles, Record, incident_fields, job_fields
 from megatron_sdc.report.messages import incident_message
 from megatron_sdc.report.startup import Plan, count, startup_block
 from megatron_sdc.verdict.rulings import Action, Incident, Moment, Verdict
@@ -51,6 +51,7 @@ class Reporter:
             say(*startup_block(plan, mode=mode, budget=budget, layout=layout, folder=self._files.folder))
             intervals = {check.name: check.interval for check in plan.checks}
             fields = {"version": __version__, "mode": mode, "world_size": len(self._devices)}
+            fields |= job_fields(self._devices)
             self._log("start", step, {**fields, "intervals": intervals, "blind_spots": plan.blind_spots})
 
     def demoted(self, step: int, check: str, tap: str, *, is_cut_short: bool) -> None:
@@ -121,7 +122,9 @@ class Reporter:
 
     def _write_verdict(self, files: EventFiles, step: int, fields: Record) -> None:
         self._verdict = step, fields
-        record = files.record("verdict", step, {**fields, "exit_code": EXIT_STOPPED})
+        record = files.record(
+            "verdict", step, {**fields, **job_fields(self._devices), "exit_code": EXIT_STOPPED}
+        )
         try:
             files.write_verdict(record)
         except OSError as error:

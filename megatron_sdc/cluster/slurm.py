@@ -1,0 +1,43 @@
+"""Slurm's commands, run with no shell."""
+
+import re
+import subprocess
+
+from megatron_sdc.errors import SDCError
+
+_SECONDS_TO_ANSWER = 120
+# Slurm reads commas, brackets and slashes in a name as a list, a range or a file, and ALL as every node.
+_NODE_NAME = re.compile(r"(?!all$)[a-z0-9][a-z0-9_.-]{0,252}", re.IGNORECASE | re.ASCII)
+
+
+def one_node(name: str) -> str:
+    """The name, if Slurm would take it for exactly one node."""
+    if not _NODE_NAME.fullmatch(name):
+        raise SDCError(f"{name!r} is not the name of one Slurm node")
+    return name
+
+
+def slurm(*command: str) -> str:
+    """The command's output. If it fails, the error holds its last words."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_TO_ANSWER,
+        )
+    except OSError as error:
+        raise SDCError(f"cannot run {command[0]}: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        raise SDCError(f"{command[0]} did not answer in {_SECONDS_TO_ANSWER} seconds") from error
+    if done.returncode:
+        said = (done.stderr.strip() or done.stdout.strip()).splitlines()[-2:]
+        raise SDCError(f"{command[0]} failed: {'; '.join(said) or f'exit code {done.returncode}'}")
+    return done.stdout
+
+
+def host_names(node_list: str) -> list[str]:
+    """Spells out a list such as `gpu[1-3],big7`."""
+    return slurm("scontrol", "show", "hostnames", node_list).split()
