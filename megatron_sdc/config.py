@@ -23,6 +23,7 @@ CHOICES = {
     "snapshot": ("host", "device", "off"),
     "on_reproducible": ("apply", "skip", "stop"),
     "update_rule": ("scale-free", "published"),
+    "on_quarantined": ("warn", "stop"),
 }
 INTERVAL_FIELDS = {
     "layer_audit": "layer_audit_interval",
@@ -82,13 +83,23 @@ class SDCConfig:
     update_rule: str = "scale-free"
     """The update guard's rule: ours, or the `published` one."""
 
+    ledger: str | None = None
+    """The folder of devices' strikes and quarantines, which jobs may share. By default `ledger` in `dir`."""
+
+    on_quarantined: str = "warn"
+    """For a job that starts on a quarantined device."""
+
+    evidence: bool = False
+    """Save disputed work, with its weights and activations, for `megatron-sdc diagnose`."""
+
     def __post_init__(self) -> None:
-        for field in ("enabled", "deterministic"):
+        for field in ("enabled", "deterministic", "evidence"):
             self._require(field, isinstance(getattr(self, field), bool), "True or False")
-        if isinstance(self.dir, os.PathLike):
-            object.__setattr__(self, "dir", os.fspath(self.dir))
-        is_path = isinstance(self.dir, str) and self.dir.strip() != "" and "://" not in self.dir
-        self._require("dir", self.dir is None or is_path, "the path of a folder")
+        for field in ("dir", "ledger"):
+            if isinstance(path := getattr(self, field), os.PathLike):
+                object.__setattr__(self, field, path := os.fspath(path))
+            is_path = isinstance(path, str) and path.strip() != "" and "://" not in path
+            self._require(field, path is None or is_path, "the path of a folder")
         for field, choices in CHOICES.items():
             self._require(
                 field, getattr(self, field) in choices, f"{', '.join(choices[:-1])} or {choices[-1]}"

@@ -50,6 +50,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "scale-free|published",
         "help": "The update guard's rule. Default: scale-free.",
     },
+    "ledger": {"metavar": "DIR", "help": "For devices' strikes across jobs. Default: ledger in --sdc-dir."},
+    "on_quarantined": {
+        "metavar": "warn|stop",
+        "help": "For a start on a device that the ledger has in quarantine. Default: warn.",
+    },
+    "evidence": {"action": "store_true", "help": "Save disputed work for megatron-sdc diagnose."},
 }
 
 

@@ -51,7 +51,7 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
             # Again, because a script's defaults and a checkpoint's arguments arrive after parsing.
             check_options(args)
             verify_device(self._world.device)
-            files = EventFiles(self._folder(args.save))
+            self._files = files = EventFiles(self._folder(args.save))
             if self._world.rank == 0:
                 files.open()
         identities = self._world.gather(dataclasses.astuple(identify(self._world.device)))
@@ -78,6 +78,11 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
             job, context, guard, world, self._reporter, places, is_from_scratch=not self._loads.has_loaded
         )
         guard.before_stop = self._saves.mark_suspects
+        if self._config.evidence:
+            from megatron_sdc.adapters.evidence import EvidenceKeeper
+
+            evidence = EvidenceKeeper(job, world, self._devices, self._files.folder, self._reporter)
+            guard.examiner.after_hearing = evidence.keep
         self._optimizer, self._train_step = context.optimizer, training.train_step
         training.train_step = self._guarded_train_step
         # It stays, for the save that follows the end of training.

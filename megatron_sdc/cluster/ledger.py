@@ -1,8 +1,9 @@
 """The ledger of devices' strikes and quarantines, which lasts across jobs. docs/files.md describes it.
 
-Each entry is a file of its own that never changes. So jobs need no lock, which shared file systems often lack.
+Each entry is a file of its own that never changes. So jobs need no locks, which shared storage may lack.
 """
 
+import contextlib
 import os
 import uuid
 from collections.abc import Iterable
@@ -78,10 +79,8 @@ class Ledger:
         """The entries move to a folder inside the ledger, so a mistake can be undone."""
         for filed in list(chosen):
             (self.folder / _CLEARED).mkdir(exist_ok=True)
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 filed.path.rename(self.folder / _CLEARED / filed.path.name)
-            except FileNotFoundError:
-                pass
             self.filed.remove(filed)
 
     def _read(self, path: Path) -> None:

@@ -1,7 +1,7 @@
 """Takes an attempt's findings through their hearings, and says what the attempt came to."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from megatron_sdc.checks.audit import Audit
@@ -61,6 +61,8 @@ class Examiner:
             peers.layout.replicas if peers.layout.replicas > 1 else len(peers.world)
         )
         self._skipped: list[int] = []
+        self.after_hearing: Callable[[Check, Attempt, Sequence[Ruling]], None] = lambda *_: None
+        """Called on all ranks, while the check still holds the disputed work."""
 
     def begin_step(self) -> None:
         self._calibration.begin_step()
@@ -81,9 +83,9 @@ class Examiner:
                 # A protected step is recomputed instead, so its gradients need not survive.
                 outcome.is_void |= check.uses_gradient_buffer and check is not self._update
                 with outcome.watching_links(check):
-                    outcome.rulings += self._windows.dated(
-                        self._hear(check, hearings, attempt, outcome), check
-                    )
+                    rulings = self._windows.dated(self._hear(check, hearings, attempt, outcome), check)
+                    outcome.rulings += rulings
+                    self.after_hearing(check, attempt, rulings)
 
     def examine_state(self, findings: Sequence[Check], occasion: Occasion, outcome: Outcome) -> bool:
         """True if weights or optimizer state are damaged."""

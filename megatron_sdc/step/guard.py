@@ -56,7 +56,7 @@ class Guard:
         update.decides_early = not self.keeper.can_undo and config.update_rule != "published"
         self._inspector = Inspector(checks, reporter)
         self._windows = Windows(checks, launch)
-        self._examiner = Examiner(
+        self.examiner = Examiner(
             checks, self._inspector, self.keeper, self._windows, reporter, observe=self._observe
         )
         self._strikes = Strikes(len(peers.world), peers.nodes)
@@ -81,8 +81,8 @@ class Guard:
     def compute(self, work: Work) -> Transaction:
         # Megatron's own rerun may bring a step here a second time.
         self._close()
-        self._examiner.begin_step()
-        parts = self._inspector, self._examiner, self.keeper
+        self.examiner.begin_step()
+        parts = self._inspector, self.examiner, self.keeper
         self.transaction = Transaction(work, Docket(work.step, self._strikes), *parts, observe=self._observe)
         self.transaction.compute()
         return self.transaction
@@ -101,7 +101,7 @@ class Guard:
         if self.keeper.seals_late:
             self.keeper.commit()
         docket = Docket(step, self._strikes, Moment.SAVE)
-        action = check_state(step, docket, self._inspector, self._examiner, observe=self._observe)
+        action = check_state(step, docket, self._inspector, self.examiner, observe=self._observe)
         self._report(docket)
         return self._observe or action is not Action.STOP
 
