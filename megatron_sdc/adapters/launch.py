@@ -1,6 +1,5 @@
 """From a built and loaded model to a guard that is ready for its first step."""
 
-from collections.abc import Sequence
 
 import torch
 
@@ -12,11 +11,11 @@ from megatron_sdc.checkpoints.records import Record
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError
 from megatron_sdc.peers.group import Group
-from megatron_sdc.peers.identity import Identity
 from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.report.startup import count, in_words
 from megatron_sdc.step.guard import Guard
+from megatron_sdc.step.history import DeviceHistory
 from megatron_sdc.step.memory import free_host_bytes
 from megatron_sdc.step.plan import make_plan
 from megatron_sdc.step.windows import Launch
@@ -25,12 +24,13 @@ from megatron_sdc.step.windows import Launch
 def start_guard(
     job: MegatronJob,
     world: Group,
-    devices: Sequence[Identity],
+    history: DeviceHistory,
     config: SDCConfig,
     reporter: Reporter,
     first_step: int,
     record: Record | None,
 ) -> Guard:
+    devices = history.devices
     with on_all_ranks_or_none(world):
         layout = survey.find_layout(job, world)
         if config.update_rule == "published" and job.optimizer.hindrance:
@@ -51,7 +51,7 @@ def start_guard(
     )
     with on_all_ranks_or_none(world):
         try:
-            guard = Guard(job, Peers(layout, world, nodes), plan, config, reporter, launch)
+            guard = Guard(job, Peers(layout, world, nodes), plan, config, reporter, launch, history)
         except torch.OutOfMemoryError as error:
             size = in_words(plan.snapshot_bytes)
             raise SDCError(

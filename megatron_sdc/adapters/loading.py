@@ -23,7 +23,7 @@ from megatron_sdc.checkpoints.records import DAMAGED, Mark, Record
 from megatron_sdc.errors import EXIT_STOPPED
 from megatron_sdc.peers.group import Group
 from megatron_sdc.report.reporter import Reporter
-from megatron_sdc.verdict.rulings import Action, Incident, Moment, Ruling, Verdict
+from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
 
 _SECONDS_TO_REPORT = 30
 
@@ -150,7 +150,7 @@ class Loads:
             candidates=tuple(ranks),
             remedy=Action.REPAIR,
         )
-        self._reporter.incidents([_incident(step, ruling)])
+        self._reporter.incidents([Incident.before_training(step, [ruling])])
 
     def _reject(self, damage: str, *, is_certain: bool) -> None:
         if self._world.rank == 0:
@@ -186,13 +186,8 @@ class Loads:
             f"The newest good one is that of step {older.step}." if older else "There is no older good one."
         )
         reason = f"{path_of(folder, step)} is not as it was saved: {damage}. {advice}"
-        reporter.incidents(
-            [
-                _incident(
-                    step, Ruling(verdict=Verdict.CHECKPOINT, check=CHECK, reason=reason, remedy=Action.STOP)
-                )
-            ]
-        )
+        ruling = Ruling(verdict=Verdict.CHECKPOINT, check=CHECK, reason=reason, remedy=Action.STOP)
+        reporter.incidents([Incident.before_training(step, [ruling])])
         if not self._observe:
             how = (
                 "a restart resumes from step {}"
@@ -204,17 +199,6 @@ class Loads:
                 how.format(older.step) if older else "there is no checkpoint to resume from",
             )
             reporter.summary(step, {})
-
-
-def _incident(step: int, ruling: Ruling) -> Incident:
-    return Incident(
-        step=step,
-        verdict=ruling.verdict,
-        action=ruling.remedy,
-        attempts=1,
-        rulings=(ruling,),
-        moment=Moment.LOAD,
-    )
 
 
 def _latest_step(folder: Path) -> int | None:

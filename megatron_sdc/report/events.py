@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_sdc.cluster.runs import EVENTS_FILE
 from megatron_sdc.cluster.stops import LAUNCH_VARIABLE, SCHEMA, VERDICT_FILE
 from megatron_sdc.errors import SDCError
 from megatron_sdc.files import append_line, write_atomically
@@ -59,7 +60,7 @@ class EventFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._run = uuid.uuid4().hex
-        self._events = folder / "events.jsonl"
+        self._events = folder / EVENTS_FILE
         self._verdict = folder / VERDICT_FILE
 
     def open(self) -> None:

@@ -41,6 +41,11 @@ class Reporter:
         self._stopped = False
         self._verdict: tuple[int, Record] | None = None
 
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many incidents had each."""
+        return {verdict.value: self._verdicts[verdict] for verdict in Verdict}
+
     def speaking(self) -> "Reporter":
         """For a rank that cannot reach the others any more."""
         return Reporter(self._config, self._devices, self._all_files, speaks=True)
@@ -76,7 +81,7 @@ class Reporter:
             self._write_verdict(self._files, self._verdict[0], self._verdict[1] | {"resume_from": step})
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
-        if not (self._files and incidents):
+        if not incidents:
             return
         self._stopped = not self._observe and incidents[-1].action is Action.STOP
         for incident in incidents:
@@ -88,6 +93,8 @@ class Reporter:
                 continue
             self._latest_step[incident.verdict] = incident.step, incident.moment
             self._verdicts[incident.verdict] += 1
+            if not self._files:
+                continue
             self._print(incident)
             fields = incident_fields(incident, self._devices, observe=self._observe)
             # The verdict goes first: it is the one that deserves the last free block of a disk.

@@ -1,11 +1,13 @@
 """Stands over the whole run: begins and ends each step's transaction, and vouches for the state between."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_sdc.checks import CHECKS
+from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import find
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.update import UpdateCheck
@@ -16,8 +18,10 @@ from megatron_sdc.peers.ring import Peers
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.report.startup import Plan
 from megatron_sdc.step.examiner import Examiner
+from megatron_sdc.step.history import DeviceHistory
 from megatron_sdc.step.inspector import Inspector
 from megatron_sdc.step.keeper import Keeper
+from megatron_sdc.step.stopwatch import Stopwatch
 from megatron_sdc.step.transaction import Transaction, check_state
 from megatron_sdc.step.windows import Launch, Windows
 from megatron_sdc.verdict.policy import Docket
@@ -38,7 +42,14 @@ class Standing:
 
 class Guard:
     def __init__(
-        self, job: Job, peers: Peers, plan: Plan, config: SDCConfig, reporter: Reporter, launch: Launch
+        self,
+        job: Job,
+        peers: Peers,
+        plan: Plan,
+        config: SDCConfig,
+        reporter: Reporter,
+        launch: Launch,
+        history: DeviceHistory,
     ) -> None:
         self._reporter, self._observe = reporter, config.mode == "observe"
         self.protects = not self._observe
@@ -59,7 +70,11 @@ class Guard:
         self.examiner = Examiner(
             checks, self._inspector, self.keeper, self._windows, reporter, observe=self._observe
         )
-        self._strikes = Strikes(len(peers.world), peers.nodes)
+        self._history = history
+        self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
+        self.stopwatch = Stopwatch(job.device)
+        self.recomputes = 0
+        self.is_paused = self.has_stopped = False
         self.transaction: Transaction | None = None
         self.before_stop: Callable[[Incident], None] = lambda incident: None
         self._is_quiet = False
@@ -70,6 +85,22 @@ class Guard:
     @property
     def runs(self) -> dict[str, int]:
         return dict.fromkeys(self._planned, 0) | self._inspector.runs
+
+    def strikes_by_device(self) -> dict[str, int]:
+        return dict(Counter(self._history.devices[strike.rank].place for strike in self._strikes.recent))
+
+    def last_clean_audit(self) -> int:
+        """Or the step before this launch's first, if no audit has passed."""
+        passes = (step for c in self._checks if isinstance(c, Audit) for step in c.last_passes.values())
+        return max(passes, default=self._windows.launch.first_step - 1)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Between steps. While it is paused, steps do not come here."""
+        self.is_paused = is_paused
+        self.keeper.wait_for_copies()
+        if not is_paused:
+            self.keeper.commit()
+            self._inspector.reopen()
 
     def begin_step(self, step: int, progress: Callable[[Standing], Any]) -> None:
         if self.keeper.seals_late:
@@ -82,7 +113,7 @@ class Guard:
         # Megatron's own rerun may bring a step here a second time.
         self._close()
         self.examiner.begin_step()
-        parts = self._inspector, self.examiner, self.keeper
+        parts = self._inspector, self.examiner, self.keeper, self.stopwatch
         self.transaction = Transaction(work, Docket(work.step, self._strikes), *parts, observe=self._observe)
         self.transaction.compute()
         return self.transaction
@@ -98,6 +129,8 @@ class Guard:
 
     def check_before_save(self, step: int) -> bool:
         """False if the state must not be saved, and the job must stop."""
+        if self.is_paused:
+            return True
         if self.keeper.seals_late:
             self.keeper.commit()
         docket = Docket(step, self._strikes, Moment.SAVE)
@@ -124,12 +157,13 @@ class Guard:
             },
             doubt_from=self._windows.doubt_from(),
             update_guard=self.update.rule.state(),
-            caveat=self.caveat,
+            caveat=self.caveat or "the checks were paused" * self.is_paused,
         )
 
     def _close(self) -> None:
         if self.transaction:
             self.transaction.decide()
+            self.recomputes += max(self.transaction.passes - 1, 0)
             self._report(self.transaction.docket)
             self.transaction = None
 
@@ -138,5 +172,8 @@ class Guard:
         if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
             self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
         elif incidents and incidents[-1].action is Action.STOP:
+            self.has_stopped = True
             self.before_stop(incidents[-1])
+        # The ledger goes first, so that whatever acts on the verdict finds it there.
+        self._history.note(self._strikes.take_new(), incidents)
         self._reporter.incidents(incidents)

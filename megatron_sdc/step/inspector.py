@@ -26,6 +26,10 @@ class Inspector:
         self._keys += 1
         return derive_key(step, self._keys)
 
+    def reopen(self) -> None:
+        """Make the next step like the first."""
+        self._opening_step = 0
+
     def due(self, step: int, *, with_weights: bool) -> list[Check]:
         # Everything runs on the first step: it tries each check on this stack, and the loaded weights.
         # That is not always the launch's first, which Megatron may have been told to skip.

@@ -55,9 +55,12 @@ class Keeper:
             tensors = self._job.optimizer.tensors()
             self._latest = self._shelf.take(tensors, self.check.state_seal, self._held())
 
-    def update(self, before_kernels: Callable[[], None]) -> Update:
+    def wait_for_copies(self) -> None:
+        """Before anything changes the state."""
         self._shelf.wait()
         self._host.wait()
+
+    def update(self, before_kernels: Callable[[], None]) -> Update:
         self._counters = self._job.optimizer.counters() if self.can_undo else None
         self.is_updated = True
         return self._job.optimizer.step(

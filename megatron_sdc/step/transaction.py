@@ -9,6 +9,7 @@ from megatron_sdc.step.examiner import Examiner
 from megatron_sdc.step.inspector import Inspector
 from megatron_sdc.step.keeper import Keeper
 from megatron_sdc.step.outcome import Outcome
+from megatron_sdc.step.stopwatch import Stopwatch
 from megatron_sdc.verdict.policy import Docket
 from megatron_sdc.verdict.rulings import Action
 
@@ -23,6 +24,7 @@ class Transaction:
         inspector: Inspector,
         examiner: Examiner,
         keeper: Keeper,
+        stopwatch: Stopwatch,
         *,
         observe: bool,
     ) -> None:
@@ -30,7 +32,8 @@ class Transaction:
         self.action = Action.NONE
         """`STOP` or `SKIP` once the step has come to that."""
         self._work, self._inspector, self._examiner, self._keeper = work, inspector, examiner, keeper
-        self._observe = observe
+        self._stopwatch, self._observe = stopwatch, observe
+        self.passes = self._updates = 0
         self._outcome = Outcome()
         self._is_decided = True
 
@@ -90,7 +93,9 @@ class Transaction:
             with outcome.watching_links(check):
                 check.prepare(attempt)
                 self._running.append(check)
-        work.compute(attempt.observers)
+        with self._stopwatch.timing(is_ours=self.passes > 0):
+            work.compute(attempt.observers)
+        self.passes += 1
         findings, passed = inspector.findings(
             self._running, lambda check: check.inspect(attempt), attempt, outcome
         )
@@ -104,10 +109,14 @@ class Transaction:
         attempt, outcome, running = self._attempt, self._outcome, [c for c in self._running if c.interval]
 
         def before_kernels() -> None:
-            for check in running:
-                check.before_kernels(attempt)
+            with self._stopwatch.timing(is_ours=True):
+                for check in running:
+                    check.before_kernels(attempt)
 
-        self.latest_update = update = self._keeper.update(before_kernels)
+        self._keeper.wait_for_copies()
+        with self._stopwatch.timing(is_ours=self._updates > 0):
+            self.latest_update = update = self._keeper.update(before_kernels)
+        self._updates += 1
         findings, passed = self._inspector.findings(
             running, lambda check: check.inspect_update(attempt, update), attempt, outcome
         )

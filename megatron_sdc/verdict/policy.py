@@ -81,15 +81,16 @@ class Docket:
         if not _counts_against_a_rank(ruling):
             return ruling
         rank = ruling.ranks[0]
-        steps = [strike.step for strike in self._strikes.of(rank)]
+        strikes = self._strikes.of(rank)
+        steps = [strike.step for strike in strikes if not strike.is_earlier]
+        earlier = len(strikes) - len(steps)
         if ruling.verdict is Verdict.HARDWARE:
             reason = ruling.reason
         elif steps.count(self._step) > 1:
             reason = f"Rank {rank} was wrong again when the step was recomputed."
         elif self._strikes.stands_out(rank):
-            reason = (
-                f"Rank {rank} has had {len(steps)} faults since step {steps[0]}, far more than the others."
-            )
+            when = f"({earlier} in earlier jobs)" if earlier else f"since step {steps[0]}"
+            reason = f"Rank {rank} has had {len(strikes)} faults {when}, far more than the others."
         elif self._strikes.wander():
             reason = (
                 f"{ruling.reason} One-off faults have struck {self._strikes.spread()}, and none stands out."
@@ -103,7 +104,7 @@ class Docket:
             reason=reason,
             remedy=Action.STOP,
             suspect_from=self._strikes.window_start(rank),
-            intermittent=ruling.intermittent or steps[0] < self._step,
+            intermittent=ruling.intermittent or steps[0] < self._step or earlier > 0,
         )
 
     def _give_up(self, rulings: Sequence[Ruling]) -> Ruling:

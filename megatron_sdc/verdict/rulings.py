@@ -1,5 +1,6 @@
 """The words in which conclusions are stated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -81,6 +82,13 @@ class Incident:
     attempts: int
     rulings: tuple[Ruling, ...] = field(repr=False)
     moment: Moment = Moment.STEP
+
+    @staticmethod
+    def before_training(step: int, rulings: Sequence[Ruling]) -> "Incident":
+        verdict, action = rulings[0].verdict, rulings[0].remedy
+        return Incident(
+            step=step, verdict=verdict, action=action, attempts=1, rulings=tuple(rulings), moment=Moment.LOAD
+        )
 
     @property
     def samples(self) -> list[int]:

@@ -1,0 +1,84 @@
+"""The checks' figures in Megatron's log line, TensorBoard, W&B and files; and the switch that pauses them."""
+
+import os
+from pathlib import Path
+
+import torch
+from megatron.training import get_tensorboard_writer, get_wandb_writer
+
+from megatron_sdc.cluster.figures import FINISHED, PAUSE_FILE, PAUSED, RUNNING, STOPPED, Figures
+from megatron_sdc.peers.group import Group
+from megatron_sdc.report.publisher import Publisher
+from megatron_sdc.report.reporter import Reporter
+from megatron_sdc.step.guard import Guard
+
+_PARTS_PER_UNIT = 1_000_000
+
+
+class Monitoring:
+    def __init__(self, guard: Guard, world: Group, reporter: Reporter, folder: Path, step: int) -> None:
+        self._guard, self._world, self._reporter, self._step = guard, world, reporter, step
+        self._switch = folder / PAUSE_FILE
+        self._publisher = Publisher(folder) if world.rank == 0 else None
+        self._overhead = 0.0
+        self._publish(self._figures())
+
+    def begin_step(self, step: int) -> None:
+        """Rank 0 looks at the switch for all. Its overhead counts, since later stages also wait for it."""
+        self._step, guard, said = step, self._guard, [0, 0]
+        if self._world.rank == 0:
+            # Unlike Path.exists, this never raises.
+            said = [os.path.lexists(self._switch), round(guard.stopwatch.overhead * _PARTS_PER_UNIT)]
+        is_paused, parts = self._world.maximum(torch.tensor(said)).tolist()
+        self._overhead = parts / _PARTS_PER_UNIT
+        if is_paused != guard.is_paused:
+            guard.set_paused(bool(is_paused))
+            text = (
+                f"ALL CHECKS ARE PAUSED, until {self._switch} is removed."
+                if is_paused
+                else "The checks go on."
+            )
+            self._reporter.notice(step, PAUSE_FILE, text)
+
+    def end_step(self) -> None:
+        self._guard.stopwatch.settle()
+        if self._publisher:
+            self._publish(self._figures())
+
+    def end(self) -> None:
+        self._publish(self._figures(STOPPED if self._guard.has_stopped else FINISHED))
+        if self._publisher:
+            self._publisher.wait()
+
+    def log_fragment(self) -> str:
+        figures = self._figures()
+        parts = [f"{name}: {value}" for name, value in figures.totals().items()]
+        parts.append("PAUSED" if figures.state == PAUSED else f"overhead: {figures.overhead:.1%}")
+        return "".join(f" sdc {part} |" for part in parts)
+
+    def log_to_boards(self) -> None:
+        figures = self._figures()
+        totals = {**figures.totals(), "overhead": figures.overhead, "paused": int(figures.state == PAUSED)}
+        scalars = {f"sdc/{name.replace(' ', '-')}": value for name, value in totals.items()}
+        if writer := get_tensorboard_writer():
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, self._step)
+        if wandb := get_wandb_writer():
+            wandb.log(scalars, self._step)
+
+    def _publish(self, figures: Figures) -> None:
+        if self._publisher:
+            self._publisher.publish(figures)
+
+    def _figures(self, state: str = "") -> Figures:
+        guard = self._guard
+        return Figures(
+            state=state or (PAUSED if guard.is_paused else RUNNING),
+            step=self._step,
+            checks=guard.runs,
+            incidents=self._reporter.verdicts,
+            strikes=guard.strikes_by_device(),
+            steps_since_clean_audit=self._step - guard.last_clean_audit(),
+            recomputes=guard.recomputes,
+            overhead=self._overhead,
+        )
