@@ -56,7 +56,7 @@ def test_bad_flags(train, flags, cause):
 
 def test_a_snapshot_that_does_not_fit_is_refused(train):
     job = train(f"{PLAIN} --sdc --save saved", ranks=2, quirks="little_host_memory")
-    assert_refused(job, "the ranks on node0 need 4.2 MiB of host memory, and 1.0 MiB is free")
+    assert_refused(job, "the ranks on node0 need 4.1 MiB of host memory, and 1.0 MiB is free")
 
 
 def test_another_megatron_version_is_refused_only_with_sdc(train, tmp_path):

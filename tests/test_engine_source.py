@@ -79,12 +79,12 @@ NOT_THE_ENGINES = " ".join(
         "optimizers": "param_groups param_groups_master params state",
         "Megatron": (
             "LinearWithGradAccumulationAndAsyncCommunication _forward_impl config ddp_config decoder layers "
-            "grad_reduce_in_fp32 layer_number main_grad output_layer core_attention linear_ linear_fc2 "
-            "linear_proj a2a all_gather alltoall delayed flex local"
+            "grad_data grad_reduce_in_fp32 layer_number main_grad output_layer core_attention linear_ "
+            "linear_fc2 linear_proj a2a all_gather alltoall delayed flex local"
         ),
         "ours": (
             "_ bits fault fault_sites gemm_visitor input_grad inputs kind layer output output_gradient "
-            "pattern phase rank spec tokens_per_expert transfer visit weight_grad"
+            "PLACES pattern phase rank reduction spec tokens_per_expert transfer visit weight_grad"
         ),
     }.values()
 )

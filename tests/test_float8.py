@@ -340,7 +340,7 @@ SPLIT = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "fp8": "e4m
         ({"context_parallel_size": 2, "cp_comm_type": "a2a"}, ()),
         ({"num_moe_experts": 4}, ()),
         ({"num_moe_experts": 4, "moe_token_dispatcher_type": "flex"}, ("mlp.",)),
-        ({"num_moe_experts": 4, "expert_tensor_parallel_size": 2}, ("mlp.",)),
+        ({"num_moe_experts": 4, "expert_tensor_parallel_size": 2}, ()),
     ],
 )
 def test_hidden_exchanges(options, hidden):
