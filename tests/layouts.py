@@ -33,7 +33,9 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
+    "DP2": Layout("", 2, 2),
     "DP3": Layout("", 3, 3),
+    "TP2": Layout(TP2, 2, 1),
     "TP2 x DP2": Layout(TP2, 4, 2),
     "TP2 x DP3": Layout(TP2, 6, 3),
     "TP4": Layout(TP4, 4, 1),

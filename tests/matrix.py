@@ -44,7 +44,7 @@ class Cell(NamedTuple):
         assert [text for text in job.notices if "switched off" in text] == []
         assert job.checks["layer_audit"] > healthy_steps
         verdict = (healthy_steps + 1, "hardware", [FAULTY_RANK], "stop")
-        if self.layout == "PP2 interleaved x DP2":
+        if self.layout in ("DP2", "PP2 interleaved x DP2"):
             # Two replicas of single ranks cannot outvote each other.
             verdict = (healthy_steps + 1, "inconclusive", [0, FAULTY_RANK], "stop")
         assert job.outcomes == [verdict], job.incidents

@@ -135,3 +135,20 @@ def test_only_suspect_checkpoints_are_a_reason(folder):
     Catalog(folder).mark({10: Mark("suspect", ""), 20: Mark("suspect", "")})
     with pytest.raises(SDCError, match="is safe to resume from"):
         choose(folder, 30, None, observe=False)
+
+
+def test_a_kill_while_saving_over_the_only_checkpoint_loses_nothing(tmp_path):
+    save(tmp_path, 10)
+    Catalog(tmp_path).make_room(10)
+    save(tmp_path, 10, finished=False)
+    choice = choose(tmp_path, 10, None, observe=False)
+    assert (choice.step, choice.record["step"], choice.notices) == (10, 10, [])
+
+
+def test_a_kill_while_saving_over_the_only_suspect_does_not_bring_it_back(tmp_path):
+    save(tmp_path, 10)
+    Catalog(tmp_path).mark({10: Mark("suspect", "", allows_fresh_start=True)})
+    Catalog(tmp_path).make_room(10)
+    save(tmp_path, 10, finished=False)
+    assert choose(tmp_path, None, None, observe=False).is_empty
+    assert len(list(tmp_path.glob("sdc_set_aside/iter_0000010-*/sdc_record.json"))) == 1

@@ -1,6 +1,5 @@
 """Checkpoints on real jobs: checked before they are saved, verified when loaded, marked, and rescued."""
 
-import itertools
 import json
 import os
 import shutil
@@ -120,6 +119,13 @@ def test_a_checkpoint_that_cannot_be_read_names_an_older_one(train, saved):
     assert "pass --ckpt-step 2" in job.log
 
 
+def test_megatrons_own_objection_to_a_resume_is_no_verdict(train, saved):
+    job = train(f"{SHARDED} {protect()} {saving(2)} --lr 5e-4")
+    job.assert_exit(1)
+    assert "do not match" in job.log
+    assert job.incidents == []
+
+
 @pytest.mark.parametrize(("length", "cause"), [(None, "it has no sdc_record.json"), (50, "is cut short")])
 def test_without_a_whole_record_a_checkpoint_is_unverified(train, clean, saved, length, cause):
     record = saved / "iter_0000004" / "sdc_record.json"
@@ -195,6 +201,7 @@ def test_a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives(
     assert 0 < rescue < job.verdict["suspect_from"] == 10
     assert statuses(tmp_path) == {rescue: "safe", 12: "suspect"}
     assert f"resumes from the rescue checkpoint of step {rescue}" in job.log
+    assert job.notices == []
 
     resumed = train(flags, ranks=ranks, steps=16)
     assert min(resumed.history) == rescue + 1
@@ -217,6 +224,15 @@ def test_a_window_reaches_back_into_the_launch_before(train, clean, tmp_path):
     plain = train(f"{PLAIN} --load saved", steps=8, with_plugin=False)
     assert min(plain.history) == 6
     plain.assert_same_as(clean(PLAIN), 8)
+
+
+def test_a_window_reaches_into_the_folder_that_was_loaded(train, tmp_path):
+    flags = f"{PLAIN} {protect(layer=2)} --sdc-checks layer_audit {saving(2)}"
+    faults = ["rank=1,layer=0,step=7,mode=permanent,pattern=scale:2"]
+    train(flags, steps=8, faults=faults).assert_exit(0)
+    job = train(f"{flags} --save elsewhere", steps=12, faults=faults)
+    assert statuses(tmp_path) == {2: "safe", 4: "safe", 6: "suspect", 8: "suspect"}
+    assert "a restart with --load saved resumes from the checkpoint of step 4" in job.log
 
 
 def test_a_fault_as_old_as_the_run_starts_it_afresh(train, clean, tmp_path):
@@ -284,7 +300,7 @@ def test_a_record_that_cannot_be_written_does_not_end_training(train, tmp_path):
 def test_a_kill_at_any_write_leaves_a_checkpoint_that_loads(tmp_path, clean, step, faults, writes):
     flags, killed_at = f"{PLAIN} {protect()} {saving(step - 1)}", []
     launch(tmp_path / "first", flags, ranks=1, steps=4).assert_exit(0)
-    for number in itertools.count(1):
+    for number in range(1, 40):
         folder = tmp_path / str(number)
         shutil.copytree(tmp_path / "first" / "saved", folder / "saved")
         options = {"steps": step - (not faults), "faults": faults, "quirks": "killed_at_a_write"}
@@ -296,4 +312,5 @@ def test_a_kill_at_any_write_leaves_a_checkpoint_that_loads(tmp_path, clean, ste
         resumed = launch(folder, f"{PLAIN} {protect()} --load saved", ranks=1, steps=15)
         assert min(resumed.history) > 4
         resumed.assert_same_as(clean(PLAIN, ranks=1, steps=15), 15)
+    job.assert_exit(86 if faults else 0)
     assert all(any(name.startswith(write) for name in killed_at) for write in writes), killed_at

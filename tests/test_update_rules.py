@@ -89,8 +89,14 @@ def recomputes(excess_at, steps):
 
 def test_recomputes_that_find_nothing_are_limited():
     assert recomputes(lambda step: 10 * (step < 30), 100) == 1
-    assert recomputes(lambda step: 5.0**step, 50) == 3
+    assert recomputes(lambda step: 5.0**step, 50) == 3 + 47 // 3
     assert recomputes(lambda step: 10 * (step % 20 == 0), 3000) <= 3 + 3000 / 300
+
+
+def test_a_blow_up_far_above_the_real_spikes_is_always_examined():
+    spikes = {0: 10, 20: 10, 40: 10, 60: 900}
+    assert recomputes(spikes.get, 100) == 3
+    assert recomputes((spikes | {80: 1100}).get, 100) == 4
 
 
 def test_what_stands_out_for_long_is_the_new_normal():

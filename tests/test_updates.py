@@ -74,6 +74,7 @@ def test_a_blow_up_that_repeats_goes_to_other_devices(train, megatron, ranks, ve
     fault = "rank=1,phase=weight_grad,step=14,mode=permanent,pattern=noise:999"
     job = train(f"{megatron} {protect()}", ranks=ranks, steps=16, faults=[fault])
     assert job.outcomes == [(14, *verdict, "stop")]
+    assert ("No audit is on" in job.log) == (ranks == 3)
     job.assert_stopped_at(14)
 
 
@@ -124,9 +125,42 @@ def test_a_damaged_snapshot_is_not_restored(train, clean, megatron, action):
 def test_what_a_script_does_to_the_state_is_kept(train, clean, quirk, notice):
     job = train(f"{PLAIN} {protect()}", quirks=quirk)
     assert job.incidents == []
-    (said,) = job.notices
+    (said,) = [text for text in job.notices if "hooks on the optimizer" not in text]
     assert notice in said
     job.assert_same_as(clean(PLAIN, quirks=quirk), 6)
+
+
+def test_a_scripts_optimizer_hook_runs_once_a_step(train):
+    job = train(f"{PLAIN} {protect()}", ranks=2, steps=2, quirks="script_counts_updates")
+    assert [log.count("the script's hook ran") for log in job.logs] == [2, 2]
+    assert job.incidents == []
+    assert "hooks on the optimizer" in job.notices[0]
+
+
+def test_a_gradient_norm_that_one_replica_gets_wrong_is_recomputed(train, clean):
+    job = train(f"{PLAIN} {protect()}", quirks="norm_wrong_once")
+    assert job.outcomes == [(4, "transient", [1], "recompute")]
+    job.assert_same_as(clean(PLAIN), 6)
+
+
+def test_a_gradient_norm_that_stays_wrong_stops_the_job(train):
+    job = train(f"{PLAIN} {protect()}", quirks="norm_wrong_for_good")
+    assert job.outcomes == [(4, "hardware", [1], "stop")]
+    job.assert_stopped_at(4)
+
+
+def test_a_real_spike_whose_size_does_not_repeat_blames_nobody(train):
+    job = train(f"{PLAIN} {protect()}", steps=15, quirks="sample_with_a_spike_that_varies")
+    assert job.outcomes == [(14, "reproducible", [], "none")]
+
+
+def test_a_blow_up_puts_all_steps_since_the_last_audits_in_doubt(train):
+    mild = "rank=1,phase=weight_grad,step=11,mode=permanent,pattern=scale:2"
+    gross = "rank=1,phase=weight_grad,step=14,mode=permanent,pattern=noise:999"
+    job = train(f"{SHARDED} {protect(layer=5)}", steps=14, faults=[mild, gross])
+    assert job.outcomes == [(14, "hardware", [1], "stop")]
+    # Layer 0 last passed at step 5, and layer 1 at step 10.
+    assert (job.verdict["check"], job.verdict["suspect_from"]) == ("update", 5)
 
 
 def test_an_attention_logit_that_stands_out_is_recomputed(train, clean):

@@ -1,5 +1,6 @@
 """What real data, scripts and machines do to updates and checkpoints. `quirks` has the rest."""
 
+import itertools
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import get_train_state, training
 
 from megatron_sdc.checkpoints import catalog
@@ -204,3 +206,44 @@ def full_disk_for_records(context):
         raise OSError(28, "No space left on device")
 
     catalog.Record.write = fail
+
+
+def _wrong_norm(context, times):
+    get_norm, pending = context.optimizer.get_grad_norm, [None] * times
+
+    def sometimes_wrong():
+        is_wrong = (dist.get_rank(), step()) == (1, 4) and pending and not pending.pop()
+        return get_norm() * (1024 if is_wrong else 1)
+
+    context.optimizer.get_grad_norm = sometimes_wrong
+
+
+def norm_wrong_once(context):
+    _wrong_norm(context, 1)
+
+
+def norm_wrong_for_good(context):
+    _wrong_norm(context, 9)
+
+
+def sample_with_a_spike_that_varies(context):
+    """It spikes wherever it runs, by 5% more or less each time, as on kernels that do not repeat."""
+    load, factors = RerunDataIterator.__next__, itertools.cycle([100, 100, 105, 105])
+
+    def marked(iterator):
+        batch = load(iterator)
+        if not iterator.replaying and (dist.get_rank(), step()) == (2, 14):
+            batch["tokens"][0, :6] = 7
+        return batch
+
+    def steepen(_, inputs, output):
+        if output.requires_grad and bool((inputs[0][0, :6] == 7).all()):
+            factor = next(factors)
+            output.register_hook(lambda gradient: gradient * factor)
+
+    RerunDataIterator.__next__ = marked
+    context.model[0].module.register_forward_hook(steepen)
+
+
+def script_counts_updates(context):
+    _inner(context).register_step_post_hook(lambda *_: print("the script's hook ran"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +27,7 @@ from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.verdict.rulings import Action, Incident, Moment, Ruling, Verdict
 
 _SECONDS_TO_REPORT = 30
+_READERS = ("torch/serialization.py", "checkpoint/filesystem.py")
 
 
 class Loads:
@@ -36,6 +38,8 @@ class Loads:
         self.record: Record | None = None
         """Of the checkpoint that training goes on from."""
         self.has_loaded = False
+        self.resumed_from: Path | None = None
+        """The folder of the run that this launch continues."""
 
     def load(self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, **options: Any) -> Any:
         """In place of Megatron's `load_checkpoint`."""
@@ -55,6 +59,7 @@ class Loads:
             with self._steering():
                 result = self._try_to_load(record, chunks, optimizer, scheduler, **options)
             is_resumed = not get_train_state().effective_finetune and settings.override_ckpt_iteration is None
+            self.resumed_from = self._folder if is_resumed and choice.step else None
             if record is None or (
                 is_resumed and result[0] != record.step and settings.non_persistent_ckpt_type
             ):
@@ -108,10 +113,10 @@ class Loads:
             return self._load(chunks, *args, **options)
         except (Exception, CheckpointException) as error:
             # With another model or layout, the cause is more likely in the flags.
-            if self._observe or not (
-                record and stored_tensors(chunks, None).keys() <= record.fingerprints.keys()
-            ):
+            is_known = record and stored_tensors(chunks, None).keys() <= record.fingerprints.keys()
+            if self._observe or not (is_known and _comes_from_reading(error)):
                 raise
+            traceback.print_exception(error)
             self._unreadable(error)
 
     def _verify(
@@ -214,6 +219,18 @@ def _incident(step: int, ruling: Ruling) -> Incident:
         attempts=1,
         rulings=(ruling,),
         moment=Moment.LOAD,
+    )
+
+
+def _comes_from_reading(error: BaseException) -> bool:
+    """As opposed to Megatron's objections to what it has read, such as a changed learning rate."""
+    failures = [(error, traceback.extract_tb(error.__traceback__))]
+    if isinstance(error, CheckpointException):
+        failures = list(error.failures.values())
+    return any(
+        isinstance(cause, OSError) or any(frame.filename.endswith(_READERS) for frame in frames)
+        for cause, frames in failures
+        if not isinstance(cause, MemoryError | torch.OutOfMemoryError)
     )
 
 

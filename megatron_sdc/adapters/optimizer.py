@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from megatron_sdc.adapters.buffers import Buffers
 from megatron_sdc.adapters.names import MASTER, is_expert, parameters_of
@@ -52,6 +53,11 @@ class _Entry(NamedTuple):
 
 def _is_moment(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _has_step_hooks(inner: Any) -> bool:
+    everyones = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(everyones or inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks)
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -199,7 +205,10 @@ class MegatronOptimizer:
         }
 
     def update_slice(self, recording: Any) -> Mapping[str, Tensor]:
-        inner = next(part.optimizer for part in self._parts if part.optimizer is not None)
+        inner, *others = (part.optimizer for part in self._parts if part.optimizer is not None)
+        # A redo would call them a second time, and without them it would not be the same update.
+        if any(map(_has_step_hooks, (inner, *others))):
+            raise RuntimeError("the script has hooks on the optimizer's step")
         master, scratch = recording["master"], object.__new__(type(inner))
         master.grad = recording["gradient"]
         state = defaultdict(dict, {master: recording["state"]})

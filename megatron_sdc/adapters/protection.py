@@ -75,7 +75,14 @@ class ProtectionCallback(Callback):  # type: ignore[misc]
         )
         places = [device.place for device in self._devices]
         self._saves = Saves(
-            job, context, guard, world, self._reporter, places, is_from_scratch=not self._loads.has_loaded
+            job,
+            context,
+            guard,
+            world,
+            self._reporter,
+            places,
+            is_from_scratch=not self._loads.has_loaded,
+            resumed_from=self._loads.resumed_from,
         )
         guard.before_stop = self._saves.mark_suspects
         self._optimizer, self._train_step = context.optimizer, training.train_step

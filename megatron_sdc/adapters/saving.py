@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
-from megatron_sdc.checkpoints.catalog import Catalog, data_files, path_of
+from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, data_files, path_of
 from megatron_sdc.checkpoints.records import SUSPECT, Mark, Record
 from megatron_sdc.fingerprint import derive_key
 from megatron_sdc.job import Tree
@@ -67,12 +67,15 @@ class Saves:
         devices: list[str],
         *,
         is_from_scratch: bool,
+        resumed_from: Path | None,
     ) -> None:
         self._job, self._guard, self._world, self._reporter = job, guard, world, reporter
         self._model, self._optimizer, self._scheduler = context.model, context.optimizer, context.scheduler
         self._devices, self._is_from_scratch = devices, is_from_scratch
         self._first_step = context.train_state.iteration + 1
         self._folder = local_folder(get_run_config().checkpoint.save)
+        is_elsewhere = resumed_from and resumed_from.resolve() != (self._folder and self._folder.resolve())
+        self._earlier_folder = resumed_from if is_elsewhere else None
         self._save = training.save_checkpoint
         self._saved: set[int] = set()
         self._rescuing: Standing | None = None
@@ -86,7 +89,9 @@ class Saves:
             raise UnsafeStateError
         self._saved.add(step)
         if self._folder and not any(map(call.arguments.get, ("non_persistent_ckpt", "release", "save"))):
-            with self._on_rank_0(step, "set aside an earlier checkpoint of this step") as catalog:
+            with self._on_rank_0(
+                step, "set aside an earlier checkpoint of this step", self._folder
+            ) as catalog:
                 if catalog and self._guard.protects:
                     catalog.make_room(step)
             # Its collectives also keep the other ranks from writing before there is room.
@@ -105,33 +110,48 @@ class Saves:
         self._stop, start = incident, incident.suspect_from
         if start is None:
             return
-        with self._on_rank_0(incident.step, "mark the suspect checkpoints") as catalog:
-            if catalog:
-                inherited = {step for step in catalog.steps if step < self._first_step}
-                reason = f"{incident.verdict} at step {incident.step} puts the steps from {start} on in doubt"
-                mark = Mark(SUSPECT, reason, allows_fresh_start=self._is_from_scratch and start == 1)
-                catalog.mark({step: mark for step in self._saved | inherited if step >= start})
+        reason = f"{incident.verdict} at step {incident.step} puts the steps from {start} on in doubt"
+        mark = Mark(SUSPECT, reason, allows_fresh_start=self._is_from_scratch and start == 1)
+        for folder, saved in ((self._folder, self._saved), (self._earlier_folder, set())):
+            task = f"mark the checkpoints from step {start} on in {folder} as suspect; pass --ckpt-step"
+            with self._on_rank_0(incident.step, task, folder) as catalog:
+                if catalog:
+                    inherited = {step for step in catalog.steps if step < self._first_step}
+                    catalog.mark({step: mark for step in saved | inherited if step >= start})
 
     def after_stop(self) -> None:
         """Once all saves under way are complete. All ranks call it."""
-        if not (self._stop and self._folder):
+        if not (self._stop and (self._folder or self._earlier_folder)):
             return
-        incident, newest = self._stop, 0
-        with self._on_rank_0(incident.step, "read the checkpoints") as catalog:
-            if catalog and (usable := catalog.newest_usable()):
-                newest = usable.step
-                catalog.point_to(newest)
-        rescue = self._guard.keeper.rescue_before(incident.suspect_from or 0)
-        if rescue and rescue.step > max(self._world.share(newest), self._first_step - 1):
+        incident = self._stop
+        newest = self._newest_good(incident)
+        rescue = self._guard.keeper.rescue_before(incident.suspect_from or incident.step)
+        if rescue and rescue.step > max(
+            self._world.share(newest.step if newest else 0), self._first_step - 1
+        ):
             self._write_rescue(rescue, incident.step)
-        with self._on_rank_0(incident.step, "read the checkpoints") as catalog:
-            if catalog and (usable := catalog.newest_usable()):
-                kind = "rescue checkpoint" if usable.record and usable.record.is_rescue else "checkpoint"
-                self._reporter.resume_point(
-                    usable.step, f"a restart resumes from the {kind} of step {usable.step}"
+            newest = self._newest_good(incident)
+        if newest is None:
+            self._reporter.resume_point(None, "there is no checkpoint to resume from")
+            return
+        kind = "rescue checkpoint" if newest.record and newest.record.is_rescue else "checkpoint"
+        flag = f" with --load {newest.path.parent}" * bool(self._earlier_folder)
+        self._reporter.resume_point(
+            newest.step, f"a restart{flag} resumes from the {kind} of step {newest.step}"
+        )
+
+    def _newest_good(self, incident: Incident) -> Checkpoint | None:
+        """On rank 0. It does not rely on the marks, which may not have been written."""
+        with self._on_rank_0(incident.step, "read the checkpoints", self._folder) as catalog:
+            if catalog and (usable := catalog.newest_usable(before=incident.suspect_from)):
+                catalog.point_to(usable.step)
+                return usable
+        with self._on_rank_0(incident.step, "read the checkpoints", self._earlier_folder) as catalog:
+            if catalog:
+                return catalog.newest_usable(
+                    before=min(incident.suspect_from or incident.step, self._first_step)
                 )
-            else:
-                self._reporter.resume_point(None, "there is no checkpoint to resume from")
+        return None
 
     def _write_rescue(self, rescue: Rescue, step: int) -> None:
         progress: _Progress = rescue.progress
@@ -185,7 +205,7 @@ class Saves:
 
     def _record(self, fields: dict[str, Any], on_saved: Callable[[], None] | None) -> None:
         with self._on_rank_0(
-            fields["step"], "write the record, so this checkpoint stays unverified"
+            fields["step"], "write the record, so this checkpoint stays unverified", self._folder
         ) as catalog:
             if catalog:
                 path = path_of(catalog.folder, fields["step"])
@@ -194,12 +214,12 @@ class Saves:
             on_saved()
 
     @contextlib.contextmanager
-    def _on_rank_0(self, step: int, task: str) -> Iterator[Catalog | None]:
-        """Gives rank 0 the save folder, if that exists. Trouble with the files must not end training."""
+    def _on_rank_0(self, step: int, task: str, folder: Path | None) -> Iterator[Catalog | None]:
+        """Gives rank 0 the folder, if that exists. Trouble with the files must not end training."""
         catalog = None
-        if self._world.rank == 0 and self._folder:
+        if self._world.rank == 0 and folder:
             with contextlib.suppress(OSError):
-                catalog = Catalog(self._folder)
+                catalog = Catalog(folder)
         try:
             yield catalog
         except OSError as error:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_sdc.adapters.buffers import Buffers
@@ -46,6 +47,9 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
     def between_updates(*args: Any, **kwargs: Any) -> None:
         state = inner.state.get(_largest(inner), {})
         if (moment := state.get("exp_avg", state.get("momentum_buffer"))) is not None:
+            # So that the outcome does not depend on how far another stream has got.
+            if moment.is_cuda:
+                torch.cuda.synchronize()
             site.visit(moment)
         zero_grad(*args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-import uuid
+import time
 import zipfile
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,6 +16,7 @@ _LATEST_STEP = "latest_checkpointed_iteration.txt"
 LATEST_STATE = "latest_train_state.pt"
 _STATE = "train_state.pt"
 SET_ASIDE = "sdc_set_aside"
+_ONLY = "-only"
 
 
 class Status(StrEnum):
@@ -104,12 +105,31 @@ class Catalog:
     def make_room(self, step: int) -> None:
         """Before a save. Megatron would write into an earlier checkpoint of this step, and so destroy it."""
         if step in self.steps:
+            is_the_only_one = False
             if self.latest == step and (older := self.newest_usable(before=step)):
                 self.point_to(older.step)
-            path = path_of(self.folder, step)
-            (self.folder / SET_ASIDE).mkdir(exist_ok=True)
-            path.rename(self.folder / SET_ASIDE / f"{path.name}-{uuid.uuid4().hex[:8]}")
+            elif self.latest == step and self.checkpoint(step).is_usable:
+                is_the_only_one = True
+            elif self.latest == step:
+                self._set_aside(self.folder / LATEST_STATE)
+                self._set_aside(self.folder / _LATEST_STEP)
+            self._set_aside(path_of(self.folder, step), _ONLY * is_the_only_one)
         change_marks(self.folder, add={}, remove=[step])
+
+    def undo_unfinished_save(self) -> bool:
+        """If a job was killed while it saved over its only good checkpoint, that one is put back."""
+        path = path_of(self.folder, self.latest or 0)
+        copies = sorted((self.folder / SET_ASIDE).glob(f"{path.name}-*{_ONLY}"))
+        if not copies or zipfile.is_zipfile(path / _STATE):
+            return False
+        self._set_aside(path)
+        copies[-1].rename(path)
+        return True
+
+    def _set_aside(self, path: Path, suffix: str = "") -> None:
+        if path.exists():
+            (self.folder / SET_ASIDE).mkdir(exist_ok=True)
+            path.rename(self.folder / SET_ASIDE / f"{path.name}-{time.time_ns()}{suffix}")
 
     def _read_latest(self) -> int | None:
         with contextlib.suppress(OSError, ValueError), (self.folder / _LATEST_STEP).open("rb") as file:

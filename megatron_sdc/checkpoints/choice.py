@@ -1,5 +1,6 @@
 """Which checkpoint a launch resumes from."""
 
+import contextlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ def choose(folder: Path, latest: int | None, asked_for: int | None, *, observe: 
     """`latest` is Megatron's own choice if that is known, and 0 for a release checkpoint."""
     try:
         catalog = Catalog(folder, latest)
+        with contextlib.suppress(OSError):
+            if catalog.undo_unfinished_save():
+                catalog = Catalog(folder, latest)
     except OSError:
         return Choice(is_empty=True)
     choice = Choice(marked=list(catalog.marks), is_empty=not (catalog.has_latest or asked_for))

@@ -52,6 +52,8 @@ class Check(ABC):
     needs_hooks: ClassVar[bool] = False
     is_of_the_pass: ClassVar[bool] = True
     """Whether it checks the forward and backward passes, for which an audit can vouch too."""
+    sees_only_gross_faults: ClassVar[bool] = False
+    """Passing it then says little about when a lasting fault began."""
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         self.job = job

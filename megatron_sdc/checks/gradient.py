@@ -27,6 +27,7 @@ def non_finite_loss(losses: Sequence[Tensor]) -> str | None:
 class GradientCheck(Check):
     name = "gradient"
     purpose = "NaN, Inf or overflow in the loss and gradients, before and after the reduction"
+    sees_only_gross_faults = True
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)

@@ -22,6 +22,7 @@ class UpdateCheck(Check):
     name = "update"
     purpose = "a step whose gradient norm, loss or update stands out is undone and recomputed"
     is_of_the_pass = False
+    sees_only_gross_faults = True
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
@@ -55,7 +56,7 @@ class UpdateCheck(Check):
         return torch.tensor(self.is_worth_a_recompute or self.skips_this_step, device=self.job.device)
 
     def inspect_update(self, attempt: Attempt, update: Update) -> Tensor | None:
-        if self.decides_early or not update.is_applied:
+        if self.decides_early:
             return None
         self._judge(attempt, self.written.measure().reshape(-1), update)
         is_finite = math.isfinite(self.signals[rules.GRADIENT])
@@ -68,7 +69,7 @@ class UpdateCheck(Check):
 
     @property
     def skips_this_step(self) -> bool:
-        return bool(self.excess) and self.watch.is_in_spike and self.on_reproducible == "skip"
+        return bool(self.excess) and self.on_reproducible == "skip"
 
     def end_step(self, *, is_kept: bool) -> None:
         if is_kept and self.signals and all(map(math.isfinite, self.signals.values())):

@@ -87,15 +87,15 @@ class Calibration:
         self, audit: Audit, hearing: AuditHearing, attempt: Attempt, outcome: Outcome
     ) -> list[Ruling]:
         noise = audit.noise
-        if noise.widen(
-            {tap: gap for tap, gap in hearing.usual_distances().items() if gap <= noise.tolerance(tap)}
-        ):
+        usual = {tap: gap for tap, gap in hearing.usual_distances().items() if gap <= noise.tolerance(tap)}
+        if has_widened := noise.widen(usual):
             hearing.testify()
         if not (rulings := hearing.rulings()):
             # What an earlier hearing of this step has learned may explain this finding too.
             if self._hearings_in_step:
                 self._void(audit, attempt.step, outcome)
-            return [] if audit.is_calibrating or self._hearings_in_step else [judge.unexplained(audit.name)]
+            is_explained = has_widened or audit.is_calibrating or self._hearings_in_step
+            return [] if is_explained else [judge.unexplained(audit.name)]
         rulings = self._linears.on_appeal(rulings, attempt, audit)
         if any(ruling.remedy is not Action.NONE for ruling in rulings):
             return [ruling for ruling in rulings if ruling.remedy is not Action.NONE]

@@ -17,6 +17,7 @@ from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.step.calibration import Calibration
 from megatron_sdc.step.hearings.linears import LinearHearings
 from megatron_sdc.step.hearings.non_finite import NonFiniteHearing
+from megatron_sdc.step.hearings.norm import NormHearing
 from megatron_sdc.step.hearings.recompute import RecomputeHearing
 from megatron_sdc.step.hearings.reduction import hear_reduction
 from megatron_sdc.step.hearings.slice import hear_slices
@@ -56,6 +57,7 @@ class Examiner:
             self._weights, keeper, reporter, first_step=windows.launch.first_step, observe=observe
         )
         self._spikes = SpikeHearing(self._update, keeper, self._linears, reporter, observe=observe)
+        self.norms = NormHearing(self._update, reporter, compares=keeper.can_undo)
         peers = self._weights.peers
         self._overflows = OverflowWatch(
             peers.layout.replicas if peers.layout.replicas > 1 else len(peers.world)
@@ -65,6 +67,7 @@ class Examiner:
     def begin_step(self) -> None:
         self._calibration.begin_step()
         self._spikes.begin_step()
+        self.norms.begin_step()
 
     def examine(self, findings: Sequence[Check], attempt: Attempt, outcome: Outcome) -> None:
         """After the real pass."""

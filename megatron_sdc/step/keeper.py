@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron_sdc.checks.optimizer import OptimizerCheck
+from megatron_sdc.checks.seal import Seal
 from megatron_sdc.checks.update import UpdateCheck
 from megatron_sdc.optimizer import Update
 from megatron_sdc.peers.group import Group
@@ -20,6 +21,7 @@ class Rescue:
 
     step: int
     snapshot: Snapshot
+    weight_seal: Seal
     counters: Any
     progress: Any
     """What else a checkpoint holds. Only the adapter reads it."""
@@ -96,7 +98,7 @@ class Keeper:
             snapshot, optimizer = self._latest, self._job.optimizer
             if self._shelf is not self._host:
                 snapshot = self._host.take(optimizer.tensors(), snapshot.seal, self._held())
-            self._candidate = Rescue(step, snapshot, optimizer.counters(), progress())
+            self._candidate = Rescue(step, snapshot, self.check.weight_seal, optimizer.counters(), progress())
 
     def rescue_before(self, step: int) -> Rescue | None:
         return next((r for r in (self._candidate, self._vouched) if r and r.step < step), None)
@@ -104,6 +106,7 @@ class Keeper:
     def go_back_to(self, rescue: Rescue) -> list[int]:
         """Returns the ranks on which that failed."""
         self._latest, self.check.state_seal = rescue.snapshot, rescue.snapshot.seal
+        self.check.weight_seal = rescue.weight_seal
         self._candidate = self._vouched = None
         self._job.optimizer.set_counters(rescue.counters)
         return self.mend(is_damaged=True)

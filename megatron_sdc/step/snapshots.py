@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.seal import Seal
+from megatron_sdc.errors import SDCError
 
 _ALIGNMENT = 16
 # Room for each tensor's alignment.
@@ -57,7 +59,14 @@ class Shelf:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def _allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.place, pin_memory=self._is_pinned)
+        arena = torch.empty(size, dtype=torch.uint8, device=self.place)
+        if self._is_pinned:
+            # torch's own pinned memory comes in powers of two, so it could take twice what was asked for.
+            runtime = torch.cuda.cudart()
+            if error := int(runtime.cudaHostRegister(arena.data_ptr(), size, 0)):
+                raise SDCError(f"--sdc-snapshot: cannot pin {size} bytes of host memory (CUDA error {error})")
+            weakref.finalize(arena, runtime.cudaHostUnregister, arena.data_ptr()).atexit = False
+        return arena
 
 
 def restore(snapshot: Snapshot, tensors: Mapping[str, Tensor], device: torch.device) -> bool:

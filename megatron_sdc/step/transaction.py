@@ -107,13 +107,15 @@ class Transaction:
             for check in running:
                 check.before_kernels(attempt)
 
-        self.latest_update = update = self._keeper.update(before_kernels)
-        findings, passed = self._inspector.findings(
-            running, lambda check: check.inspect_update(attempt, update), attempt, outcome
-        )
-        self._release(passed)
-        if findings:
-            self._examiner.examine_update(findings, attempt, outcome)
+        self.latest_update = self._keeper.update(before_kernels)
+        update = self._examiner.norms.agreed(self.latest_update, attempt.step, outcome)
+        if update and update.is_applied:
+            findings, passed = self._inspector.findings(
+                running, lambda check: check.inspect_update(attempt, update), attempt, outcome
+            )
+            self._release(passed)
+            if findings:
+                self._examiner.examine_update(findings, attempt, outcome)
         for check in running:
             check.release()
 

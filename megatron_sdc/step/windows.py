@@ -7,7 +7,9 @@ import torch
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Check
-from megatron_sdc.verdict.rulings import Ruling
+from megatron_sdc.verdict.rulings import Ruling, Verdict
+
+_UNAUDITED = " No audit is on, so a milder form of this fault may be older than the steps in doubt."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,9 @@ class Windows:
         if not rulings:
             return []
         launch, own = self.launch, self._last_pass(check, check.subject)
+        is_unaudited = check.sees_only_gross_faults and not any(audit.interval for audit in self._audits)
+        if own and check.sees_only_gross_faults and not is_unaudited:
+            own = self._last_audit_of_all_layers()
         if own is None and launch.inherited_doubt:
             own = launch.inherited_doubt if launch.took_part else launch.first_step
         # Each stage audits a layer of its own.
@@ -36,7 +41,8 @@ class Windows:
             known = [last_passes[rank] for rank in ruling.parties or (0,)]
             predates_launch = None in known and launch.first_step > 1
             last_pass = min(step or launch.first_step for step in known)
-            dated.append(replace(ruling, last_pass=last_pass, predates_launch=predates_launch))
+            reason = ruling.reason + _UNAUDITED * (is_unaudited and ruling.verdict is Verdict.HARDWARE)
+            dated.append(replace(ruling, reason=reason, last_pass=last_pass, predates_launch=predates_launch))
         return dated
 
     def doubt_from(self) -> int:
@@ -48,6 +54,11 @@ class Windows:
         if len(self._peers.layout.stages) > 1:
             start = -int(self._peers.world.maximum(torch.tensor(-start)))
         return start
+
+    def _last_audit_of_all_layers(self) -> int | None:
+        """The fault may have been there, in any layer, while it was too mild for the check that found it."""
+        layers = self._audits[0].job.layers or [""]
+        return min(max(audit.last_pass(layer) or 0 for audit in self._audits) for layer in layers) or None
 
     def _last_pass(self, check: Check, subject: str) -> int | None:
         # Another audit vouches for this work only if it leaves nothing out.

@@ -41,8 +41,9 @@ class SpikeJudge:
     replicas: Sequence[Replica]
     infects_whole_team: bool
 
-    def wrong_when_redone(self, original: Run, redone: Run) -> list[Ruling]:
-        blames = (self._blame(r, original, r, redone, _ON_ONE_DEVICE) for r in self.replicas)
+    def wrong_when_redone(self, original: Run, redone: Run, *, by_far: bool = False) -> list[Ruling]:
+        ratios = _BETWEEN_DEVICES if by_far else _ON_ONE_DEVICE
+        blames = (self._blame(r, original, r, redone, ratios) for r in self.replicas)
         found = [blame for blame in blames if blame]
         # Work that most replicas cannot repeat says nothing about a device.
         if len(found) > 1 and 2 * len(found) > len(self.replicas):

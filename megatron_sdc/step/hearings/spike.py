@@ -19,6 +19,7 @@ from megatron_sdc.step.outcome import Outcome
 from megatron_sdc.verdict import judge, state
 from megatron_sdc.verdict.blame import Blame
 from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+from megatron_sdc.verdict.spike_watch import OUT_OF_TRIES
 from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge
 
 _MOST_HEARINGS_IN_A_STEP = 3
@@ -70,7 +71,7 @@ class SpikeHearing:
             self._reporter.notice(
                 attempt.step, check.name, f"{self._what()} Protect mode would look into it."
             )
-            check.watch.proved_real(check.excess)
+            self._prove_real(attempt)
             return []
         return self._hear_gradients(attempt, outcome)
 
@@ -124,13 +125,14 @@ class SpikeHearing:
         outcome.is_void = True
         recording = work.whole_step()
         runs.append(self._redo(0, recording, attempt))
-        if rulings := self._judge.wrong_when_redone(*runs):
-            if self._observe or self._hearings > 1:
-                return [*outcome.held.pop(check, []), *self._explained(rulings)]
-            # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
+        # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
+        outcome.held.pop(check, None)
+        if self._hearings == 1 and not self._observe and (rulings := self._judge.wrong_when_redone(*runs)):
             outcome.held[check] = self._explained(rulings)
             return []
         if rulings := self._linears.for_whole_step(self._call_witnesses(runs, recording, attempt), attempt):
+            return self._explained(rulings)
+        if not self._witnesses and (rulings := self._judge.wrong_when_redone(*runs, by_far=True)):
             return self._explained(rulings)
         self._cleared = dict(check.excess)
         return self._real(attempt, outcome) if self._observe else []
@@ -172,9 +174,16 @@ class SpikeHearing:
         if not self._witnesses and (faults := self._linears.convicted_by_integers(rulings[0], attempt)):
             return faults
         is_news = remedy is Action.STOP or not check.watch.is_in_spike
-        check.watch.proved_real(check.excess)
+        self._prove_real(attempt)
         self._cleared, outcome.is_skipped = None, remedy is Action.SKIP
         return rulings * is_news
+
+    def _prove_real(self, attempt: Attempt) -> None:
+        watch = self._check.watch
+        had_tries = watch.has_tries
+        watch.proved_real(self._check.excess)
+        if had_tries and not watch.has_tries:
+            self._reporter.notice(attempt.step, self._check.name, OUT_OF_TRIES)
 
     def _what(self) -> str:
         name, times = max(self._check.excess.items(), key=lambda item: item[1])
