@@ -115,14 +115,16 @@ class Transaction:
 
         self._keeper.wait_for_copies()
         with self._stopwatch.timing(is_ours=self._updates > 0):
-            self.latest_update = update = self._keeper.update(before_kernels)
+            self.latest_update = self._keeper.update(before_kernels)
         self._updates += 1
-        findings, passed = self._inspector.findings(
-            running, lambda check: check.inspect_update(attempt, update), attempt, outcome
-        )
-        self._release(passed)
-        if findings:
-            self._examiner.examine_update(findings, attempt, outcome)
+        update = self._examiner.norms.agreed(self.latest_update, attempt.step, outcome)
+        if update and update.is_applied:
+            findings, passed = self._inspector.findings(
+                running, lambda check: check.inspect_update(attempt, update), attempt, outcome
+            )
+            self._release(passed)
+            if findings:
+                self._examiner.examine_update(findings, attempt, outcome)
         for check in running:
             check.release()
 
