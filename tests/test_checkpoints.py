@@ -122,7 +122,7 @@ def test_a_checkpoint_that_cannot_be_read_names_an_older_one(train, saved):
 def test_megatrons_own_objection_to_a_resume_is_no_verdict(train, saved):
     job = train(f"{SHARDED} {protect()} {saving(2)} --lr 5e-4")
     job.assert_exit(1)
-    assert "do not match" in job.log
+    assert "ValueError: Could not find parameter group" in job.log
     assert job.incidents == []
 
 

@@ -154,7 +154,7 @@ def test_f2_a_rank_that_is_wrong_on_one_call_in_ten_is_named(train, pattern):
 
 
 def test_f2_clean_retries_do_not_clear_a_rank(train):
-    faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=scale:3" for step in (2, 4, 6)]
+    faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=noise:3" for step in (2, 4, 6)]
     job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, faults=faults)
     assert [outcome[1:3] for outcome in job.outcomes] == [("transient", [1])] * 2 + [("hardware", [1])]
 

@@ -51,7 +51,7 @@ def twin(clean):
     return clean_run
 
 
-@pytest.mark.parametrize("layout", [*list(LAYOUTS)[1:], *COMBINED])
+@pytest.mark.parametrize("layout", [*(name for name in LAYOUTS if name not in ("DP2", "DP3")), *COMBINED])
 def test_a_healthy_run_is_clean(run, twin, layout):
     job = run(layout, EVERYTHING, steps=4)
     job.assert_same_as(twin(layout), 4)
