@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 from controller_site import site_fixture  # noqa: F401
+from jobs import protect
 
 from megatron_sdc.cluster import controller
 
@@ -55,6 +56,19 @@ def test_verdicts_that_later_launches_renamed_away_are_not_missed(site):
     site.launch()
     site.control("--apply")
     assert site.updates() == [("n1", "DRAIN"), ("n2", "DRAIN"), ("n3", "DRAIN")]
+
+
+def test_the_events_of_a_real_job_are_enough(train, request):
+    job = train(protect(layer=1), faults=["rank=2,layer=0,step=2,mode=permanent,pattern=scale:1000"])
+    assert job.verdict["nodes"] == ["node2"]
+    (job.folder / "sdc" / "verdict.json").unlink()
+    # Only now, since it changes the environment.
+    site = request.getfixturevalue("site")
+    site.job = job.folder / "sdc"
+    with site.slurm() as cluster:
+        cluster["nodes"] = {f"node{rank}": cluster["nodes"]["n1"] for rank in range(3)}
+    site.control("--apply")
+    assert site.updates() == [("node2", "DRAIN")]
 
 
 def test_a_renamed_verdict_is_found_when_the_events_were_lost(site):
