@@ -1,0 +1,21 @@
+#!/bin/bash
+# GPT pretraining in BF16, which survives a bad GPU. docs/slurm.md lists the settings.
+#   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_bf16.sbatch [MEGATRON ARGUMENTS]
+#SBATCH --job-name=gpt-bf16
+#SBATCH --nodes=3
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:TERM@300
+set -euo pipefail
+
+# Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
+original=${BASH_SOURCE[0]}
+[[ -f $(dirname "$original")/core.sh ]] || original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
+core=${SDC_SCRIPTS:-$(dirname "${original%" $*"}")}/core.sh
+[[ -f $core ]] || { echo "error: there is no ${core@Q}; set SDC_SCRIPTS to the folder of core.sh" >&2; exit 2; }
+# shellcheck source=launch_scripts/core.sh
+source "$core"
+
+PRECISION=bf16
+train_under_slurm "$@"

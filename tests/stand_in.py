@@ -1,0 +1,77 @@
+"""Takes the place of Python, torchrun and Megatron in a launch script's job.
+
+The first task of each launch adds a line to launches.jsonl, and then acts on that launch's entry in plan.json.
+"""
+
+import json
+import os
+import signal
+import sys
+import zipfile
+from pathlib import Path
+
+from megatron_sdc.checkpoints.catalog import Catalog, path_of
+from megatron_sdc.checkpoints.records import DAMAGED, Mark
+from megatron_sdc.cluster.ledger import QUARANTINE, Entry, add_entry
+from megatron_sdc.cluster.slurm import host_names
+from megatron_sdc.records import write_record
+
+
+def save(folder, step):
+    path_of(folder, step).mkdir(parents=True, exist_ok=True)
+    zipfile.ZipFile(path_of(folder, step) / "train_state.pt", "w").close()
+    Catalog(folder).point_to(step)
+
+
+def write_verdict(folder, **fields):
+    folder.mkdir(parents=True, exist_ok=True)
+    usual = {"run": "r", "check": "layer_audit", "step": 5, "ranks": [], "nodes": [], "devices": []}
+    write_record(
+        folder / "verdict.json", 1, usual | {"launch": os.environ.get("MEGATRON_SDC_LAUNCH")} | fields
+    )
+
+
+def quarantine(ledger, node):
+    fields = {"training": "another", "step": 1, "last_pass": 0, "reason": "outvoted"}
+    add_entry(ledger, Entry(kind=QUARANTINE, device=f"GPU-{node}", node=node, **fields))
+
+
+def await_signal(name):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    Path(f"ready-{name}").touch()
+    signal.sigwait([signal.SIGTERM])
+    Path(f"signalled-{name}").touch()
+
+
+def act(*, saves=None, marks=None, verdict=None, text=None, touches=None, awaits_signal=False, code=None):
+    checkpoints = Path(os.environ["CHECKPOINT_DIR"])
+    if saves:
+        save(checkpoints, saves)
+    if marks:
+        Catalog(checkpoints).mark({marks: Mark(DAMAGED, "a file is missing")})
+    if verdict:
+        write_verdict(checkpoints / "sdc", **verdict)
+    if text is not None:
+        (checkpoints / "sdc" / "verdict.json").write_text(text)
+    if touches:
+        Path(touches).touch()
+    if awaits_signal:
+        await_signal("0")
+    # Like torchrun, it hides the ranks' 86.
+    return int(bool(verdict or text)) if code is None else code
+
+
+def main():
+    if "RANK" in os.environ:
+        return await_signal(os.environ["RANK"])
+    if os.environ["SLURM_PROCID"] != "0":
+        return 0
+    log, nodes = Path("launches.jsonl"), host_names(os.environ["SLURM_STEP_NODELIST"])
+    with log.open("a") as file:
+        print(json.dumps({"nodes": nodes, "arguments": sys.argv[1:], "env": dict(os.environ)}), file=file)
+    plan = json.loads(Path("plan.json").read_text())
+    return act(**plan[len(log.read_text().splitlines()) - 1])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
