@@ -11,7 +11,7 @@ set -euo pipefail
 
 # Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
 original=${BASH_SOURCE[0]}
-[[ -f $(dirname "$original")/core.sh ]] || original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
+[[ -f $(dirname "$original")/core.sh ]] || original=$(scontrol show job "$SLURM_JOB_ID" | sed -n '0,/^ *Command=/s///p')
 core=${SDC_SCRIPTS:-$(dirname "${original%" $*"}")}/core.sh
 [[ -f $core ]] || { echo "error: there is no ${core@Q}; set SDC_SCRIPTS to the folder of core.sh" >&2; exit 2; }
 # shellcheck source=launch_scripts/core.sh

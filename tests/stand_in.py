@@ -1,12 +1,13 @@
 """Takes the place of Python, torchrun and Megatron in a launch script's job.
 
-The first task of each launch adds a line to launches.jsonl, and then acts on that launch's entry in plan.json.
+The first task of each launch adds a line to launches.jsonl, and acts on that launch's entry in plan.json.
 """
 
 import json
 import os
 import signal
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -40,6 +41,8 @@ def await_signal(name):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     Path(f"ready-{name}").touch()
     signal.sigwait([signal.SIGTERM])
+    # A save takes a while, in which nothing may kill it.
+    time.sleep(3)
     Path(f"signalled-{name}").touch()
 
 

@@ -21,8 +21,8 @@ ARGUMENTS = [*TINY_GPT, "--sdc-layer-audit-interval", "1"]
 
 
 def final_weights(log):
-    (digest,) = re.findall(r"final weights: sha256 (\w+)", log)
-    return digest
+    """A launch that stops prints its weights too."""
+    return re.findall(r"final weights: sha256 (\w+)", log)[-1]
 
 
 @pytest.fixture(scope="module")

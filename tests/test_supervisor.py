@@ -50,7 +50,7 @@ def test_a_requeue_keeps_the_options_arguments_environment_and_log(training):
     arguments = ["--wandb-exp-name", "two words; $(touch gotcha) *"]
     job = training.run(*options, "--nodelist=n1,n2", arguments=arguments, code=0, OWN="a b\nc")
     assert training.placements == ["n1 n2", "n2 n4"]
-    kept = {"Partition": "other", "Account": "lab", "TimeLimit": "01:17:00", "ExcNodeList": "n[1,3]"}
+    kept = {"Partition": "other", "Account": "lab", "TimeLimit": "01:17:00", "ExcNodeList": "n3,n1"}
     assert {name: job[name] for name in kept} == kept
     first, second = training.launches
     assert first["arguments"] == second["arguments"]
@@ -218,7 +218,7 @@ def test_hyperpod_may_change_the_nodes_during_a_launch(training):
 def test_scripts_find_the_core_from_a_folder_with_spaces_or_are_told(training):
     scripts = shutil.copytree(SCRIPTS, training.folder / "launch scripts")
     training.follow(FINISH, FINISH)
-    training.run(script="launch scripts/gpt_fp8.sbatch", arguments=["--seed", "a/b c", ""], code=0)
+    training.run(script="launch scripts/gpt_fp8.sbatch", arguments=["--seed", "a/b c" * 2000, ""], code=0)
     alone = shutil.copy(scripts / "gpt_fp16.sbatch", training.folder)
     training.run(script=alone, code=2)
     assert "set SDC_SCRIPTS" in training.log

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron_sdc.cluster.allocation import Allocation, host_of, terminate_step
+from megatron_sdc.cluster.allocation import Allocation, host_of, read_allocation, terminate_step
 from megatron_sdc.cluster.slurm import one_node
 from megatron_sdc.cluster.stops import LAUNCH_VARIABLE, VERDICT_FILE, Stop, read_stop
 from megatron_sdc.errors import SDCError
@@ -76,9 +76,11 @@ class Launch:
 
     def _end(self, srun: subprocess.Popen[bytes], name: str) -> None:
         """Always by SIGTERM, which torchrun passes on and Megatron can answer with a checkpoint."""
-        # Slurm refuses if it is ending the job itself, and has then sent the signal.
+        job = self._allocation.job
+        # If Slurm is ending the job, it has sent the signal itself.
         with contextlib.suppress(SDCError):
-            if not terminate_step(self._allocation.job, name):
+            if not terminate_step(job, name) and read_allocation(job).is_running:
+                # Only before the step has begun, since srun would kill its tasks outright.
                 srun.terminate()
 
     def _placement(self) -> list[str]:
