@@ -122,7 +122,7 @@ class Job:
             assert after["optimizer"] == before["optimizer"] or not is_unchanged
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -188,7 +188,7 @@ def launch(
     starter = multiprocessing.get_context("spawn") if on_gpu else _forks
     if not on_gpu:
         _start_fork_server()
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": str(ranks)}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     # The fork server has the environment of its own start.
     shared |= {name: value for name, value in os.environ.items() if name.startswith("KILL_")}
     processes = []
@@ -233,11 +233,19 @@ def run_command(command, **options):
     return process.returncode, output
 
 
+def pip(action, *arguments):
+    """Skips the test if the download fails. With CI set, that is a failure."""
+    code, output = run_command([sys.executable, "-m", "pip", action, "--no-deps", "--retries=1", *arguments])
+    if code:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"could not {action} {arguments[-1]}: {output.strip()[-300:]}")
+
+
 def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks=""):
     """The same job, started as a user would. It has one exit code and one log."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command += ["-m", "megatron_sdc", "run", "--cpu", SCRIPT, *_arguments(flags, steps, faults, ranks)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "QUIRKS": quirks}
     code, output = run_command(command, cwd=folder, env=environment)

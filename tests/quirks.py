@@ -4,6 +4,7 @@ import os
 import random
 from pathlib import Path
 
+import monitoring_quirks
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -36,6 +37,9 @@ def forward_step(batches, model, **options):
 class Quirks(Callback):
     def __init__(self, names):
         self.names = names
+        if "gpus_have_uuids" in names:
+            names.remove("gpus_have_uuids")
+            monitoring_quirks.gpus_have_uuids()
 
     def on_train_start(self, context):
         for name in filter(globals().get, self.names):
@@ -46,7 +50,7 @@ class Quirks(Callback):
         """Not before, since the plugin's own callback comes after the script's."""
         while self.names:
             if (name := self.names.pop()) not in globals():
-                getattr(update_quirks, name)(context)
+                (vars(monitoring_quirks) | vars(update_quirks))[name](context)
 
 
 def step():

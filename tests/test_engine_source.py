@@ -5,7 +5,6 @@ import builtins
 import contextlib
 import dataclasses
 import functools
-import os
 import re
 import sys
 import zipfile
@@ -143,11 +142,7 @@ def wheel(request):
     folder = request.config.cache.mkdir(f"transformer-engine-{request.param}")
     # The newest release is asked for every time. pip fetches nothing that is already in the folder.
     if request.param == "newest" or not any(folder.glob("*.whl")):
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
-        code, output = jobs.run_command([*command, "--dest", folder, REQUIREMENTS[request.param]])
-        if code:
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"could not download {REQUIREMENTS[request.param]}: {output.strip()[-300:]}")
+        jobs.pip("download", "--only-binary=:all:", "--dest", folder, REQUIREMENTS[request.param])
     return max(folder.glob("*.whl"), key=lambda path: [int(n) for n in re.findall(r"\d+", path.name)])
 
 

@@ -36,7 +36,7 @@ def spike_at_step_14(context):
     _spike(context, [14], 40)
 
 
-def _after_step(context, action):
+def after_step(context, action):
     """Between steps: after the step that the plugin wraps, and before any save."""
     log = training.training_log
 
@@ -62,11 +62,11 @@ def _first_moment(context):
 
 def weight_flipped_before_save(context):
     weight = context.model[0].module.module.decoder.layers[1].mlp.linear_fc1.weight
-    _after_step(context, lambda done: (dist.get_rank(), done) == (0, 4) and _flip(weight))
+    after_step(context, lambda done: (dist.get_rank(), done) == (0, 4) and _flip(weight))
 
 
 def moment_flipped_before_save(context):
-    _after_step(context, lambda done: (dist.get_rank(), done) == (1, 4) and _flip(_first_moment(context)))
+    after_step(context, lambda done: (dist.get_rank(), done) == (1, 4) and _flip(_first_moment(context)))
 
 
 def moment_and_snapshot_flipped(context):
@@ -78,11 +78,11 @@ def moment_and_snapshot_flipped(context):
             keeper = training.train_step.__self__._guard.keeper
             _flip(next(iter(keeper._latest.tensors.values())))
 
-    _after_step(context, flip)
+    after_step(context, flip)
 
 
 def script_decays_moments(context):
-    _after_step(context, lambda done: done >= 2 and _first_moment(context).mul_(0.5))
+    after_step(context, lambda done: done >= 2 and _first_moment(context).mul_(0.5))
 
 
 def script_clamps_masters(context):

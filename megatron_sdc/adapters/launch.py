@@ -1,6 +1,5 @@
 """From a built and loaded model to a guard that is ready for its first step."""
 
-
 import torch
 
 from megatron_sdc.adapters import survey

@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatron_sdc.cluster.runs import EVENTS_FILE
 from megatron_sdc.cluster.stops import SCHEMA, VERDICT_FILE, Stop
 from megatron_sdc.records import UnreadableError, is_a, read_record
 
-_EVENTS_FILE = "events.jsonl"
 # The next launch renames the verdict within seconds. The events keep it, unless the disk was full.
 _VERDICT_FILES = (VERDICT_FILE, "verdict.previous.json")
 _LONGEST_LINE = 16 << 20
@@ -41,12 +41,12 @@ class Accusations:
         for pattern in patterns:
             matches = [pattern] if os.path.isdir(pattern) else sorted(glob.glob(pattern))  # noqa: PTH112, PTH207
             if not sum(self._read_folder(Path(match).absolute()) for match in matches):
-                self.problems.append(f"{pattern!r} is no job's --sdc-dir: there is no {_EVENTS_FILE} in it")
+                self.problems.append(f"{pattern!r} is no job's --sdc-dir: there is no {EVENTS_FILE} in it")
 
     def _read_folder(self, folder: Path) -> bool:
         """Whether it is a job's folder."""
         is_jobs = False
-        for path in (folder / name for name in (*_VERDICT_FILES, _EVENTS_FILE)):
+        for path in (folder / name for name in (*_VERDICT_FILES, EVENTS_FILE)):
             try:
                 if not path.exists():
                     continue
@@ -54,7 +54,7 @@ class Accusations:
                 # Opening a pipe would wait for ever.
                 if not path.is_file():
                     raise UnreadableError(f"{path.name} is not a plain file")
-                if path.name == _EVENTS_FILE:
+                if path.name == EVENTS_FILE:
                     self._read_events(path)
                 else:
                     self._consider(read_record(path, SCHEMA, {"verdict": (str,)}), folder, path.name)

@@ -1,5 +1,6 @@
 """What earlier jobs found on this job's devices, and what this job adds to the ledger."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -55,7 +56,7 @@ class DeviceHistory:
             text = (
                 f"Rank {rank} on {node} uses {entry.device}, which is in quarantine"
                 f"{f' (its node was called {entry.node} then)' * (entry.node != node)}: {entry.reason} "
-                f"If it has been repaired: megatron-sdc ledger clear {self._folder} {entry.device}"
+                f"If it has been repaired: megatron-sdc ledger clear {shlex.join([str(self._folder), entry.device])}"
             )
             if entry.node != node:
                 self._add(replace(entry, node=node))

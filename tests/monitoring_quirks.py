@@ -1,0 +1,34 @@
+"""What clusters and the people on call do to a running job."""
+
+import json
+import os
+import types
+from dataclasses import replace
+
+import torch.distributed as dist
+from megatron.training import global_vars
+from update_quirks import after_step
+
+from megatron_sdc import cli
+from megatron_sdc.adapters import protection
+
+
+def gpus_have_uuids():
+    identify = protection.identify
+    protection.identify = lambda device: replace(identify(device), device=f"GPU-{os.environ['RANK']}")
+
+
+def wandb_prints(context):
+    """In place of the wandb module, which Megatron keeps on the last rank."""
+    if dist.get_rank() == dist.get_world_size() - 1:
+        global_vars._GLOBAL_WANDB_WRITER = types.SimpleNamespace(
+            log=lambda row, step: print("wandb", json.dumps([step, row], default=float)), finish=lambda: None
+        )
+
+
+def paused_for_steps_3_and_4(context):
+    def switch(done):
+        if dist.get_rank() == 0 and done in (2, 4):
+            cli.main(["pause", "sdc", *["--end"] * (done == 4)])
+
+    after_step(context, switch)
