@@ -56,7 +56,8 @@ class DeviceHistory:
             text = (
                 f"Rank {rank} on {node} uses {entry.device}, which is in quarantine"
                 f"{f' (its node was called {entry.node} then)' * (entry.node != node)}: {entry.reason} "
-                f"If it has been repaired: megatron-sdc ledger clear {shlex.join([str(self._folder), entry.device])}"
+                "If it has been repaired: "
+                + shlex.join(["megatron-sdc", "ledger", "clear", str(self._folder), entry.device])
             )
             if entry.node != node:
                 self._add(replace(entry, node=node))
