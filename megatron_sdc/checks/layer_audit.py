@@ -11,7 +11,7 @@ from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.taps import Taps
 from megatron_sdc.hooks import first_tensor
-from megatron_sdc.job import Job, Tree, Workload
+from megatron_sdc.job import Job, Tree, Window, Workload
 
 # Fingerprints and the transfer, on top of the replay itself.
 _SURCHARGE = 1.2
@@ -38,12 +38,16 @@ class LayerAudit(Audit):
         return self.job.layers or [""]
 
     def prepare(self, attempt: Attempt) -> None:
-        self.subject, turn = layer_in_turn(self.job, attempt.step, self.interval)
-        self.begin(turn)
-        self.recording, self._taps = {}, self.new_taps(attempt)
-        self._taps.is_paused = True
+        window = self.choose(attempt, *layer_in_turn(self.job, attempt.step, self.interval))
         if self.subject:
-            attempt.observers.first_microbatch.append(self._watching)
+            attempt.observers.first_microbatch.append(window)
+
+    def choose(self, attempt: Attempt, subject: str, turn: int = 0) -> Window:
+        """Returns the window in which a pass through that layer is recorded."""
+        self.begin(turn)
+        self.subject, self.recording, self._taps = subject, {}, self.new_taps(attempt)
+        self._taps.is_paused = True
+        return self._watching
 
     def inspect(self, attempt: Attempt) -> Tensor:
         self.keep_original(self._taps)

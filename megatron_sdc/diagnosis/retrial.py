@@ -1,0 +1,198 @@
+"""The course of a diagnosis: read the evidence, replay it on every device, and say what follows."""
+
+import contextlib
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Sequence, Set
+from pathlib import Path
+
+from megatron_sdc.adapters import switches
+from megatron_sdc.checks.integer_test import multiplies_exactly
+from megatron_sdc.checks.readings import Readings
+from megatron_sdc.diagnosis import bundle, exhibit
+from megatron_sdc.diagnosis.announcement import Announcer, nodes_of
+from megatron_sdc.diagnosis.bundle import About, Evidence
+from megatron_sdc.diagnosis.comparison import Yardstick, compare
+from megatron_sdc.diagnosis.decision import Decision, Tally, decide
+from megatron_sdc.diagnosis.exhibit import Form
+from megatron_sdc.diagnosis.options import require_ledger
+from megatron_sdc.diagnosis.panel import Panel
+from megatron_sdc.errors import EXIT_STOPPED, SDCError
+from megatron_sdc.fingerprint import derive_key, verify_device
+from megatron_sdc.report.events import EventFiles
+from megatron_sdc.report.startup import count
+from megatron_sdc.verdict.blame import Size
+from megatron_sdc.verdict.rulings import Verdict
+
+CHECK = "diagnose"
+EXIT_CANNOT_TELL = 3
+# Enough to catch twice, five times in six, a device that is wrong on one run in ten.
+_RUNS = 32
+_INTEGER_ROUNDS = 12
+_WHAT = {Form.LAYER: "all of", Form.LINEARS: "the linears of", Form.MATMULS: "the bare matmuls of"}
+# From the closest agreement to none.
+_SUPPORT = ("support it", "support it, to within rounding", "contradict it")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replayed:
+    evidence: Evidence
+    runs: list[Readings]
+    tallies: list[Tally]
+    yardstick: Yardstick
+
+
+def retry(panel: Panel, given: Path | None, folder: Path, ledger: Path | None) -> int:
+    files = _read(panel, given, folder, ledger)
+    about = files[0].about
+    suspects = {rank for rank, device in enumerate(panel.devices) if device.place in about.candidates}
+    announcer = Announcer(
+        check=CHECK,
+        panel=panel,
+        files=EventFiles(folder),
+        ledger=ledger,
+        training=about.training,
+        step=about.step,
+        last_pass=about.last_pass,
+    )
+    announcer.notice(
+        f"{count(len(suspects), 'candidate')} and {count(len(panel.devices) - len(suspects), 'reference')} "
+        f"replay {_WHAT[Form(about.form)]} {about.part} {_RUNS} times, "
+        f"{'as it was in' if about.is_real else 'with noise for operands of'} step {about.step}."
+    )
+    with panel.together("load Megatron"):
+        switches.restore(about.blueprint["switches"])
+        switches.load_megatron(on_cpu=panel.device.type == "cpu")
+        verify_device(panel.device)
+    from megatron_sdc.adapters import rebuilt
+
+    rebuilt.form_groups()
+    failures: Counter[str] = Counter()
+    replays = [_replay(announcer, evidence, suspects, failures) for evidence in files]
+    decision = decide(CHECK, [t for replay in replays for t in replay.tallies], panel.world.gather(failures))
+    named = {rank for r in decision.rulings if r.verdict is not Verdict.INCONCLUSIVE for rank in r.ranks}
+    for replay in replays:
+        _weigh_recorded_results(announcer, replay, is_reference=panel.rank not in suspects | named)
+    announcer.warn(decision)
+
+    if wrong := decision.under(Verdict.HARDWARE):
+        return _convict(announcer, decision, about, suspects, nodes_of(panel, wrong))
+    if doubts := _doubts(panel, decision, replays, suspects):
+        announcer.notice(f"CANNOT TELL. {' '.join(doubts)} Drain nothing yet.")
+        return EXIT_CANNOT_TELL
+    announcer.notice(f"NO DEVICE REPRODUCES A FAULT in {_RUNS} runs. Drain nothing.")
+    return 0
+
+
+def _read(panel: Panel, given: Path | None, folder: Path, ledger: Path | None) -> list[Evidence]:
+    """Before Megatron is imported, so that a mistake is told at once."""
+    with panel.together("read the evidence"):
+        bundle.require_safetensors(CHECK)
+        files = [bundle.read(path) for path in bundle.find(folder, given)]
+        if len({(evidence.about.step, evidence.about.key) for evidence in files}) > 1:
+            raise SDCError(f"{str(files[0].path.parent)!r} holds the files of several alarms; name one")
+        if files[0].about.blueprint["device"] != panel.device.type:
+            raise SDCError(f"this evidence needs {'--cpu' if panel.device.type == 'cuda' else 'GPUs'}")
+        if panel.rank == 0:
+            require_ledger(ledger)
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            if not (folder.is_dir() and os.access(folder, os.W_OK)):
+                raise SDCError(f"--dir: cannot write to {str(folder)!r}")
+    digests = panel.world.gather([evidence.digest for evidence in files])
+    with panel.together("read the evidence"):
+        if digests[panel.rank] != digests[0]:
+            raise SDCError("the nodes see different evidence; copy all of the bundle to each")
+    return files
+
+
+def _replay(
+    announcer: Announcer, evidence: Evidence, suspects: Set[int], failures: Counter[str]
+) -> _Replayed:
+    from megatron_sdc.adapters.rebuilt import RebuiltJob
+
+    panel, about, form = announcer.panel, evidence.about, Form(evidence.about.form)
+    with panel.together(f"replay {about.part}"):
+        job, runs = RebuiltJob(about.blueprint, about.part, panel.device), []
+        if form is Form.LAYER:
+            job.warm_up(evidence.contents("operands", panel.device))
+        for _ in range(_RUNS):
+            # From the host every time, so that one flip in the device's copy is one mistake.
+            job.load(evidence.contents("weights", panel.device))
+            runs.append(
+                exhibit.run(job, form, about.part, evidence.contents("operands", panel.device), about.key)
+            )
+        if not runs[0].taps:
+            raise SDCError(f"{about.part} has none of Megatron's own linears, so it cannot be rebuilt")
+        for seed in (derive_key(evidence.digest, number) for number in range(_INTEGER_ROUNDS)):
+            # A test that cannot run, say for lack of memory, counts neither way.
+            with contextlib.suppress(Exception):
+                if not all(multiplies_exactly(job, linear, seed) for linear in job.linears.values()):
+                    failures["the small-integer test"] += 1
+    if job.strangers and form is Form.LAYER:
+        announcer.notice(f"warning: {job.strangers[0]} is of another class here than it was in the job.")
+    return _Replayed(evidence, runs, *compare(panel, runs, job.kernels, f"{about.part}.", suspects))
+
+
+def _weigh_recorded_results(announcer: Announcer, replay: _Replayed, *, is_reference: bool) -> None:
+    """Say what the references make of each result that a device of the job got."""
+    panel, opinions = announcer.panel, []
+    recorded = replay.evidence.contents("results", panel.device)
+    for result in recorded:
+        theirs = Readings.from_tree(result["readings"]).on_host()
+        found = [replay.yardstick.departure(run, theirs) for run in replay.runs]
+        grades = [(1 if d.size.is_small else 2, d.tensor, d.size) if d else (0, "", "") for d in found]
+        opinions.append(
+            min(grades) if is_reference and result["kind"] == panel.devices[panel.rank].kind else None
+        )
+    said, lines = panel.world.gather(opinions), []
+    for index, result in enumerate(recorded):
+        if given := [tuple(row[index]) for row in said.values() if row[index]]:
+            (grade, tensor, size), votes = Counter(given).most_common(1)[0]
+            where = f" from {tensor}{', by an unknown amount' * (size == Size.UNKNOWN)}" * (grade == 2)
+            opinion = f"{votes} of {count(len(given), 'reference')} {_SUPPORT[grade]}{where}"
+        else:
+            opinion = "no reference is of its kind"
+        work = (
+            "training pass"
+            if result["is_original"]
+            else f"replay of rank {replay.evidence.about.origin}'s work"
+        )
+        lines.append(f"the job's rank {result['rank']} on {result['node']}, {work}: {opinion}.")
+    for line in dict.fromkeys(lines):
+        announcer.notice(line)
+
+
+def _convict(announcer: Announcer, decision: Decision, about: About, suspects: Set[int], nodes: str) -> int:
+    wrong, advice = decision.under(Verdict.HARDWARE), f"take {nodes} out of service"
+    if any(ruling.ranks[0] in suspects for ruling in wrong):
+        wrong = [dataclasses.replace(ruling, suspect_from=about.last_pass) for ruling in wrong]
+        advice += ", then restart the job"
+    else:
+        advice += "; it was no candidate, so run this again without it"
+    if announcer.panel.rank == 0:
+        # Only now: any other outcome leaves the job's own verdict in place.
+        with contextlib.suppress(SDCError):
+            announcer.files.open()
+    announcer.incident(wrong, advice)
+    return EXIT_STOPPED
+
+
+def _doubts(panel: Panel, decision: Decision, replays: Sequence[_Replayed], suspects: Set[int]) -> list[str]:
+    """Why the candidates cannot be cleared, although none is convicted."""
+    about, here = replays[0].evidence.about, {device.place for device in panel.devices}
+    doubts = [ruling.reason for ruling in decision.rulings]
+    if absent := sorted({node for place, node in about.candidates.items() if place not in here}):
+        doubts.append(f"Candidates on {', '.join(absent)} did not take part.")
+    if any(set(ranks) <= suspects for ranks in panel.kinds):
+        doubts.append("Add references: other devices of the candidates' model, with the same torch.")
+    elif decision.under(Verdict.INCONCLUSIVE):
+        doubts.append("Add more references.")
+    if any(found.is_blurred for replay in replays for found in replay.tallies):
+        doubts.append("Most devices repeat this work too badly for it to be compared.")
+    if not any(replay.evidence.about.shows_dispute for replay in replays):
+        doubts.append(
+            f"The saved work did not show the difference in {about.tensor or 'the step'} in the job either."
+        )
+    return doubts
