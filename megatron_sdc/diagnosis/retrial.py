@@ -18,11 +18,11 @@ from megatron_sdc.diagnosis.decision import Decision, Tally, decide
 from megatron_sdc.diagnosis.exhibit import Form
 from megatron_sdc.diagnosis.options import require_ledger
 from megatron_sdc.diagnosis.panel import Panel
+from megatron_sdc.diagnosis.recorded import weigh_recorded_results
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.fingerprint import derive_key, verify_device
 from megatron_sdc.report.events import EventFiles
 from megatron_sdc.report.startup import count
-from megatron_sdc.verdict.blame import Size
 from megatron_sdc.verdict.rulings import Verdict
 
 CHECK = "diagnose"
@@ -31,8 +31,6 @@ EXIT_CANNOT_TELL = 3
 _RUNS = 32
 _INTEGER_ROUNDS = 12
 _WHAT = {Form.LAYER: "all of", Form.LINEARS: "the linears of", Form.MATMULS: "the bare matmuls of"}
-# From the closest agreement to none.
-_SUPPORT = ("support it", "support it, to within rounding", "contradict it")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +71,9 @@ def retry(panel: Panel, given: Path | None, folder: Path, ledger: Path | None) -
     decision = decide(CHECK, [t for replay in replays for t in replay.tallies], panel.world.gather(failures))
     named = {rank for r in decision.rulings if r.verdict is not Verdict.INCONCLUSIVE for rank in r.ranks}
     for replay in replays:
-        _weigh_recorded_results(announcer, replay, is_reference=panel.rank not in suspects | named)
+        own_runs = [] if panel.rank in suspects | named else replay.runs
+        for line in weigh_recorded_results(panel, replay.evidence, own_runs, replay.yardstick):
+            announcer.notice(line)
     announcer.warn(decision)
 
     if wrong := decision.under(Verdict.HARDWARE):
@@ -133,35 +133,6 @@ def _replay(
     if job.strangers and form is Form.LAYER:
         announcer.notice(f"warning: {job.strangers[0]} is of another class here than it was in the job.")
     return _Replayed(evidence, runs, *compare(panel, runs, job.kernels, f"{about.part}.", suspects))
-
-
-def _weigh_recorded_results(announcer: Announcer, replay: _Replayed, *, is_reference: bool) -> None:
-    """Say what the references make of each result that a device of the job got."""
-    panel, opinions = announcer.panel, []
-    recorded = replay.evidence.contents("results", panel.device)
-    for result in recorded:
-        theirs = Readings.from_tree(result["readings"]).on_host()
-        found = [replay.yardstick.departure(run, theirs) for run in replay.runs]
-        grades = [(1 if d.size.is_small else 2, d.tensor, d.size) if d else (0, "", "") for d in found]
-        opinions.append(
-            min(grades) if is_reference and result["kind"] == panel.devices[panel.rank].kind else None
-        )
-    said, lines = panel.world.gather(opinions), []
-    for index, result in enumerate(recorded):
-        if given := [tuple(row[index]) for row in said.values() if row[index]]:
-            (grade, tensor, size), votes = Counter(given).most_common(1)[0]
-            where = f" from {tensor}{', by an unknown amount' * (size == Size.UNKNOWN)}" * (grade == 2)
-            opinion = f"{votes} of {count(len(given), 'reference')} {_SUPPORT[grade]}{where}"
-        else:
-            opinion = "no reference is of its kind"
-        work = (
-            "training pass"
-            if result["is_original"]
-            else f"replay of rank {replay.evidence.about.origin}'s work"
-        )
-        lines.append(f"the job's rank {result['rank']} on {result['node']}, {work}: {opinion}.")
-    for line in dict.fromkeys(lines):
-        announcer.notice(line)
 
 
 def _convict(announcer: Announcer, decision: Decision, about: About, suspects: Set[int], nodes: str) -> int:

@@ -1,0 +1,42 @@
+"""Who is named by the preflight and by a diagnosis."""
+
+import pytest
+
+from megatron_sdc.diagnosis.decision import Record, decide, tally
+
+
+def outcome(results, *, failing=(), suspects=()):
+    """Each letter is one device's steady result."""
+    records = {r: [Record(8, 8 * (own != shown)) for shown in results] for r, own in enumerate(results)}
+    failures = {rank: {"a test": 8} if rank in failing else {} for rank in records}
+    rulings = decide("check", [tally(records, set(suspects))], failures).rulings
+    return [(ruling.verdict, *ruling.ranks) for ruling in rulings]
+
+
+@pytest.mark.parametrize(
+    ("results", "options", "expected"),
+    [
+        ("aaa", {}, []),
+        ("baa", {}, [("hardware", 0)]),
+        ("abaca", {}, [("hardware", 1), ("hardware", 3)]),
+        ("abc", {}, [("inconclusive", 0, 1, 2)]),
+        ("aabb", {}, [("inconclusive", 0, 1, 2, 3)]),
+        ("aabb", {"failing": (2, 3)}, [("hardware", 2), ("hardware", 3)]),
+        ("ab", {"failing": (0, 1)}, [("inconclusive", 0, 1)]),
+        pytest.param("aaa", {"failing": (0, 1, 2)}, [], id="a test that all fail does not hold"),
+        pytest.param("a", {"failing": (0,)}, [], id="nor one that the only device fails"),
+        pytest.param("bba", {"failing": (0, 1)}, [("inconclusive", 0, 1, 2)], id="a majority that is wrong"),
+        pytest.param(
+            "bba", {"suspects": (0, 1)}, [("inconclusive", 0, 1, 2)], id="candidates against a reference"
+        ),
+        pytest.param("aaba", {"suspects": (0, 1)}, [("hardware", 2)], id="a bad reference"),
+    ],
+)
+def test_votes_and_known_answers(results, options, expected):
+    assert outcome(results, **options) == expected
+
+
+def test_mistakes_on_most_devices_name_none():
+    records = {0: [Record(32, 2)], 1: [Record(32, 3)], 2: [Record(32)]}
+    (ruling,) = decide("check", [tally(records, set())], {rank: {} for rank in records}).rulings
+    assert (ruling.verdict, ruling.ranks) == ("inconclusive", (0, 1, 2))
