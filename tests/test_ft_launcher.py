@@ -24,7 +24,7 @@ def packages(request):
 
 
 def test_the_bad_node_is_excluded_and_the_others_go_on(packages, tmp_path):
-    launcher = [sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher", "--nnodes=2:3"]
+    launcher = [sys.executable, packages / "bin" / "ft_launcher", "--nnodes=2:3"]
     launcher += ["--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{jobs.free_port()}"]
     launcher += ["--local-addr=127.0.0.1", "--ignore-missing-fault-tol-cfg"]
     training = ["-m", "megatron_sdc", "run", "--cpu", jobs.SCRIPT, *TINY_GPT, *jobs.protect(layer=1).split()]

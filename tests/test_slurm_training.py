@@ -13,6 +13,7 @@ from megatron_sdc.demo import TINY_GPT
 SETTINGS = jobs.ENVIRONMENT | {
     "TRAIN_SCRIPT": str(ROOT / "megatron_sdc" / "demo" / "train_gpt.py"),
     "SDC_CPU": "1",
+    "SDC_PREFLIGHT": "1",
     "GPUS_PER_NODE": "1",
     "TRAIN_ITERS": "10",
     "SAVE_INTERVAL": "3",

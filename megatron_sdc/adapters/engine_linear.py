@@ -40,7 +40,7 @@ def _unused_fp8_state() -> dict[str, Any]:
     }
 
 
-def _plain_copy(parameter: Tensor) -> Tensor:
+def plain_copy(parameter: Tensor) -> Tensor:
     with torch.no_grad():
         return parameter.dequantize() if is_float8tensor(parameter) else parameter.detach().clone()
 
@@ -67,7 +67,7 @@ class _EngineLinear:
             "inputs": gathered(args[0], "column").to(self.weight.dtype),
             "output_gradient": gathered(output_gradient, "row"),
             "tokens_per_expert": torch.as_tensor(args[1]).tolist() if self._is_grouped else None,
-            "parameters": {name: _plain_copy(p) for name, p in module.named_parameters(recurse=False)},
+            "parameters": {name: plain_copy(p) for name, p in module.named_parameters(recurse=False)},
             "scales": scales(module),
         }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from megatron_sdc.adapters import blueprint
-from megatron_sdc.adapters.engine_linear import _plain_copy
+from megatron_sdc.adapters.engine_linear import plain_copy
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.startup import on_all_ranks_or_none
 from megatron_sdc.checks.audit import Audit
@@ -153,7 +153,7 @@ class EvidenceKeeper:
         weights = {}
         if exhibit.form is Form.LAYER:
             parameters = self._job.layers[exhibit.part].named_parameters()
-            weights = {name: _plain_copy(parameter) for name, parameter in parameters}
+            weights = {name: plain_copy(parameter) for name, parameter in parameters}
         recorded = [
             {
                 "rank": result.rank,

@@ -48,4 +48,4 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise SDCError(f"cannot import {module} ({error}); install megatron-sdc[{extra}]") from error
+        raise SDCError(f"cannot import {module} ({error}); install this package's extra {extra!r}") from error

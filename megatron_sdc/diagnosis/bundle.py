@@ -79,7 +79,7 @@ def require_safetensors(user: str) -> None:
     try:
         import safetensors.torch  # noqa: F401
     except ImportError as error:
-        raise SDCError(f"{user} needs safetensors: pip install 'megatron-sdc[diagnose]'") from error
+        raise SDCError(f"{user} needs safetensors: pip install safetensors") from error
 
 
 def bundle_name(time: str, step: int) -> str:

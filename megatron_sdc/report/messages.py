@@ -119,7 +119,7 @@ def _next(incident: Incident, devices: Sequence[Identity]) -> str:
         case Verdict.TRANSIENT if gives_up:
             return f"drain nothing; {resume}"
         case Verdict.INCONCLUSIVE:
-            return f"drain nothing yet; test the candidates, or {resume} with 3 or more replicas"
+            return f"drain nothing yet; diagnose the candidates, or {resume} with 3 or more replicas"
         case Verdict.REPRODUCIBLE:
             return "look at this step's data and the learning rate; a restart alone will fail the same way"
         case Verdict.SOFTWARE if gives_up:

@@ -69,10 +69,10 @@ class DeviceHistory:
         return Incident.before_training(0, rulings) if stops and rulings else None
 
     def earlier_strikes(self, first_step: int) -> list[Strike]:
-        """Another training's steps mean nothing here: its strikes count as from this launch's start."""
+        """Those of a preflight or another training have no step here: they count as from the first."""
         return [
             Strike(self._ranks[entry.device], entry.step, entry.last_pass, is_earlier=True)
-            if entry.training == self._training
+            if entry.training == self._training and entry.step
             else Strike(self._ranks[entry.device], first_step, first_step, is_earlier=True)
             for entry in self._entries
             if entry.kind == STRIKE
