@@ -1,6 +1,7 @@
 """JSON files that carry their format's version."""
 
 import json
+import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,8 +27,10 @@ def is_a(value: Any, kind: type, *contents: type) -> bool:
 
 
 def printable(text: str) -> str:
-    """Text from a file must not drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Text from a file must not drive the terminal, nor be more than its encoding can hold."""
+    safe = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return safe.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def write_record(path: Path, schema: int, fields: Mapping[str, Any]) -> None:

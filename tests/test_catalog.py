@@ -1,5 +1,6 @@
 """`megatron-sdc checkpoints`, and the files that it reads, in folders made by hand."""
 
+import io
 import json
 import os
 import zipfile
@@ -152,3 +153,10 @@ def test_a_kill_while_saving_over_the_only_suspect_does_not_bring_it_back(tmp_pa
     save(tmp_path, 10, finished=False)
     assert choose(tmp_path, None, None, observe=False).is_empty
     assert len(list(tmp_path.glob("sdc_set_aside/iter_0000010-*/sdc_record.json"))) == 1
+
+
+def test_a_note_is_shown_in_any_locale(folder, monkeypatch):
+    Catalog(folder).mark({30: Mark("suspect", "nöde")})
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert cli.main(["checkpoints", str(folder)]) == 0
+    assert rb"n\xf6de" in output.buffer.getvalue()

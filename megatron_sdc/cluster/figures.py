@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_sdc.records import read_record
+from megatron_sdc.records import UnreadableError, read_record
 
 SCHEMA = 1
 STATUS_FILE, METRICS_FILE, PAUSE_FILE = "status.json", "metrics.prom", "pause"
@@ -44,6 +44,8 @@ class Figures:
 def read_figures(folder: Path) -> tuple[Figures, str]:
     """With the time when they were written. Raises UnreadableError."""
     found = read_record(folder / STATUS_FILE, SCHEMA, _FIELDS | {"time": (str,)})
+    if found["state"] not in STATES:
+        raise UnreadableError(f"{STATUS_FILE} has no valid 'state'")
     return Figures(**{name: found[name] for name in _FIELDS}), found["time"]
 
 

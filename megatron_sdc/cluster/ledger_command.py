@@ -38,7 +38,8 @@ def main(options: argparse.Namespace) -> int:
         entries = [{"time": filed.time.isoformat(), **asdict(filed.entry)} for filed in ledger.filed]
         print(json.dumps({"schema": SCHEMA, "entries": entries}, indent=2))
     else:
-        print(_table(ledger.filed))
+        others = " that can be read" * bool(ledger.problems)
+        print(_table(ledger.filed) if ledger.filed else f"The ledger has no entry{others}.")
     return 0
 
 
@@ -73,4 +74,4 @@ def _table(entries: list[Filed]) -> str:
         rows.append(list(map(printable, row)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(lines) if by_device else "The ledger holds nothing against any device."
+    return "\n".join(lines)
