@@ -29,6 +29,7 @@ def show_job(cluster, job):
         fail("slurm_load_jobs error: Invalid job id specified")
     for part in cluster["jobs"][job]:
         print(f"JobId={part.get('id', job)} {part.get('head', '')} JobName=gpt")
+        print(f"   JobState={part.get('state', 'RUNNING')} Reason=None")
         print(f"   Requeue=1 Restarts={part.get('restarts', 0)} BatchFlag=1")
         print(f"   ResizeTime={when(part['start'])}\n" * part.get("is_resized", False), end="")
         print(f"   StartTime={when(part['start'])} EndTime=Unknown")

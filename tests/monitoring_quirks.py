@@ -2,11 +2,12 @@
 
 import json
 import os
+import time
 import types
 from dataclasses import replace
 
 import torch.distributed as dist
-from megatron.training import global_vars
+from megatron.training import global_vars, training
 from update_quirks import after_step
 
 from megatron_sdc import cli
@@ -30,5 +31,7 @@ def paused_for_steps_3_and_4(context):
     def switch(done):
         if dist.get_rank() == 0 and done in (2, 4):
             cli.main(["pause", "sdc", *["--end"] * (done == 4)])
+            while training.train_step.__self__._monitoring._switch.is_on != (done == 2):
+                time.sleep(0.05)
 
     after_step(context, switch)

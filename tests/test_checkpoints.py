@@ -292,7 +292,7 @@ def test_a_record_that_cannot_be_written_does_not_end_training(train, tmp_path):
         (
             14,
             [f"rank=0,step=14,call={call},pattern=nan" for call in (1, 5)],
-            {".sdc_ledger.json", "train_state.pt"},
+            {".sdc_ledger.json", "latest_train_state.pt", ".sdc_record.json"},
         ),
     ],
     ids=["save", "ledger-and-rescue"],

@@ -41,7 +41,7 @@ def test_a_node_that_was_put_back_is_drained_only_for_a_new_verdict(site):
 @pytest.mark.parametrize(
     "fields",
     [{"verdict": name} for name in ("transient", "inconclusive", "software", "reproducible", "transport")]
-    + [{"action": "none"}],
+    + [{"action": "none"}, {"check": "ledger"}],
     ids=str,
 )
 def test_only_a_hardware_verdict_that_stopped_the_job_counts(site, fields):
@@ -115,6 +115,7 @@ def test_refused(site, nodes, fields, cause):
         pytest.param([{"nodes": "", "restarts": 1}], True, id="requeued and pending"),
         pytest.param([{"nodes": "n1,n3,n4", "restarts": 1}], False, id="requeued before"),
         pytest.param([{"nodes": "n1,n3", "is_resized": True}], True, id="shrunk"),
+        pytest.param([{"nodes": "n1", "state": "COMPLETING"}], True, id="ending"),
         pytest.param([{"nodes": "(null)"}], False, id="never ran"),
         pytest.param([{"nodes": "n1"}, {"nodes": "n2", "id": 8, "head": "HetJobId=7"}], True, id="two parts"),
         pytest.param([{"nodes": "n1"}, {"nodes": "n2", "id": 8, "head": "ArrayJobId=7"}], False, id="array"),

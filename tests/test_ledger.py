@@ -9,6 +9,7 @@ from jobs import PLAIN, protect
 
 from megatron_sdc import cli
 from megatron_sdc.cluster.ledger import Entry, Ledger, add_entry
+from megatron_sdc.verdict.strikes import Strike, Strikes
 
 STRIKE = Entry(
     kind="strike", device="GPU-1", node="node1", training="/run", step=5, last_pass=4, reason="wrong once"
@@ -40,10 +41,10 @@ def test_strikes_from_another_training_count_but_not_its_steps(train, tmp_path):
     for _ in range(2):
         add_entry(tmp_path / "shared", replace(STRIKE, device="GPU-2", step=3))
     flags = f"{PLAIN} {protect()} --sdc-ledger shared"
-    job = train(flags, faults=["rank=2,step=3,pattern=nan"], quirks="gpus_have_uuids")
-    assert job.outcomes == [(3, "hardware", [2], "stop")]
+    job = train(flags, faults=["rank=2,step=5,pattern=nan"], quirks="gpus_have_uuids")
+    assert job.outcomes == [(5, "hardware", [2], "stop")]
     assert "far more than the others" in job.log
-    assert job.verdict["suspect_from"] == 1
+    assert job.verdict["suspect_from"] == 4
 
 
 @pytest.mark.parametrize("policy", ["warn", "stop"])
@@ -80,6 +81,14 @@ def test_a_ledger_that_cannot_be_used_is_refused_on_every_rank(train, tmp_path):
     job = train("--sdc --sdc-ledger file", ranks=2)
     job.assert_exit(2)
     assert all("--sdc-ledger: cannot use" in log for log in job.logs)
+
+
+def test_faults_that_wander_are_not_passed_on():
+    strikes, passed_on = Strikes(4), []
+    for rank in range(4):
+        strikes.add(Strike(rank, 5, 4))
+        passed_on += strikes.take_new()
+    assert [strike.rank for strike in passed_on] == [0, 1, 2]
 
 
 def file_strikes(folder, device):

@@ -5,11 +5,18 @@ import sys
 
 import pytest
 import stand_in
+from test_catalog import save
 
 from megatron_sdc import SDCError, cli
 from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.checkpoints.records import DAMAGED, SUSPECT, Mark
-from megatron_sdc.cluster.restarts import STATE_FILE, Restarts, saved_step, why_incurable
+from megatron_sdc.cluster.restarts import (
+    STATE_FILE,
+    Restarts,
+    distrust_checkpoints,
+    saved_step,
+    why_incurable,
+)
 from megatron_sdc.cluster.stops import read_stop
 from megatron_sdc.verdict.rulings import Verdict
 
@@ -44,6 +51,18 @@ def test_a_suspect_checkpoint_is_no_progress(tmp_path):
     stand_in.save(tmp_path, 6)
     Catalog(tmp_path).mark({6: Mark(SUSPECT, "in doubt")})
     assert saved_step(tmp_path) == 3
+
+
+@pytest.mark.parametrize(
+    ("steps", "device", "resumed"), [((2, 10), "GPU-1", 2), ((2, 10), "GPU-2", 10), ((10,), "GPU-1", 10)]
+)
+def test_a_device_that_fails_the_preflight_puts_its_last_steps_in_doubt(
+    stop, tmp_path, steps, device, resumed
+):
+    for step in steps:
+        save(tmp_path, step)
+    said = distrust_checkpoints(stop("hardware", "n1", devices=[device]), tmp_path)
+    assert ("steps from 3 on" in said, saved_step(tmp_path)) == (device == "GPU-1", resumed)
 
 
 def test_falling_back_and_catching_up_is_no_progress(stop):

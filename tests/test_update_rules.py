@@ -13,7 +13,14 @@ from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
 from megatron_sdc.verdict.spike_watch import SpikeWatch
 from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge
 from megatron_sdc.verdict.strikes import Strikes
-from megatron_sdc.verdict.update_rules import GRADIENT, LOSS, UPDATE, PublishedRule, ScaleFreeRule
+from megatron_sdc.verdict.update_rules import (
+    GRADIENT,
+    LOSS,
+    PUBLISHED_UPDATE,
+    UPDATE,
+    PublishedRule,
+    ScaleFreeRule,
+)
 
 
 def training(steps, scale=1.0):
@@ -74,6 +81,16 @@ def test_a_rule_goes_on_from_its_saved_state_and_ignores_any_other(make):
         resumed.load(other)
     spike = {GRADIENT: 1e4, "R": 9.0}
     assert resumed.excess(spike) == rule.excess(spike) != {}
+
+
+@pytest.mark.parametrize("rule", [ScaleFreeRule(), PublishedRule(0)], ids=["scale-free", "published"])
+def test_after_starting_over_the_old_level_is_no_measure(rule):
+    for step in range(20):
+        rule.learn({GRADIENT: 1, PUBLISHED_UPDATE: 1 + step % 2 / 100})
+    later = {GRADIENT: 50, PUBLISHED_UPDATE: 9}
+    assert rule.excess(later)
+    rule.start_over()
+    assert not rule.excess(later)
 
 
 def recomputes(excess_at, steps):

@@ -188,7 +188,7 @@ def killed_at_a_write(context):
         if len(changes) >= int(os.environ["KILL_AT"]):
             return
         is_write = event == "open" and isinstance(arguments[1], str) and arguments[1][0] in "wxa"
-        if (is_write or event in ("os.rename", "os.mkdir")) and "saved" in str(arguments[0]):
+        if (is_write or event == "os.rename") and "saved" in str(arguments[0]):
             if saves._stop or os.environ["KILL_IN"] == "save":
                 changes.append(event)
             if len(changes) == int(os.environ["KILL_AT"]):

@@ -1,6 +1,5 @@
 """The checks' figures in Megatron's log line, TensorBoard, W&B and files; and the switch that pauses them."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from megatron_sdc.cluster.figures import FINISHED, PAUSE_FILE, PAUSED, RUNNING, 
 from megatron_sdc.peers.group import Group
 from megatron_sdc.report.publisher import Publisher
 from megatron_sdc.report.reporter import Reporter
+from megatron_sdc.report.switch import Switch
 from megatron_sdc.step.guard import Guard
 
 _PARTS_PER_UNIT = 1_000_000
@@ -18,7 +18,8 @@ _PARTS_PER_UNIT = 1_000_000
 class Monitoring:
     def __init__(self, guard: Guard, world: Group, reporter: Reporter, folder: Path, step: int) -> None:
         self._guard, self._world, self._reporter, self._step = guard, world, reporter, step
-        self._switch = folder / PAUSE_FILE
+        self._path = folder / PAUSE_FILE
+        self._switch = Switch(self._path) if world.rank == 0 else None
         self._publisher = Publisher(folder) if world.rank == 0 else None
         self._overhead = 0.0
         self._publish(self._figures())
@@ -26,17 +27,14 @@ class Monitoring:
     def begin_step(self, step: int) -> None:
         """Rank 0 looks at the switch for all. Its overhead counts, since later stages also wait for it."""
         self._step, guard, said = step, self._guard, [0, 0]
-        if self._world.rank == 0:
-            # Unlike Path.exists, this never raises.
-            said = [os.path.lexists(self._switch), round(guard.stopwatch.overhead * _PARTS_PER_UNIT)]
+        if self._switch:
+            said = [self._switch.is_on, round(guard.stopwatch.overhead * _PARTS_PER_UNIT)]
         is_paused, parts = self._world.maximum(torch.tensor(said)).tolist()
         self._overhead = parts / _PARTS_PER_UNIT
         if is_paused != guard.is_paused:
             guard.set_paused(bool(is_paused))
             text = (
-                f"ALL CHECKS ARE PAUSED, until {self._switch} is removed."
-                if is_paused
-                else "The checks go on."
+                f"ALL CHECKS ARE PAUSED, until {self._path} is removed." if is_paused else "The checks go on."
             )
             self._reporter.notice(step, PAUSE_FILE, text)
 
@@ -47,7 +45,8 @@ class Monitoring:
 
     def end(self) -> None:
         self._publish(self._figures(STOPPED if self._guard.has_stopped else FINISHED))
-        if self._publisher:
+        if self._publisher and self._switch:
+            self._switch.close()
             self._publisher.wait()
 
     def log_fragment(self) -> str:

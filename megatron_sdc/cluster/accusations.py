@@ -85,7 +85,8 @@ class Accusations:
 
     def _consider(self, record: dict[str, Any], folder: Path, where: str) -> None:
         stop = Stop(**{field.name: record.get(field.name) for field in dataclasses.fields(Stop)})  # type: ignore[arg-type]
-        if stop.verdict != "hardware":
+        # The ledger only repeats an earlier verdict, which a person may have rejected since.
+        if stop.verdict != "hardware" or stop.check == "ledger":
             return
         given = {name: kind for name, kind in _FROM_START.items() if record.get(name) is not None}
         for name, kind in (_REQUIRED | given).items():

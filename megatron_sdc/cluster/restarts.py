@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from megatron_sdc.checkpoints.catalog import Catalog
+from megatron_sdc.checkpoints.records import SUSPECT, Mark
 from megatron_sdc.cluster.stops import Stop
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError, read_record, write_record
@@ -81,6 +82,25 @@ def saved_step(checkpoints: Path) -> int:
     except OSError:
         return 0
     return newest.step if newest else 0
+
+
+def distrust_checkpoints(stop: Stop, checkpoints: Path) -> str:
+    """A preflight's bad device may have trained the newest checkpoint since its last audit."""
+    places = {*stop.devices, *(f"{node}/{device}" for node in stop.nodes for device in stop.devices)}
+    try:
+        catalog = Catalog(checkpoints)
+        newest = catalog.newest_usable()
+        if not (newest and newest.record and places & set(newest.record.devices)):
+            return ""
+        start = newest.record.doubt_from
+        reason = f"a device that failed a preflight trained the steps from {start} on, which are in doubt"
+        if not (older := catalog.newest_usable(before=start)):
+            return f"{reason}; with no older checkpoint, they are kept"
+        catalog.mark({step: Mark(SUSPECT, reason) for step in catalog.steps if start <= step <= newest.step})
+        catalog.point_to(older.step)
+    except OSError:
+        return ""
+    return f"{reason}; training goes back to step {older.step}"
 
 
 def why_incurable(stop: Stop, checkpoints: Path) -> str:

@@ -38,8 +38,9 @@ class SlurmScheduler:
                 continue
             node_list, start = _field(record, "NodeList"), _time(record, "StartTime")
             has_run_then = node_list not in ("", "(null)") and start is not None and start <= accusation.time
-            # After a requeue or a resize, Slurm no longer lists the nodes that the run had.
-            if _field(record, "ResizeTime") or (_field(record, "Restarts") != "0" and not has_run_then):
+            # After a requeue or a resize, and while a job ends, Slurm does not list all that the run had.
+            has_shrunk = _field(record, "ResizeTime") or _field(record, "JobState") == "COMPLETING"
+            if has_shrunk or (_field(record, "Restarts") != "0" and not has_run_then):
                 return None
             if node_list in ("", "(null)"):
                 return []

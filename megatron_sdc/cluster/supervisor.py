@@ -12,7 +12,13 @@ from pathlib import Path
 from megatron_sdc.cluster.allocation import Allocation, own_job, read_allocation
 from megatron_sdc.cluster.launches import Launch, Signals
 from megatron_sdc.cluster.ledger import Ledger
-from megatron_sdc.cluster.restarts import STATE_FILE, Restarts, saved_step, why_incurable
+from megatron_sdc.cluster.restarts import (
+    STATE_FILE,
+    Restarts,
+    distrust_checkpoints,
+    saved_step,
+    why_incurable,
+)
 from megatron_sdc.cluster.stops import VERDICT_FILE, Stop
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.records import printable
@@ -114,6 +120,12 @@ class _Supervisor:
         named = f", on {','.join(stop.bad_nodes)}" * bool(stop.bad_nodes)
         _say(f"stopped at step {stop.step}: {stop.verdict}, found by {stop.check}{named}")
         self._left_out += stop.bad_nodes
+        if (
+            stop.check == "preflight"
+            and stop.bad_nodes
+            and (done := distrust_checkpoints(stop, self._options.checkpoints))
+        ):
+            _say(done)
         self._restarts.count(stop, saved_step(self._options.checkpoints))
         self._restarts.write(self._options.dir)
 

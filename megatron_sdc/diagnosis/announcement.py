@@ -66,8 +66,8 @@ class Announcer:
         say(f"INCIDENT in {self.check}: {verdict}", *(f"  {f'{k}:':<15}{text}" for k, text in rows.items()))
         fields = incident_fields(incident, devices, observe=False)
         if action is Action.STOP:
-            stop = fields | job_fields(devices) | {"exit_code": EXIT_STOPPED}
-            record = self.files.record("verdict", self.step, stop)
+            fields |= job_fields(devices)
+            record = self.files.record("verdict", self.step, fields | {"exit_code": EXIT_STOPPED})
             if not self._write("verdict.json", lambda: self.files.write_verdict(record)):
                 say(f"It would hold: {json.dumps(record)}")
         self._write(

@@ -99,6 +99,7 @@ class Reporter:
             fields = incident_fields(incident, self._devices, observe=self._observe)
             # The verdict goes first: it is the one that deserves the last free block of a disk.
             if self._stopped and incident is incidents[-1]:
+                fields |= job_fields(self._devices)
                 self._write_verdict(self._files, incident.step, fields)
             self._log("incident", incident.step, fields)
 
@@ -129,9 +130,7 @@ class Reporter:
 
     def _write_verdict(self, files: EventFiles, step: int, fields: Record) -> None:
         self._verdict = step, fields
-        record = files.record(
-            "verdict", step, {**fields, **job_fields(self._devices), "exit_code": EXIT_STOPPED}
-        )
+        record = files.record("verdict", step, {**fields, "exit_code": EXIT_STOPPED})
         try:
             files.write_verdict(record)
         except OSError as error:

@@ -98,6 +98,8 @@ class Guard:
         """Between steps. While it is paused, steps do not come here."""
         self.is_paused = is_paused
         self.keeper.wait_for_copies()
+        # What was usual before a pause may not be after it.
+        self.update.rule.start_over()
         if not is_paused:
             self.keeper.commit()
             self._inspector.reopen()

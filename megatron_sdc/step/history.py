@@ -69,11 +69,11 @@ class DeviceHistory:
         return Incident.before_training(0, rulings) if stops and rulings else None
 
     def earlier_strikes(self, first_step: int) -> list[Strike]:
-        """Those of a preflight or another training have no step here: they count as from the first."""
+        """Those of a preflight or another training have no step here: they lapse as from the first."""
         return [
             Strike(self._ranks[entry.device], entry.step, entry.last_pass, is_earlier=True)
             if entry.training == self._training and entry.step
-            else Strike(self._ranks[entry.device], first_step, first_step, is_earlier=True)
+            else Strike(self._ranks[entry.device], first_step, first_step, is_earlier=True, is_dated=False)
             for entry in self._entries
             if entry.kind == STRIKE
         ]

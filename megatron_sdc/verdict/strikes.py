@@ -18,6 +18,8 @@ class Strike:
     last_pass: int
     is_earlier: bool = False
     """From an earlier job, which may have got further than this one has."""
+    is_dated: bool = True
+    """False if it did not fall on a step of this training. It then says nothing about any."""
 
 
 class Strikes:
@@ -35,8 +37,9 @@ class Strikes:
         self._new.append(strike)
 
     def take_new(self) -> list[Strike]:
+        """For later jobs. Those on fewer nodes could not see that faults wander, so then there are none."""
         new, self._new = self._new, []
-        return new
+        return [] if new and self.wander() else new
 
     def of(self, rank: int) -> list[Strike]:
         return [strike for strike in self.recent if strike.rank == rank]
@@ -61,7 +64,7 @@ class Strikes:
 
     def window_start(self, rank: int) -> int:
         """The first step in doubt, for a rank with at least one strike."""
-        strikes = self.of(rank)
+        strikes = [strike for strike in self.of(rank) if strike.is_dated]
         steps = [strike.step for strike in strikes]
         mean_gap = (max(steps) - min(steps)) / max(len(strikes) - 1, 1)
         return max(1, min(strike.last_pass for strike in strikes) - round(GAPS_OF_DOUBT * mean_gap))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import statistics
+import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -96,7 +97,8 @@ class PublishedRule:
         state.update(steps=state["steps"] + 1, R=signals[PUBLISHED_UPDATE], G=signals[GRADIENT])
 
     def start_over(self) -> None:
-        pass
+        # The next step's gradient norm cannot be a rise from this.
+        self._state["G"] = sys.float_info.max
 
     def state(self) -> dict[str, Any]:
         return {"published": dict(self._state)}
