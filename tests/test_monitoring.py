@@ -142,6 +142,8 @@ def test_a_pause_changes_nothing_and_the_checks_come_back(train, clean, tmp_path
     job.assert_same_as(clean(SHARDED), 6)
     catalog = Catalog(tmp_path / "saved")
     assert [catalog.checkpoint(step).reason for step in (2, 4, 6)] == ["", "the checks were paused", ""]
+    train(f"{flags} --load saved --ckpt-step 4").assert_same_as(clean(SHARDED), 6)
+    assert Catalog(tmp_path / "saved").checkpoint(6).status == "safe"
 
 
 def test_a_fault_that_began_in_a_pause_puts_the_pause_in_doubt(train):

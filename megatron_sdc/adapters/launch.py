@@ -57,8 +57,7 @@ def start_guard(
                 f"--sdc-snapshot {plan.snapshot}: rank {world.rank} has no room for {size}"
             ) from error
     if record:
-        guard.update.rule.load(record.update_guard)
-        guard.caveat = record.caveat
+        guard.inherit(record.update_guard, record.caveat)
     description = (
         f"{survey.describe(job, layout)} on {count(len(set(nodes)), 'node')} ({devices[0].kind}), "
         f"{count(job.config.num_layers, 'layer')}, microbatches per step: {workload.microbatches}"

@@ -29,6 +29,8 @@ from megatron_sdc.verdict.rulings import Action, Incident, Moment
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.update_rules import PublishedRule
 
+_PAUSED = "the checks were paused"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
@@ -85,6 +87,11 @@ class Guard:
     @property
     def runs(self) -> dict[str, int]:
         return dict.fromkeys(self._planned, 0) | self._inspector.runs
+
+    def inherit(self, update_guard: dict[str, Any], caveat: str) -> None:
+        """From the loaded checkpoint's record. A fault stays in the weights; a pause does not."""
+        self.update.rule.load(update_guard)
+        self.caveat = "" if caveat == _PAUSED else caveat
 
     def strikes_by_device(self) -> dict[str, int]:
         return dict(Counter(self._history.devices[strike.rank].place for strike in self._strikes.recent))
@@ -159,7 +166,7 @@ class Guard:
             },
             doubt_from=self._windows.doubt_from(),
             update_guard=self.update.rule.state(),
-            caveat=self.caveat or "the checks were paused" * self.is_paused,
+            caveat=self.caveat or _PAUSED * self.is_paused,
         )
 
     def _close(self) -> None:
