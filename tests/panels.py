@@ -130,7 +130,7 @@ def run(folder, command, *words, ranks=3, quirks=None, as_srun=False):
     jobs._start_fork_server()
     shared = {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(jobs._free_port()),
+        "MASTER_PORT": str(jobs.free_port()),
         "MEGATRON_SDC_LAUNCH": "this",
     }
     processes = []

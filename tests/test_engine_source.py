@@ -79,7 +79,7 @@ NOT_THE_ENGINES = " ".join(
         "Megatron": (
             "LinearWithGradAccumulationAndAsyncCommunication _forward_impl config ddp_config decoder layers "
             "grad_data grad_reduce_in_fp32 layer_number main_grad output_layer core_attention linear_ "
-            "linear_fc2 linear_proj a2a all_gather alltoall delayed flex local"
+            "linear_fc2 linear_proj a2a all_gather delayed flex local"
         ),
         "ours": (
             "_ bits fault fault_sites gemm_visitor input_grad inputs kind layer output output_gradient "

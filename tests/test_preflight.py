@@ -25,7 +25,7 @@ def test_healthy_devices_pass_under_torchrun_without_megatron(tmp_path):
     (folder / "verdict.json").write_text("an earlier launch's")
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [
-        f"--master-port={jobs._free_port()}",
+        f"--master-port={jobs.free_port()}",
         "-m",
         "megatron_sdc",
         "preflight",
