@@ -83,7 +83,9 @@ def test_a4_one_off_in_audited_work_is_pinned_on_the_right_party(train, clean, a
 )
 def test_a5_permanent_backward_fault_is_named(train, megatron, audits, phase, tensor):
     fault = f"rank=1,layer=1,phase={phase},step=23,mode=permanent,pattern=scale:1000"
-    job = train(f"{megatron} {audits}", steps=STEPS, faults=[fault])
+    # The update guard would catch some of these a step before the audit.
+    checks = "--sdc-checks layer_audit,microbatch_audit,gradient"
+    job = train(f"{megatron} {audits} {checks}", steps=STEPS, faults=[fault])
     assert job.first_strikes == [(1, 23)]
     assert job.outcomes == [(24, "hardware", [1], "stop")]
     assert job.verdict["tensor"] == f"{FC1}.{tensor}"
