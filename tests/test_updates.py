@@ -74,7 +74,7 @@ def test_a_blow_up_that_repeats_goes_to_other_devices(train, megatron, ranks, ve
     fault = "rank=1,phase=weight_grad,step=14,mode=permanent,pattern=noise:999"
     job = train(f"{megatron} {protect()}", ranks=ranks, steps=16, faults=[fault])
     assert job.outcomes == [(14, *verdict, "stop")]
-    assert ("No audit is on" in job.log) == (ranks == 3)
+    assert ("a milder form of this fault" in job.log) == (verdict[0] == "hardware")
     job.assert_stopped_at(14)
 
 

@@ -148,9 +148,8 @@ def test_a_replay_that_never_matches_its_original_blames_no_one(train, ranks):
     job = train(f"{PLAIN} {protect(layer=1)}", ranks=ranks, quirks="unfaithful_replay")
     job.assert_exit(0)
     assert job.incidents == []
-    (notice,) = job.notices
-    assert "mlp.linear_fc1.output does not repeat" in notice
-    assert "left out" in notice
+    assert all("mlp.linear_fc1.output does not repeat" in notice for notice in job.notices)
+    assert ["left out" in notice for notice in job.notices] == [False, True]
 
 
 def test_a_one_off_in_a_single_replicas_first_audit_is_not_learned_as_noise(train, clean):
@@ -200,10 +199,11 @@ def test_observing_lasting_damage_counts_it_once(train):
     assert job.checks["gradient"] == 8
 
 
-def test_a_fault_on_the_first_step_after_a_resume_gives_no_all_clear(train):
+def test_a_fault_on_the_first_step_after_a_resume_without_a_record_gives_no_all_clear(train, tmp_path):
     flags = f"{PLAIN} {protect(layer=9)} --save saved --load saved --save-interval 2 --sdc-dir sdc"
     faults = ["rank=1,step=2,mode=permanent,pattern=scale:1000"]
     train(flags, steps=2, faults=faults).assert_exit(0)
+    (tmp_path / "saved" / "iter_0000002" / "sdc_record.json").unlink()
     job = train(flags, faults=faults)
     assert job.outcomes == [(3, "hardware", [1], "stop")]
     assert job.verdict["may_predate_launch"]
