@@ -63,3 +63,13 @@ def test_recomputed_attention_repeats_its_dropout(clean):
     flags = f"--bf16 {INTERLEAVED} {DOCUMENTS}"
     recomputed = clean(f"{flags} --recompute-granularity selective", steps=STEPS, ranks=2)
     recomputed.assert_same_as(clean(flags, steps=STEPS, ranks=2), STEPS)
+
+
+def test_each_gloo_group_has_one_worker(train, tmp_path):
+    script = tmp_path / "groups.py"
+    script.write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "print('workers:', dist.new_group()._get_backend(torch.device('cpu')).options._threads)\n"
+    )
+    assert "workers: 1" in train("", ranks=1, script=script).log

@@ -148,6 +148,28 @@ def _adapt_collectives() -> None:
     _replace(dist, all_to_all_single=all_to_all)
 
 
+def _give_gloo_one_worker() -> None:
+    """A group's two workers write its status with no lock, and may corrupt the heap if both finish at once.
+
+    An interleaved pipeline has the gradients of several chunks in flight.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    initialize = gloo.__init__
+
+    def with_one_worker(group: Any, store: Any, rank: int, size: int, *rest: Any, **named: Any) -> None:
+        if "timeout" in named:
+            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+            options = gloo._Options()
+            options._devices = [
+                gloo.create_device(interface=interface) if interface else gloo.create_default_device()
+            ]
+            options._timeout, options._threads = named.pop("timeout"), 1
+            rest = (options,)
+        initialize(group, store, rank, size, *rest, **named)
+
+    _replace(gloo, __init__=with_one_worker)
+
+
 def _allow_uneven_gathers() -> None:
     """Experts under tensor parallelism gather another number of tokens from each rank. Gloo cannot."""
     all_gather = dist.all_gather
@@ -249,6 +271,7 @@ def enable() -> None:
     _redirect_tensors()
     _answer_cuda_calls()
     _adapt_collectives()
+    _give_gloo_one_worker()
     _allow_uneven_gathers()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
