@@ -44,7 +44,7 @@ class Monitoring:
             self._publish(self._figures())
 
     def end(self) -> None:
-        self._publish(self._figures(STOPPED if self._guard.has_stopped else FINISHED))
+        self._publish(self._figures(STOPPED if self._reporter.has_stopped else FINISHED))
         if self._publisher and self._switch:
             self._switch.close()
             self._publisher.wait()

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_sdc.cluster.runs import EVENTS_FILE
-from megatron_sdc.cluster.stops import SCHEMA, VERDICT_FILE, Stop
+from megatron_sdc.cluster.stops import LEDGER_CHECK, PREVIOUS_VERDICT_FILE, SCHEMA, VERDICT_FILE, Stop
 from megatron_sdc.records import UnreadableError, is_a, read_record
 
 # The next launch renames the verdict within seconds. The events keep it, unless the disk was full.
-_VERDICT_FILES = (VERDICT_FILE, "verdict.previous.json")
+_VERDICT_FILES = (VERDICT_FILE, PREVIOUS_VERDICT_FILE)
 _LONGEST_LINE = 16 << 20
 _REQUIRED: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("run", "time"), (str,)),
@@ -86,7 +86,7 @@ class Accusations:
     def _consider(self, record: dict[str, Any], folder: Path, where: str) -> None:
         stop = Stop(**{field.name: record.get(field.name) for field in dataclasses.fields(Stop)})  # type: ignore[arg-type]
         # The ledger only repeats an earlier verdict, which a person may have rejected since.
-        if stop.verdict != "hardware" or stop.check == "ledger":
+        if stop.verdict != "hardware" or stop.check == LEDGER_CHECK:
             return
         given = {name: kind for name, kind in _FROM_START.items() if record.get(name) is not None}
         for name, kind in (_REQUIRED | given).items():

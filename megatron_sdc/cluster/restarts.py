@@ -6,7 +6,7 @@ from typing import Self
 
 from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.checkpoints.records import SUSPECT, Mark
-from megatron_sdc.cluster.stops import Stop
+from megatron_sdc.cluster.stops import LEDGER_CHECK, Stop
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError, read_record, write_record
 
@@ -67,7 +67,7 @@ class Restarts:
         new_nodes = [node for node in stop.bad_nodes if node not in self.bad_nodes]
         self.bad_nodes += new_nodes
         # Meeting a device that was known to be bad is no failure of training, and each is met only once.
-        if not (stop.check == "ledger" and new_nodes):
+        if not (stop.check == LEDGER_CHECK and new_nodes):
             self.stops += 1
 
     def _note_progress(self, step: int) -> None:

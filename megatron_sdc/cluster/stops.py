@@ -7,7 +7,9 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError, is_a, read_record
 
 SCHEMA = 1
-VERDICT_FILE = "verdict.json"
+VERDICT_FILE, PREVIOUS_VERDICT_FILE = "verdict.json", "verdict.previous.json"
+# The checks that stop a job before it trains, which the supervisor and the controller treat apart.
+LEDGER_CHECK, PREFLIGHT_CHECK = "ledger", "preflight"
 # A launcher sets this to a fresh value, and so can tell its own job's records from all others.
 LAUNCH_VARIABLE = "MEGATRON_SDC_LAUNCH"
 _FIELDS: dict[str, tuple[type, ...]] = {

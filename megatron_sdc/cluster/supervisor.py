@@ -19,7 +19,7 @@ from megatron_sdc.cluster.restarts import (
     saved_step,
     why_incurable,
 )
-from megatron_sdc.cluster.stops import VERDICT_FILE, Stop
+from megatron_sdc.cluster.stops import PREFLIGHT_CHECK, VERDICT_FILE, Stop
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.records import printable
 
@@ -121,7 +121,7 @@ class _Supervisor:
         _say(f"stopped at step {stop.step}: {stop.verdict}, found by {stop.check}{named}")
         self._left_out += stop.bad_nodes
         if (
-            stop.check == "preflight"
+            stop.check == PREFLIGHT_CHECK
             and stop.bad_nodes
             and (done := distrust_checkpoints(stop, self._options.checkpoints))
         ):

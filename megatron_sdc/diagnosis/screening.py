@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from megatron_sdc.checks.readings import Readings
+from megatron_sdc.cluster.stops import PREFLIGHT_CHECK
 from megatron_sdc.diagnosis.announcement import Announcer, nodes_of
 from megatron_sdc.diagnosis.comparison import compare
 from megatron_sdc.diagnosis.decision import Tally, decide
@@ -17,7 +18,6 @@ from megatron_sdc.report.events import EventFiles
 from megatron_sdc.report.startup import count
 from megatron_sdc.verdict.rulings import Verdict
 
-CHECK = "preflight"
 # The long round tells a one-off fault from one that comes and goes, and both from rare noise.
 _SHORT_ROUND, _LONG_ROUND = 3, 24
 
@@ -30,9 +30,11 @@ def screen(panel: Panel, folder: Path, ledger: Path | None) -> int:
             require_ledger(ledger)
         bench = Bench(panel.device)
     tallies, failures = _examine(panel, bench)
-    decision = decide(CHECK, tallies, failures)
+    decision = decide(PREFLIGHT_CHECK, tallies, failures)
 
-    announcer = Announcer(check=CHECK, panel=panel, files=files, ledger=ledger, training=str(folder))
+    announcer = Announcer(
+        check=PREFLIGHT_CHECK, panel=panel, files=files, ledger=ledger, training=str(folder)
+    )
     announcer.warn(decision)
     if alone := [ranks[0] for ranks in panel.kinds if len(ranks) == 1]:
         announcer.notice(

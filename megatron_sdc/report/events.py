@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_sdc.cluster.runs import EVENTS_FILE
-from megatron_sdc.cluster.stops import LAUNCH_VARIABLE, SCHEMA, VERDICT_FILE
+from megatron_sdc.cluster.stops import LAUNCH_VARIABLE, PREVIOUS_VERDICT_FILE, SCHEMA, VERDICT_FILE
 from megatron_sdc.errors import SDCError
 from megatron_sdc.files import append_line, write_atomically
 from megatron_sdc.peers.identity import Identity
@@ -72,7 +72,7 @@ class EventFiles:
             self._events.open("a+b").close()
             # A script that finds a verdict after this run must be able to trust that it is this run's.
             if self._verdict.exists():
-                self._verdict.replace(self.folder / "verdict.previous.json")
+                self._verdict.replace(self.folder / PREVIOUS_VERDICT_FILE)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise SDCError(f"--sdc-dir: cannot write to {str(self.folder)!r}: {cause}") from error

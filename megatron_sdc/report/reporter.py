@@ -38,7 +38,7 @@ class Reporter:
         self._latest_step: dict[Verdict, tuple[int, Moment]] = {}
         self._printed_stops: set[tuple[Verdict, tuple[int, ...]]] = set()
         self._log_is_failing = False
-        self._stopped = False
+        self.has_stopped = False
         self._verdict: tuple[int, Record] | None = None
 
     @property
@@ -83,12 +83,12 @@ class Reporter:
     def incidents(self, incidents: Sequence[Incident]) -> None:
         if not incidents:
             return
-        self._stopped = not self._observe and incidents[-1].action is Action.STOP
+        self.has_stopped = not self._observe and incidents[-1].action is Action.STOP
         for incident in incidents:
             # When it only observes, Megatron's own rerun may bring the same step past the checks again.
             if (
                 self._latest_step.get(incident.verdict) == (incident.step, incident.moment)
-                and not self._stopped
+                and not self.has_stopped
             ):
                 continue
             self._latest_step[incident.verdict] = incident.step, incident.moment
@@ -98,7 +98,7 @@ class Reporter:
             self._print(incident)
             fields = incident_fields(incident, self._devices, observe=self._observe)
             # The verdict goes first: it is the one that deserves the last free block of a disk.
-            if self._stopped and incident is incidents[-1]:
+            if self.has_stopped and incident is incidents[-1]:
                 fields |= job_fields(self._devices)
                 self._write_verdict(self._files, incident.step, fields)
             self._log("incident", incident.step, fields)
@@ -107,13 +107,13 @@ class Reporter:
         if self._files:
             checks = ", ".join(f"{name} {times}" for name, times in runs.items())
             incidents = count(self._verdicts.total(), "incident")
-            outcome = "stopped at" if self._stopped else "finished"
+            outcome = "stopped at" if self.has_stopped else "finished"
             say(f"{outcome} step {step} with {incidents}. Checks run: {checks or 'none'}.")
-            fields = {"checks": dict(runs), "incidents": dict(self._verdicts), "stopped": self._stopped}
+            fields = {"checks": dict(runs), "incidents": dict(self._verdicts), "stopped": self.has_stopped}
             self._log("summary", step, fields)
 
     def _print(self, incident: Incident) -> None:
-        lines = incident_message(incident, self._devices, observe=self._observe, stops=self._stopped)
+        lines = incident_message(incident, self._devices, observe=self._observe, stops=self.has_stopped)
         if self._observe and incident.action is Action.STOP:
             # A fault that would have stopped the job is found again at every audit.
             identity = (incident.verdict, tuple(incident.ranks))

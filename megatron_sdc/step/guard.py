@@ -76,7 +76,7 @@ class Guard:
         self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
         self.stopwatch = Stopwatch(job.device)
         self.recomputes = 0
-        self.is_paused = self.has_stopped = False
+        self.is_paused = False
         self.transaction: Transaction | None = None
         self.before_stop: Callable[[Incident], None] = lambda incident: None
         self._is_quiet = False
@@ -181,7 +181,6 @@ class Guard:
         if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
             self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
         elif incidents and incidents[-1].action is Action.STOP:
-            self.has_stopped = True
             self.before_stop(incidents[-1])
         # The ledger goes first, so that whatever acts on the verdict finds it there.
         self._history.note(self._strikes.take_new(), incidents)

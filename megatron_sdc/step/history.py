@@ -6,14 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from megatron_sdc.cluster.ledger import QUARANTINE, STRIKE, Entry, Ledger, add_entry
+from megatron_sdc.cluster.stops import LEDGER_CHECK
 from megatron_sdc.errors import SDCError
 from megatron_sdc.peers.group import Group
 from megatron_sdc.peers.identity import Identity
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
 from megatron_sdc.verdict.strikes import Strike
-
-CHECK = "ledger"
 
 
 class DeviceHistory:
@@ -42,7 +41,7 @@ class DeviceHistory:
             if ledger.problems:
                 more = f", like {len(ledger.problems) - 1} more" * (len(ledger.problems) > 1)
                 text = f"An entry in {self._folder} is left out{more}: {ledger.problems[0]}."
-                self._reporter.notice(0, CHECK, text)
+                self._reporter.notice(0, LEDGER_CHECK, text)
 
     def share(self) -> None:
         self._entries = [Entry(**row) for row in self._world.share(list(map(asdict, self._entries)))]
@@ -62,9 +61,15 @@ class DeviceHistory:
             if entry.node != node:
                 self._add(replace(entry, node=node))
             if not stops:
-                self._reporter.notice(0, CHECK, text)
+                self._reporter.notice(0, LEDGER_CHECK, text)
             rulings.append(
-                Ruling(verdict=Verdict.HARDWARE, check=CHECK, reason=text, ranks=(rank,), remedy=Action.STOP)
+                Ruling(
+                    verdict=Verdict.HARDWARE,
+                    check=LEDGER_CHECK,
+                    reason=text,
+                    ranks=(rank,),
+                    remedy=Action.STOP,
+                )
             )
         return Incident.before_training(0, rulings) if stops and rulings else None
 
@@ -112,7 +117,7 @@ class DeviceHistory:
                 text = (
                     f"Cannot write to {self._folder} ({error.strerror}), so later jobs will not know of this."
                 )
-                self._reporter.notice(entry.step, CHECK, text)
+                self._reporter.notice(entry.step, LEDGER_CHECK, text)
             self._is_failing = True
 
 
