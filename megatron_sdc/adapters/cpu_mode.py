@@ -162,13 +162,16 @@ def _give_gloo_one_worker() -> None:
     gloo: Any = dist.ProcessGroupGloo
     initialize = gloo.__init__
 
+    # Each device has a thread that wakes a hundred times a second, and Megatron makes dozens of groups.
+    @functools.cache
+    def shared_device() -> Any:
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        return gloo.create_device(interface=interface) if interface else gloo.create_default_device()
+
     def with_one_worker(group: Any, store: Any, rank: int, size: int, *rest: Any, **named: Any) -> None:
         if "timeout" in named:
-            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             options = gloo._Options()
-            options._devices = [
-                gloo.create_device(interface=interface) if interface else gloo.create_default_device()
-            ]
+            options._devices = [shared_device()]
             options._timeout, options._threads = named.pop("timeout"), 1
             rest = (options,)
         initialize(group, store, rank, size, *rest, **named)
