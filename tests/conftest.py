@@ -1,23 +1,26 @@
+"""The tiers, and the fixtures that several of them use. docs/contributing.md describes both."""
+
 import functools
 import os
-import re
-import shutil
-from pathlib import Path
 
-import jobs
 import pytest
 import torch
-from matrix import support_table
 
+pytest.register_assert_rewrite("helpers")
+
+from helpers import jobs, outside
+from helpers.controller_site import site_fixture  # noqa: F401
+from helpers.matrix import support_table
 from megatron_sdc.adapters.releases import TESTED_BRIDGE
 from megatron_sdc.ports import held_port
 
+_MARKS_OF_FOLDERS = {"external": "slow", "gpu": "gpu"}
 _CELL_MARKS = pytest.StashKey[dict]()
 
 
 @pytest.fixture
-def device():
-    return "cpu"
+def device(request):
+    return "gpu" if request.node.get_closest_marker("gpu") else "cpu"
 
 
 @pytest.fixture
@@ -26,60 +29,84 @@ def port():
         yield number
 
 
-def pytest_generate_tests(metafunc):
-    """The acceptance scenarios, whose names start with their row, also run on GPUs."""
-    if re.match(r"test_[af]\d+_", metafunc.function.__name__) and "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture
+def train(tmp_path, device):
+    """Launches a job in this test's folder."""
+    return functools.partial(jobs.launch, tmp_path, on_gpu=device == "gpu")
 
 
 @pytest.fixture
-def train(tmp_path, device, request):
-    """Runs a job in this test's folder."""
-    # The scenarios compare bits between jobs. A cell of the support table chooses its own kernels.
-    repeating = "cell" not in request.fixturenames
-    return functools.partial(jobs.launch, tmp_path, on_gpu=device == "gpu", repeating=repeating)
+def clean(tmp_path_factory, device):
+    """A real launch with these Megatron flags, no fault and no plugin. Each is run only once."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
+    def clean_run(flags, *, steps=8, ranks=3, quirks=""):
+        options = {"steps": steps, "ranks": ranks, "quirks": quirks, "on_gpu": device == "gpu"}
 
-@pytest.fixture(scope="session")
-def clean_runs(tmp_path_factory):
-    @functools.cache
-    def clean_run(flags, *, on_gpu, steps=8, ranks=3, quirks=""):
-        options = {"steps": steps, "ranks": ranks, "quirks": quirks, "on_gpu": on_gpu}
-        job = jobs.launch(tmp_path_factory.mktemp("clean"), flags, with_plugin=False, **options)
-        job.assert_exit(0)
-        return job
+        def launch(folder):
+            jobs.launch(folder, flags, with_plugin=False, **options).assert_exit(0)
+
+        return jobs.finished(outside.made_once(shared / "clean", (flags, options), launch), [0] * ranks)
 
     return clean_run
 
 
 @pytest.fixture
-def clean(clean_runs, device):
-    """The fault-free run, without the plugin, for given Megatron flags. Each is run only once."""
-    return functools.partial(clean_runs, on_gpu=device == "gpu")
+def emulated(monkeypatch):
+    """The FP8 emulation without CPU mode, which would change torch for the tests that follow."""
+    from megatron.core import fp8_utils
+
+    from megatron_sdc.adapters import engine_api
+    from megatron_sdc.adapters.emulation import float8, float8_state
+
+    monkeypatch.setattr(engine_api, "stand_in", float8.ENGINE)
+    monkeypatch.setattr(fp8_utils, "get_fp8_context", float8.get_fp8_context)
+    monkeypatch.setattr(float8_state.FP8GlobalStateManager, "quantization_state", float8_state.GlobalState())
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
-def bridge_site(tmp_path_factory):
-    """Megatron-Bridge without its GPU libraries. Apart, since Megatron would import transformers too."""
-    if given := os.environ.get("BRIDGE_SITE"):
-        return Path(given)
-    site = tmp_path_factory.mktemp("bridge")
-    jobs.pip("install", "--target", site, f"megatron-bridge=={TESTED_BRIDGE}")
+def bridge_site():
+    """A folder with Megatron-Bridge, without its GPU libraries."""
     needs = "transformers>=5.21.1,<5.24", "omegaconf", "rich"
-    jobs.pip("install", "--no-compile", "--target", site, *needs, with_dependencies=True)
-    # The folder may come first on the path, and torch must keep the NumPy that it was built for.
-    for path in site.glob("numpy*"):
-        shutil.rmtree(path)
-    return site
+    return outside.installed(f"megatron-bridge=={TESTED_BRIDGE}", with_dependencies=needs)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests outside the quick tier")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Jobs on GPUs take turns. On CPU, each worker keeps several ranks busy."""
+    if torch.cuda.is_available() or "gpu" in config.option.markexpr:
+        return 0
+    return min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("also_on_gpu"):
+        metafunc.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def pytest_itemcollected(item):
+    if mark := _MARKS_OF_FOLDERS.get(item.path.parent.name):
+        item.add_marker(mark)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without a GPU, the hundreds of GPU cases are listed as skipped only when they are asked for."""
-    if not torch.cuda.is_available() and not config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    """Tests that are chosen by a path or by `-m` run whatever their tier."""
+    if config.option.markexpr:
+        return
+    is_quick = not config.option.all and config.args_source is not config.ArgsSource.ARGS
+    unwanted = {"slow", "gpu"} if is_quick else set() if torch.cuda.is_available() else {"gpu"}
+    is_wanted = {item: unwanted.isdisjoint(mark.name for mark in item.iter_markers()) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
+    items[:] = filter(is_wanted.get, items)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

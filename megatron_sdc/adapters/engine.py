@@ -1,7 +1,7 @@
 """What the adapter needs of Transformer Engine. Without it, or a stand-in, all of this does next to nothing.
 
-Only the `engine*.py` files know its internals. `tests/test_engine_source.py` checks every name that they
-use against its source.
+Only the `engine*.py` files know its internals. `tests/external/test_engine_source.py` checks every name
+that they use against its source.
 """
 
 from typing import Any

@@ -1,0 +1,88 @@
+"""`megatron-sdc doctor` foretells what a real job prints."""
+
+import re
+import sys
+
+import pytest
+
+from helpers import jobs
+from helpers.layouts import EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE
+from helpers.processes import run_command
+from megatron_sdc.adapters.releases import version
+from megatron_sdc.demo import TINY_GPT
+
+LLAMA = (
+    "--bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
+    "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"
+)
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    """As a rank, so that Megatron is already imported."""
+    (script := tmp_path / "doctor.py").write_text("import sys, megatron_sdc.cli as c; sys.exit(c.main())")
+
+    def run(*words):
+        options = {"script": script, "ranks": 1, "only_flags": True, "with_plugin": False}
+        return jobs.launch(tmp_path, ["doctor", "--cpu", *words], **options)
+
+    return run
+
+
+def block(log):
+    lines = [line.removeprefix("[sdc] ") for line in log.splitlines()]
+    first, last = (
+        next(n for n, line in enumerate(lines) if line.startswith(w)) for w in ("mode: ", "records:")
+    )
+    return [re.sub(r" on \d+ nodes? \(.*\)", "", line) for line in lines[first : last + 1]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        (f"{jobs.PLAIN} --sdc-budget 30", 3),
+        (f"{LLAMA} --use-distributed-optimizer --save saved --save-interval 9 --sdc-snapshot device", 2),
+        (f"--bf16 {SEQUENCE} {FULL_RECOMPUTE} --sdc-budget 50", 2),
+        (f"{PP2} --optimizer sgd --sdc-mode observe", 4),
+        (f"{jobs.SHARDED} {EXPERTS}", 4),
+    ],
+    ids=["plain", "llama", "tensor", "pipeline", "experts"],
+)
+def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
+    job = train(f"--sdc {flags}", ranks=ranks, steps=1)
+    job.assert_exit(0)
+    told = doctor(f"--ranks={ranks}", "--", *TINY_GPT, f"--global-batch-size={4 * ranks}", *flags.split())
+    told.assert_exit(0)
+    assert block(told.log) == block(job.logs[0])
+
+
+def test_versions_and_kernels():
+    code, output = run_command([sys.executable, "-m", "megatron_sdc", "doctor"])
+    assert code == 0, output
+    assert re.search(rf"megatron-core +{version()}, a tested release", output)
+    assert "kernels on c" in output
+
+
+def test_a_missing_megatron_is_a_problem():
+    code = "import sys, megatron_sdc.cli as c; sys.modules['megatron'] = None; sys.exit(c.main(['doctor']))"
+    code, output = run_command([sys.executable, "-c", code])
+    assert code == 1
+    assert re.search("megatron-core +PROBLEM: cannot import Megatron", output)
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--ranks 0 -- --bf16", "--ranks must be from 1"),
+        ("-- --bf16", "both --ranks and its flags"),
+        ("--ranks 3 -- TINY --num-layerz 3", "unrecognized arguments: --num-layerz"),
+        ("--ranks 3 -- TINY --sdc-budgte 3", "did you mean --sdc-budget?"),
+        ("--ranks 3 -- TINY --use-megatron-fsdp", "does not support --use-megatron-fsdp"),
+        ("--ranks 3 -- TINY --tensor-model-parallel-size 2", "Megatron refuses these arguments"),
+        ("--ranks 5 -- TINY", "(12) must be divisible"),
+        ("--ranks 3 -- --bf16", "Megatron refuses these arguments"),
+    ],
+)
+def test_a_mistake_is_one_line(doctor, words, cause):
+    doctor(*words.replace("TINY", " ".join(TINY_GPT)).split()).assert_refused(cause)

@@ -1,0 +1,154 @@
+"""The figures that a run publishes, `megatron-sdc status`, and the pause switch."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
+from helpers.outside import require
+from megatron_sdc import cli
+from megatron_sdc.checkpoints.catalog import Catalog
+from megatron_sdc.cluster.figures import as_prometheus_text, read_figures
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    flags = f"{PLAIN} {protect(layer=4)} --tensorboard-dir board"
+    folder = tmp_path_factory.mktemp("monitored")
+    job = launch(folder, flags, faults=["rank=1,step=3,pattern=nan"], quirks="wandb_prints")
+    assert job.outcomes == [(3, "transient", [1], "recompute")]
+    return job
+
+
+@pytest.fixture
+def folder(job, tmp_path):
+    return shutil.copytree(job.folder / "sdc", tmp_path / "my run" / "sdc")
+
+
+def status(folder, capsys, code=0):
+    assert cli.main(["status", str(folder), "--json"]) == code
+    return json.loads(capsys.readouterr().out)
+
+
+def samples(text):
+    require("prometheus_client")
+    from prometheus_client.parser import text_string_to_metric_families
+
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def test_megatrons_log_line_has_the_counters(job):
+    lines = [line for line in job.logs[-1].splitlines() if " iteration " in line and "lm loss" in line]
+    assert "sdc incidents: 0 |" in lines[1]
+    counters = "sdc steps since clean audit: 2 | sdc incidents: 1 | sdc strikes: 1 | sdc recomputes: 1 |"
+    assert f"sdc checks: {sum(job.checks.values())} | {counters} sdc overhead: " in lines[5]
+
+
+def test_tensorboard_and_wandb_have_them(job):
+    board = EventAccumulator(str(job.folder / "board")).Reload()
+    assert [point.value for point in board.Scalars("sdc/recomputes")] == [0, 0, 1, 1, 1, 1]
+    assert [point.value for point in board.Scalars("sdc/steps-since-clean-audit")] == [0, 1, 2, 0, 1, 2]
+    assert board.Scalars("sdc/overhead")[-1].value > 0
+    logged = [json.loads(line[6:]) for line in job.logs[-1].splitlines() if line.startswith("wandb ")]
+    assert [(step, row["sdc/strikes"]) for step, row in logged if "sdc/strikes" in row][1:3] == [
+        (2, 0),
+        (3, 1),
+    ]
+
+
+def test_prometheus_reads_the_text_file(job):
+    found = {
+        (
+            sample.name.removeprefix("megatron_sdc_"),
+            *(v for k, v in sample.labels.items() if k != "dir"),
+        ): sample.value
+        for sample in samples((job.folder / "sdc" / "metrics.prom").read_text())
+    }
+    assert found["checks_total", "layer_audit"] == 2
+    assert (found["incidents_total", "transient"], found["incidents_total", "hardware"]) == (1, 0)
+    assert found["strikes",] == found["device_strikes", "node1/cpu:1"] == found["recomputes_total",] == 1
+    assert (found["steps_since_clean_audit",], found["state", "finished"]) == (2, 1)
+    assert found["overhead_ratio",] > 0
+
+
+def test_a_folders_name_stays_text_in_the_metrics(folder):
+    name = '/a "b" \\ c\n}'
+    text = as_prometheus_text(read_figures(folder)[0], Path(name), 0)
+    assert {sample.labels["dir"] for sample in samples(text)} == {name}
+
+
+def test_status_for_people_and_for_scripts(folder, capsys):
+    assert cli.main(["status", str(folder.parent)]) == 0
+    said = capsys.readouterr().out
+    for line in (
+        "state:        finished",
+        "strikes:      node1/cpu:1 1",
+        "step 3: transient, ranks [1], recompute",
+    ):
+        assert line in said
+    found = status(folder, capsys)
+    assert (found["schema"], found["verdict"], found["problems"]) == (1, None, [])
+    assert (found["figures"]["step"], found["figures"]["recomputes"]) == (6, 1)
+
+
+def test_status_of_a_stopped_job(train, tmp_path, capsys):
+    train(f"{PLAIN} {protect(layer=1)}", faults=["rank=2,layer=all,step=2,mode=permanent,pattern=scale:9"])
+    found = status(tmp_path, capsys, code=1)
+    assert (found["state"], found["verdict"]["nodes"]) == ("stopped", ["node2"])
+    assert found["figures"]["incidents"]["hardware"] == 1
+    (tmp_path / "sdc" / "verdict.json").rename(tmp_path / "sdc" / "verdict.previous.json")
+    assert status(tmp_path, capsys)["state"] == "restarting"
+
+
+def test_a_job_that_has_crashed_does_not_look_as_if_it_ran(folder, capsys):
+    path = folder / "status.json"
+    old = {"state": "running", "time": "2020-01-01T00:00:00+00:00"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | old))
+    assert status(folder, capsys)["state"] == "silent"
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "it has no status.json"), ('{"sch', "is cut short")])
+def test_status_without_figures_still_shows_the_events(folder, capsys, content, cause):
+    (folder / "status.json").write_text(content) if content else (folder / "status.json").unlink()
+    with (folder / "events.jsonl").open("a") as file:
+        file.write('{"schema": 1, "kind": "inci')
+    found = status(folder, capsys)
+    assert (found["state"], len(found["latest_events"])) == ("unknown", 1)
+    assert cause in found["problems"][0]
+
+
+@pytest.mark.parametrize("command", ["status", "pause"])
+def test_a_wrong_folder_is_an_error(tmp_path, capsys, command):
+    with pytest.raises(SystemExit):
+        cli.main([command, str(tmp_path)])
+    assert "give the job's --sdc-dir" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_pause_changes_nothing_and_the_checks_come_back(train, clean, tmp_path):
+    flags = f"{SHARDED} {EVERYTHING} --save saved --save-interval 2 --sdc-dir sdc"
+    job = train(
+        flags, quirks="paused_for_steps_3_and_4", faults=["rank=1,phase=optimizer,step=5,pattern=scale:2"]
+    )
+    assert [(notice["step"], notice["check"]) for notice in job.events("notice")] == [
+        (3, "pause"),
+        (5, "pause"),
+    ]
+    assert job.log.count("sdc PAUSED |") == 2
+    assert job.outcomes == [(5, "transient", [1], "recompute")]
+    assert job.checks["layer_audit"] == 4 + 1
+    job.assert_same_as(clean(SHARDED), 6)
+    catalog = Catalog(tmp_path / "saved")
+    assert [catalog.checkpoint(step).reason for step in (2, 4, 6)] == ["", "the checks were paused", ""]
+    train(f"{flags} --load saved --ckpt-step 4").assert_same_as(clean(SHARDED), 6)
+    assert Catalog(tmp_path / "saved").checkpoint(6).status == "safe"
+
+
+def test_a_fault_that_began_in_a_pause_puts_the_pause_in_doubt(train):
+    fault = "rank=1,layer=all,phase=weight_grad,step=3,mode=permanent,pattern=scale:9"
+    job = train(f"{PLAIN} {protect(microbatch=2)}", quirks="paused_for_steps_3_and_4", faults=[fault])
+    assert job.outcomes == [(5, "hardware", [1], "stop")]
+    assert job.verdict["suspect_from"] == 2

@@ -1,0 +1,130 @@
+"""Real Megatron-Bridge, in CPU mode, with `SDCCallback`."""
+
+import functools
+import json
+import re
+
+import pytest
+
+from helpers import SCRIPTS, jobs, processes
+from megatron_sdc import cli
+
+SCRIPT = SCRIPTS / "bridge_train.py"
+EVERYTHING = {"layer_audit_interval": 1, "microbatch_audit_interval": 1, "weight_check_interval": 1}
+
+
+@pytest.fixture(scope="module")
+def bridge(bridge_site):
+    with_bridge = functools.partial(processes.fork, preload="helpers.preload_bridge", site=bridge_site)
+
+    def run(folder, ranks=3, **asked):
+        is_too_early = asked.get("quirk") == "made before the import"
+        start = functools.partial(processes.fork, site=bridge_site) if is_too_early else with_bridge
+        options = {"script": SCRIPT, "ranks": ranks, "only_flags": True, "start": start}
+        return jobs.launch(folder, [json.dumps(asked)], with_plugin=False, **options)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def twin(bridge, tmp_path_factory):
+    job = bridge(tmp_path_factory.mktemp("twin"))
+    job.assert_exit(0)
+    return job
+
+
+def test_a_healthy_run_is_checked_and_unchanged(bridge, twin, tmp_path):
+    job = bridge(
+        tmp_path,
+        sdc=EVERYTHING,
+        cfg={"logger.tensorboard_dir": "board", "logger.tensorboard_log_interval": 1},
+    )
+    job.assert_same_as(twin, 8)
+    assert job.incidents == []
+    ran = ("layer_audit", "microbatch_audit", *jobs.ON_EVERY_STEP)
+    assert {name: job.checks[name] for name in ran} == dict.fromkeys(ran, 8)
+    assert job.checks["weights"] >= 8
+    assert re.search(r"iteration +8/.*sdc", job.log)
+    assert any(b"sdc/" in path.read_bytes() for path in (tmp_path / "board").glob("events.*"))
+
+
+def test_one_off_faults_are_repaired(bridge, twin, tmp_path):
+    faults = [
+        "rank=1,layer=1,step=2,call=3,pattern=nan",
+        "rank=0,layer=1,step=4,call=2,pattern=scale:1000",
+        "rank=2,layer=1,phase=weight,step=6,pattern=bits:1",
+    ]
+    job = bridge(tmp_path, sdc=EVERYTHING | {"inject": faults})
+    assert job.first_strikes == [(0, 4), (1, 2), (2, 6)]
+    assert job.outcomes == [
+        (2, "transient", [1], "recompute"),
+        (4, "transient", [0], "recompute"),
+        (6, "transient", [2], "repair"),
+    ]
+    job.assert_same_as(twin, 8)
+
+
+def test_a_permanent_fault_is_named_and_the_resumed_run_is_the_clean_one(bridge, twin, tmp_path, capsys):
+    # The checkpoint of step 4 holds the fault's work. The audit of step 6 finds it.
+    config = {"layer_audit_interval": 0, "microbatch_audit_interval": 3}
+    fault = "rank=2,layer=1,phase=weight_grad,step=4,mode=permanent,pattern=scale:1.5"
+    stopped = bridge(tmp_path, sdc=config | {"inject": [fault]}, cfg={"checkpoint.save_interval": 2})
+    assert stopped.first_strikes == [(2, 4)]
+    assert stopped.outcomes == [(6, "hardware", [2], "stop")]
+    stopped.assert_stopped_at(6)
+    assert "a restart resumes from the checkpoint of step 2" in stopped.log
+
+    assert cli.main(["checkpoints", str(tmp_path / "saved")]) == 0
+    assert re.search(r"4 +suspect", capsys.readouterr().out)
+    named = bridge(
+        tmp_path, sdc=config, cfg={"checkpoint.load": "saved/iter_0000004", "checkpoint.save": None}
+    )
+    assert any("The checkpoint of step 4 is suspect" in notice for notice in named.notices)
+
+    # Bridge would keep the suspect checkpoint, for its higher step, and delete the new one.
+    early = {"checkpoint.most_recent_k": 1, "train.exit_interval": 3}
+    assert list(bridge(tmp_path, sdc=config, cfg=early).history) == [3]
+    resumed = bridge(tmp_path, sdc=config)
+    assert min(resumed.history) == 4
+    resumed.assert_same_as(twin, 8)
+
+
+def test_a_rescue_keeps_the_work_since_the_last_save(bridge, twin, tmp_path):
+    fault = "rank=1,layer=all,step=7,mode=permanent,pattern=scale:1.5"
+    # With the optimizer's slices, the rescue would reach back further than this short run.
+    config = {"checks": ["microbatch_audit", "update"], "microbatch_audit_interval": 1, "inject": [fault]}
+    stopped = bridge(tmp_path, sdc=config, cfg={"checkpoint.save_interval": 8})
+    assert stopped.outcomes == [(7, "hardware", [1], "stop")]
+    rescued = stopped.verdict["resume_from"]
+    assert f"resumes from the rescue checkpoint of step {rescued}" in stopped.log
+    resumed = bridge(tmp_path, sdc={})
+    assert min(resumed.history) == rescued + 1
+    assert f"the checkpoint of step {rescued} matches its record\n" in resumed.log
+    resumed.assert_same_as(twin, 8)
+
+
+def test_tensor_and_pipeline_parallelism(bridge, tmp_path):
+    cfg = {"model.tensor_model_parallel_size": 2, "model.pipeline_model_parallel_size": 2}
+    fault = "rank=3,layer=1,step=3,mode=permanent,pattern=scale:4"
+    job = bridge(tmp_path, ranks=4, cfg=cfg, sdc=EVERYTHING | {"inject": [fault]})
+    assert job.first_strikes == [(3, 3)]
+    assert job.outcomes == [(3, "hardware", [3], "stop")]
+    job.assert_stopped_at(3)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"quirk": "made before the import"}, "SDCCallback was not called during the set-up"),
+        ({"quirk": "another loop"}, "the step ran unchecked"),
+        ({"quirk": "two callbacks"}, "two SDCCallbacks"),
+        ({"cfg": {"model.mtp_num_layers": 1}}, "--mtp-num-layers 1"),
+    ],
+    ids=["too early", "hook not called", "twice", "option"],
+)
+def test_a_run_that_cannot_be_protected_fails_loudly(bridge, tmp_path, asked, cause):
+    job = bridge(tmp_path, ranks=1, sdc={}, **asked)
+    job.assert_exit(2)
+    (line,) = re.findall(r"megatron_sdc: error: .*", job.log)
+    assert cause in line
+    assert "lm loss" not in job.log

@@ -1,0 +1,47 @@
+"""Real Megatron under the real `ft_launcher` of NVIDIA's Resiliency Extension, one launcher for each node."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+from helpers import jobs
+from helpers.outside import installed
+from helpers.processes import ENVIRONMENT, TIME_LIMIT, python_path
+from megatron_sdc.demo import TINY_GPT
+
+# Later releases need a newer C library than Debian 12 has.
+PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "psutil")
+
+
+def test_the_bad_node_is_excluded_and_the_others_go_on(tmp_path, port):
+    packages = installed(*PACKAGES)
+    launcher = [sys.executable, packages / "bin" / "ft_launcher", "--nnodes=2:3"]
+    launcher += ["--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    launcher += ["--local-addr=127.0.0.1", "--ignore-missing-fault-tol-cfg"]
+    training = ["-m", "megatron_sdc", "run", "--cpu", jobs.SCRIPT, *TINY_GPT, *jobs.protect(layer=1).split()]
+    training += ["--train-iters", "7", "--save", "saved", "--load", "saved", "--save-interval", "2"]
+    training += [
+        "--sdc-dir",
+        "sdc",
+        "--sdc-inject",
+        "node=n1,layer=all,step=5,mode=permanent,pattern=scale:9",
+    ]
+    logs = [tmp_path / f"n{node}.txt" for node in range(3)]
+    with contextlib.ExitStack() as stack:
+        launchers = []
+        for node, log in enumerate(logs):
+            own = ENVIRONMENT | {"PYTHONPATH": python_path(packages), "SLURMD_NODENAME": f"n{node}"}
+            command = [*launcher, f"--rdzv-conf=is_host={int(node == 0)},last_call_timeout=20", *training]
+            options = {"stdout": stack.enter_context(log.open("wb")), "stderr": subprocess.STDOUT}
+            launchers.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | own, **options))
+            stack.enter_context(launchers[-1])
+            stack.callback(launchers[-1].terminate)
+        codes = [process.wait(3 * TIME_LIMIT) for process in launchers]
+    job = jobs.Job(tmp_path, codes, [log.read_text() for log in logs])
+    job.assert_exit(0)
+    assert [(incident["verdict"], incident["nodes"]) for incident in job.incidents] == [("hardware", ["n1"])]
+    assert ["is excluded from the training" in log for log in job.logs] == [False, True, False]
+    first, second = job.events("start")
+    assert (len(first["job_nodes"]), sorted(second["job_nodes"]), second["step"]) == (3, ["n0", "n2"], 3)
+    assert job.events("summary")[-1]["step"] == 7

@@ -1,0 +1,79 @@
+"""The core scenarios, on each older release of Megatron that is supported."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from helpers import ROOT
+from helpers.outside import installed
+from helpers.processes import run_command
+from megatron_sdc.adapters.releases import TESTED, version
+
+CORE = {
+    "scenarios/test_audits.py": [
+        "permanent_forward_fault_is_named_at_the_first_audit_of_its_layer[cpu-bit3]",
+        "one_off_in_audited_work_is_pinned_on_the_right_party[cpu-layer-origin]",
+        "one_off_in_audited_work_is_pinned_on_the_right_party[cpu-microbatch-origin]",
+        "permanent_backward_fault_is_named[cpu-dgrad-layer]",
+        "permanent_backward_fault_is_named[cpu-wgrad-layer]",
+    ],
+    "scenarios/test_non_finite.py": ["one_off_nan_between_audits_is_recomputed"],
+    "scenarios/test_weights.py": ["damaged_weights_name_their_replica[cpu-sharded]"],
+    "scenarios/test_updates.py": ["the_first_update_can_be_undone_too"],
+    "scenarios/test_parallel_faults.py": [
+        "a_nan_is_traced_to_its_pipeline_stage",
+        "two_shards_and_one_replica_are_told_apart_on_integers",
+        "a_damaged_expert_is_repaired_from_its_replicas",
+    ],
+    "end_to_end/test_unchanged_training.py": [
+        "no_fault_changes_nothing[cpu-sharded]",
+        "without_sdc_nothing_changes",
+    ],
+    "end_to_end/test_checkpoints.py": ["a_newer_non_persistent_checkpoint_is_resumed_from"],
+    "end_to_end/test_suspect_checkpoints.py": [
+        "a_fault_right_after_a_save_leaves_that_checkpoint_alone",
+        "a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives[fp16-shards]",
+        "a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives[fp8-experts]",
+    ],
+    "end_to_end/test_monitoring.py": [
+        "megatrons_log_line_has_the_counters",
+        "tensorboard_and_wandb_have_them",
+    ],
+    "end_to_end/test_own_loop.py": [
+        "a_healthy_run_is_checked_and_unchanged",
+        "a_permanent_fault_stops_every_rank_and_the_run_resumes",
+    ],
+    "end_to_end/test_doctor.py": ["versions_and_kernels"],
+}
+# Megatron has callbacks since 0.20.
+WITH_CALLBACKS = {
+    "end_to_end/test_callback.py": [
+        "a_one_off_is_repaired",
+        "a_permanent_fault_stops_the_job_and_it_resumes_clean",
+    ]
+}
+
+
+def test_the_other_tests_run_on_the_newest_release():
+    assert version() == TESTED[-1]
+
+
+@pytest.mark.parametrize("release", TESTED[:-1])
+def test_core_scenarios(release, tmp_path):
+    site = installed(f"megatron-core=={release}")
+    path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    # The options and the worker of this run are not those of the inner one.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["PYTHONPATH"] = path
+    asking = [sys.executable, "-c", "from megatron_sdc.adapters.releases import version; print(version())"]
+    assert run_command(asking, env=environment)[1].split()[-1] == release
+
+    chosen = CORE | WITH_CALLBACKS if release >= "0.20" else CORE
+    tests = [f"tests/{file}::test_{name}" for file, names in chosen.items() for name in names]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "not gpu"]
+    command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}", *tests]
+    code, output = run_command(command, cwd=ROOT, env=environment, time_limit=1200)
+    assert code == 0, output[-6000:]
+    assert int(re.findall(r"(\d+) passed", output)[-1]) >= len(tests)

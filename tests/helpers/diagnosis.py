@@ -1,0 +1,139 @@
+"""Starts `preflight` and `diagnose` as real processes, and gives single devices faults and quirks."""
+
+import contextlib
+import functools
+import os
+import sys
+
+import torch
+
+from helpers import jobs, processes
+from megatron_sdc import cli
+from megatron_sdc.faults.injector import Injector
+from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.ports import held_port
+
+_armed = contextlib.ExitStack()
+
+
+def _site(spec, place):
+    site = Injector().add(parse_fault(f"rank={os.environ['SLURM_PROCID']},{spec}"), place)
+    site.begin_step(1)
+    return site
+
+
+def _after(owner, name, change):
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: change(function(*args, **kwargs)))
+
+
+def faulty(function, spec):
+    """For the preflight: the injector corrupts what `matmul`, or one of torch.nn.functional, returns."""
+    site = _site(spec, function)
+
+    def corrupt(result):
+        site.visit(result)
+        return result
+
+    _after(torch if function == "matmul" else torch.nn.functional, function, corrupt)
+
+
+def matmul_in_halves():
+    """As another autotuned kernel would."""
+    whole = torch.matmul
+    torch.matmul = lambda a, b: sum(map(whole, a.chunk(2, -1), b.chunk(2, 0)))
+
+
+def linears_in_halves():
+    from megatron.core.tensor_parallel import layers
+
+    whole = layers._linear_forward
+
+    def in_halves(inputs, weight, bias, dtype):
+        return sum(
+            whole(a, b, None, dtype) for a, b in zip(inputs.chunk(2, -1), weight.chunk(2, -1), strict=True)
+        )
+
+    layers._linear_forward = in_halves
+
+
+def other_model():
+    """A model of device that gives other numbers, as with dropout."""
+    torch.backends.cpu.get_cpu_capability = lambda: "other"
+    _after(torch.nn.functional, "gelu", lambda result: result * 2)
+
+
+def _jitter(values):
+    noise = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+    unit = torch.finfo(values.dtype).eps * torch.randn(values.shape, generator=noise)
+    return (values.float() * (1 + unit)).to(values.dtype)
+
+
+def noisy_attention():
+    _after(torch.nn.functional, "scaled_dot_product_attention", _jitter)
+
+
+def _once_rebuilt(action):
+    from megatron_sdc.adapters.rebuilt import RebuiltJob
+
+    build = RebuiltJob.__init__
+
+    def build_and_act(job, *args):
+        _armed.close()
+        build(job, *args)
+        action(job)
+
+    RebuiltJob.__init__ = build_and_act
+
+
+def faulty_linear(spec):
+    """For a diagnosis: the injector's own fault site, in the rebuilt linear."""
+    from megatron_sdc.adapters.fault_sites import armed
+
+    def arm(job):
+        site = _site(spec, "a linear")
+        (module,) = (
+            linear.module for name, linear in job.linears.items() if name.endswith(site.fault.module)
+        )
+        _armed.enter_context(armed({module: [site]}, set()))
+
+    _once_rebuilt(arm)
+
+
+def _on_attention(hook, job):
+    for layer in job.layers.values():
+        layer.self_attention.core_attention.register_forward_hook(lambda _, inputs, output: hook(output))
+
+
+def faulty_attention(spec):
+    _once_rebuilt(functools.partial(_on_attention, _site(spec, "attention").visit))
+
+
+def noisy_layer():
+    _once_rebuilt(functools.partial(_on_attention, _jitter))
+
+
+def _rank(folder, environment, words, quirks):
+    os.chdir(folder)
+    os.environ.update(environment)
+    processes.log_to(f"log-{environment['SLURM_PROCID']}.txt")
+    for name, *arguments in quirks:
+        globals()[name](*arguments)
+    sys.exit(cli.main(words))
+
+
+def run(folder, command, *words, ranks=3, quirks=None, as_srun=False):
+    """With `--dir` and `--ledger` in `folder`. `quirks` has, by rank, calls of functions in this file."""
+    jobs.prepare(folder)
+    words = [command, *map(str, words), "--cpu", "--dir", "sdc", "--ledger", "the ledger"]
+    started = []
+    with held_port() as port:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "MEGATRON_SDC_LAUNCH": "this"}
+        for rank in range(ranks):
+            own = {"SLURMD_NODENAME": f"node{rank}", "SLURM_PROCID": str(rank)}
+            if as_srun:
+                own |= {"SLURM_STEP_NUM_TASKS": str(ranks), "SLURM_LOCALID": "0"}
+            else:
+                own |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            started.append(processes.fork(_rank, folder, shared | own, words, (quirks or {}).get(rank, ())))
+        return jobs.finished(folder, processes.wait(started))

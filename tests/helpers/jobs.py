@@ -1,0 +1,216 @@
+"""Starts real Megatron jobs for the tests, and reads what they leave behind.
+
+A job of `launch` has its own processes, process groups and exit codes. `pool` has ranks that stay alive.
+"""
+
+import json
+import os
+import re
+import runpy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from helpers import SCRIPTS, gpus, processes
+from helpers.layouts import OVERLAPS
+from megatron_sdc import cli
+from megatron_sdc.demo import TINY_GPT
+from megatron_sdc.ports import held_port
+
+SCRIPT = SCRIPTS / "train.py"
+# The sample order depends on the length of the run, so all runs share one and leave early.
+STEPS = 30
+
+PLAIN = "--bf16 --no-gradient-accumulation-fusion"
+SHARDED = f"--bf16 {OVERLAPS}"
+
+
+def protect(layer=0, microbatch=0, weights=0):
+    """The flags for protection with these intervals."""
+    return (
+        f"--sdc --sdc-layer-audit-interval {layer} --sdc-microbatch-audit-interval {microbatch} "
+        f"--sdc-weight-check-interval {weights}"
+    )
+
+
+EVERYTHING = protect(1, 1, 1)
+ON_EVERY_STEP = ("gradient", "collective", "optimizer", "update")
+both_optimizers = pytest.mark.parametrize("megatron", [PLAIN, SHARDED], ids=["plain", "sharded"])
+
+
+@dataclass
+class Job:
+    folder: Path
+    exit_codes: list
+    logs: list
+
+    @property
+    def log(self):
+        return "\n".join(self.logs)
+
+    def events(self, kind=None):
+        lines = (self.folder / "sdc" / "events.jsonl").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
+
+    @property
+    def incidents(self):
+        return self.events("incident")
+
+    @property
+    def outcomes(self):
+        return [(i["step"], i["verdict"], i["ranks"], i["action"]) for i in self.incidents]
+
+    @property
+    def notices(self):
+        return [notice["text"] for notice in self.events("notice")]
+
+    @property
+    def checks(self):
+        return self.events("summary")[-1]["checks"]
+
+    @property
+    def verdict(self):
+        return json.loads((self.folder / "sdc" / "verdict.json").read_text())
+
+    @property
+    def first_strikes(self):
+        """(rank, step) of each fault site's first strike, in the injector's own words."""
+        return sorted({(int(r), int(s)) for r, s in re.findall(r"STRUCK rank (\d+) at step (\d+)", self.log)})
+
+    @property
+    def history(self):
+        """By step: every rank's digests of weights, optimizer state, RNG and samples after it."""
+        ranks = [json.loads(path.read_text()) for path in sorted(self.folder.glob("history-*.json"))]
+        assert len(ranks) == len(self.exit_codes), self.tail()
+        return {int(step): [rank[step] for rank in ranks] for step in ranks[0]}
+
+    def tail(self):
+        return "\n".join(f"--- rank {rank}\n{log[-3000:]}" for rank, log in enumerate(self.logs))
+
+    def assert_exit(self, code):
+        assert set(self.exit_codes) == {code}, f"{self.exit_codes}\n{self.tail()}"
+
+    def assert_refused(self, cause):
+        self.assert_exit(2)
+        for log in self.logs:
+            (line,) = re.findall(r"megatron_sdc: error: .*", log)
+            assert cause in line
+            assert "Traceback" not in log
+            assert "usage:" not in log
+            assert "lm loss" not in log
+
+    def assert_same_as(self, clean, steps, since=0):
+        """Bit-identical to `clean` after every step, and finished normally."""
+        self.assert_exit(0)
+        history, expected = self.history, clean.history
+        assert max(history) == steps
+        steps = [step for step in history if step >= since]
+        assert [history[step] for step in steps] == [expected[step] for step in steps]
+
+    def assert_stopped_at(self, step, is_unchanged=True):
+        """Every rank left with the stop code, and the step's update did not happen."""
+        self.assert_exit(86)
+        history = self.history
+        assert max(history) == self.verdict["step"] == step
+        for before, after in zip(history[step - 1], history[step], strict=True):
+            assert after["scheduler"] == before["scheduler"]
+            assert after["optimizer"] == before["optimizer"] or not is_unchanged
+
+
+def arguments(flags, steps, faults, ranks):
+    words = [*TINY_GPT, "--train-iters", str(STEPS), "--exit-interval", str(steps)]
+    words += ["--global-batch-size", str(4 * ranks), "--distributed-timeout-minutes", "1"]
+    words += flags.split() if isinstance(flags, str) else flags
+    return words + [word for fault in faults for word in ("--sdc-inject", fault)]
+
+
+def for_this_rank(words):
+    return [word.replace("{rank}", os.environ["RANK"]) for word in words]
+
+
+def environment(rank, ranks, port):
+    """As torchrun sets it, with each rank on a node of its own."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    return shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "SLURMD_NODENAME": f"node{rank}"}
+
+
+def prepare(folder):
+    """Removes the logs and histories of an earlier job. Its checkpoints and records stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in (*folder.glob("history-*.json"), *folder.glob("log-*.txt")):
+        old.unlink()
+
+
+def finished(folder, exit_codes, may_be_killed=False):
+    logs = [(folder / f"log-{rank}.txt").read_text(errors="replace") for rank in range(len(exit_codes))]
+    job = Job(folder, exit_codes, logs)
+    assert may_be_killed or min(exit_codes) >= 0, f"a rank hung or crashed: {exit_codes}\n{job.tail()}"
+    return job
+
+
+def _rank(folder, variables, script, words, with_plugin, on_gpu):
+    os.chdir(folder)
+    os.environ.update(variables)
+    processes.log_to(f"log-{variables['RANK']}.txt")
+    if with_plugin:
+        cli.main(["run", *["--cpu"] * (not on_gpu), str(script), *for_this_rank(words)])
+        return
+    if not on_gpu:
+        from megatron_sdc.adapters import cpu_mode
+
+        cpu_mode.enable()
+    sys.argv = [str(script), *for_this_rank(words)]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def launch(
+    folder,
+    flags,
+    *,
+    steps=6,
+    faults=(),
+    ranks=3,
+    quirks="",
+    with_plugin=True,
+    script=SCRIPT,
+    on_gpu=False,
+    repeating=True,
+    time_limit=processes.TIME_LIMIT,
+    may_be_killed=False,
+    only_flags=False,
+    variables=None,
+    start=processes.fork,
+):
+    """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number.
+
+    `only_flags` is for a script without Megatron's parser, and `variables` add to the ranks' environment.
+    """
+    words = list(flags) if only_flags else arguments(flags, steps, faults, ranks)
+    if on_gpu:
+        if obstacle := gpus.obstacle(" ".join(words)):
+            pytest.skip(obstacle)
+        words += gpus.extra_flags(" ".join(words)) + ["--deterministic-mode"] * repeating
+        start = start if gpus.FORKS else processes.spawn
+    prepare(folder)
+    started = []
+    with held_port() as port:
+        for rank in range(ranks):
+            own = environment(rank, ranks, port) | {"QUIRKS": quirks} | (variables or {})
+            own |= gpus.environment(rank, ranks) if on_gpu else {}
+            started.append(start(_rank, folder, own, script, words, with_plugin, on_gpu))
+        return finished(folder, processes.wait(started, time_limit), may_be_killed)
+
+
+def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", program=None):
+    """The same job, started as a user would. It has one exit code and one log."""
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    program = program or ["-m", "megatron_sdc", "run", "--cpu", SCRIPT]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "QUIRKS": quirks}
+    with held_port() as port:
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", *program]
+        command += arguments(flags, steps, faults, ranks)
+        code, output = processes.run_command(command, cwd=folder, env=variables)
+    return Job(folder, [code] * ranks, [output])

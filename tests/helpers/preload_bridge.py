@@ -1,0 +1,12 @@
+"""What the fork server for Megatron-Bridge does once. Bridge imports only in CPU mode."""
+
+import gc
+import importlib
+
+import helpers.preload  # noqa: F401
+from megatron_sdc.adapters import cpu_mode
+
+cpu_mode.enable()
+for name in ("models.gpt_provider", "training.gpt_step", "training.pretrain"):
+    importlib.import_module(f"megatron.bridge.{name}")
+gc.freeze()

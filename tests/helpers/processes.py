@@ -1,0 +1,97 @@
+"""Starts processes for the tests, and ends them within a time limit.
+
+Importing Megatron is most of a launch, so a server process imports it once and ranks are forked from there.
+"""
+
+import functools
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+from helpers import SCRIPTS
+
+TIME_LIMIT = 300
+SECONDS_AFTER_A_FAILURE = 30
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def python_path(*folders):
+    """A PYTHONPATH with these folders after those that it has."""
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, folders)]))
+
+
+@functools.cache
+def _fork_server(preload, site):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([preload])
+    path = python_path(SCRIPTS.parents[1], SCRIPTS, site)
+    # CUDA does not survive a fork, so importing Megatron must not start it.
+    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=path, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        server.ensure_running()
+    return server
+
+
+def fork(target, *arguments, preload="helpers.preload", site=""):
+    """Returns a new process, in which the module `preload` is imported. `site` has more packages."""
+    process = multiprocessing.get_context("forkserver").Process(
+        target=_with_site, args=(site, target, arguments)
+    )
+    # multiprocessing itself has only one server.
+    connect = _fork_server(preload, site).connect_to_new_process
+    with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+        process.start()
+    return process
+
+
+def _with_site(site, target, arguments):
+    # multiprocessing has given this process the path of pytest's.
+    sys.path += filter(None, map(str, [SCRIPTS, site]))
+    target(*arguments)
+
+
+def spawn(target, *arguments):
+    """Like `fork`, for a process that imports everything itself."""
+    process = multiprocessing.get_context("spawn").Process(target=_with_site, args=("", target, arguments))
+    process.start()
+    return process
+
+
+def log_to(path):
+    """Sends all later output of this process to the file."""
+    with Path(path).open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def wait(processes, time_limit=TIME_LIMIT):
+    """Returns the exit codes. Processes that outlast the limit, or another's failure by long, are killed."""
+    deadline = time.monotonic() + time_limit
+    try:
+        while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+            multiprocessing.connection.wait([p.sentinel for p in alive], deadline - time.monotonic())
+            if any(process.exitcode for process in processes):
+                deadline = min(deadline, time.monotonic() + SECONDS_AFTER_A_FAILURE)
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+            process.join()
+    return [process.exitcode for process in processes]
+
+
+def run_command(command, time_limit=TIME_LIMIT, **options):
+    """Run to the end, within the time limit. Returns the exit code and the output."""
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            output = process.communicate(timeout=time_limit)[0]
+        finally:
+            # Unlike a kill, this lets torchrun end its ranks.
+            process.terminate()
+    return process.returncode, output

@@ -1,0 +1,82 @@
+"""The benchmark on real ranks. Nothing here asserts a speed."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from helpers import SCRIPTS, jobs
+from helpers.processes import ENVIRONMENT, run_command
+
+TINY = "--cpu --layers 2 --hidden 32 --sequence 16 --micro-batch 2 --microbatches 2"
+TINY += " --rounds 2 --breakdown-steps 2"
+
+
+def test_a_plain_step_runs_nothing_of_ours_and_both_arms_train_alike(tmp_path):
+    script = SCRIPTS / "bench_arms.py"
+    words = f"{jobs.SHARDED} {jobs.EVERYTHING} --hidden-dropout 0 --attention-dropout 0"
+    jobs.launch(tmp_path, words, ranks=2, script=script, with_plugin=False).assert_exit(0)
+    for rank in range(2):
+        found = json.loads((tmp_path / f"found-{rank}.json").read_text())
+        plain, protected = found["plain"], found["sdc"]
+        harmless = ("bench/", "adapters/bench/", "demo/", "adapters/cpu_mode.py", "adapters/emulation/")
+        harmless += ("adapters/releases/gpt.py",)
+        assert [name for name in plain["files"] if not name.startswith(harmless)] == []
+        assert {"adapters/monitoring.py", "step/snapshots.py", "checks/taps.py"} <= set(protected["files"])
+        assert plain["weights"] == protected["weights"]
+        assert protected["problems"] == []
+        assert "layer_audit ran 3 times, and was due 4 times" in found["after a missed step"]
+
+
+def bench(folder, options, *launcher):
+    words = [*launcher, "-m", "megatron_sdc", "bench", *TINY.split(), "--json", "figures.json"]
+    environment = os.environ | ENVIRONMENT
+    code, output = run_command([sys.executable, *words, *options.split()], cwd=folder, env=environment)
+    assert code == 0, output
+    record = json.loads((folder / "figures.json").read_text())
+    assert record["schema"] == 1
+    assert list(folder.iterdir()) == [folder / "figures.json"]
+    return record["trials"], output
+
+
+def test_the_command_measures_real_training(tmp_path):
+    (rivals, hashing), output = bench(tmp_path, "--suite megatron,fingerprint")
+    arms = {arm["name"]: arm for arm in rivals["arms"]}
+    ours = arms["defaults"]
+    assert list(arms) == ["plain", "control", "defaults", "weight_hash", "spike_checks"]
+    assert {len(arm["samples"]) for arm in arms.values()} == {rivals["rounds"]}
+    assert f"{1 + ours['overhead']['share']:.4f}" in output
+    assert rivals["versions"]["torch"] == torch.__version__
+
+    parts = {name: part["share"] for name, part in ours["breakdown"]["parts"].items()}
+    assert set(parts) == {*ours["intervals"], "snapshot", "rest"}
+    assert sum(parts.values()) == pytest.approx(ours["breakdown"]["total"]["share"])
+    assert min(ours["runs"].values()) >= 3
+    # Each microbatch's loss, and the gradient's one bucket.
+    assert arms["spike_checks"]["runs"]["spike_checks"] == 3 * arms["weight_hash"]["runs"]["weight_hash"] > 0
+
+    memory = rivals["memory"]
+    layer_gradients = 4 * 12 * 32**2
+    assert layer_gradients < memory["one_layer"] < memory["peak"]["plain"]["device"]
+    assert memory["extra"]["defaults"]["device_first_step"] > 0
+    assert (hashing["ranks"], hashing["hashes"]["bytes"]) == (1, 2 * hashing["parameters"])
+
+
+def test_without_rounds_there_is_still_a_breakdown(tmp_path):
+    (trial,), output = bench(tmp_path, "--rounds 0 --no-memory")
+    ours = trial["arms"][2]
+    assert (trial["rounds"], ours["overhead"]) == (0, None)
+    assert f"{ours['breakdown']['total']['share']:+.2%}" in output
+
+
+def test_under_torchrun_trials_follow_each_other(tmp_path, port):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    options = "--suite growth --block 2 --no-memory -- --sdc-checks gradient"
+    (short, large), output = bench(tmp_path, options, *launcher, f"--master-port={port}")
+    early, late = short["long_run"]
+    assert late["steps"] == 10 * early["steps"]
+    assert short["arms"][2]["runs"]["gradient"] > late["steps"]
+    assert large["parameters"] > short["parameters"]
+    assert output.count("== growth: 2 ranks") == 2

@@ -1,0 +1,64 @@
+"""A replay that fails or cannot repeat costs its audit, and neither the run nor a finding."""
+
+import pytest
+
+from helpers.jobs import PLAIN, SHARDED, protect
+
+
+def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
+    job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_on_all_ranks", steps=4)
+    assert "layer_audit is switched off" in job.notices[0]
+    job.assert_same_as(twin("TP2 x DP2"), 4)
+
+
+def test_a_recording_that_fails_on_one_rank_of_a_team_costs_only_the_audit(run):
+    job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_for_recording", steps=7)
+    job.assert_exit(0)
+    assert "layer_audit is switched off" in job.notices[0]
+    protected = job.history
+    assert protected == run("TP2 x DP2", "", steps=7).history
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_replay_that_never_matches_its_original_blames_no_one(train, ranks):
+    job = train(f"{PLAIN} {protect(layer=1)}", ranks=ranks, quirks="unfaithful_replay")
+    job.assert_exit(0)
+    assert job.incidents == []
+    assert all("mlp.linear_fc1.output does not repeat" in notice for notice in job.notices)
+    assert ["left out" in notice for notice in job.notices] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("quirk", "fault", "verdict", "ranks"),
+    [
+        ("no_memory_for_replay", "rank=2,mode=permanent", "hardware", [2]),
+        ("no_memory_for_hearing", "rank=1,mode=permanent", "hardware", [1]),
+        ("no_memory_for_hearing", "rank=1,mode=once", "inconclusive", [1]),
+    ],
+)
+def test_a_failed_replay_does_not_erase_a_finding(train, quirk, fault, verdict, ranks):
+    fault += ",step=3,pattern=scale:1000"
+    job = train(f"{PLAIN} {protect(layer=1)}", faults=[fault], quirks=quirk)
+    assert "no memory left" in job.events("notice")[0]["text"]
+    assert job.outcomes == [(3, verdict, ranks, "stop")]
+
+
+def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
+    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="object_in_one_batch collective_in_loss")
+    assert "microbatch_audit is switched off" in job.events("notice")[0]["text"]
+    job.assert_same_as(clean(PLAIN), 6)
+
+
+def test_audits_that_cannot_repeat_anything_are_switched_off(train):
+    job = train(f"{PLAIN} {protect(layer=1)}", quirks="hidden_state")
+    job.assert_exit(0)
+    assert job.incidents == []
+    assert "layer_audit is switched off" in job.events("notice")[0]["text"]
+    assert (job.checks["layer_audit"], job.checks["gradient"]) == (1, 7)
+
+
+def test_a_replay_that_fails_costs_the_audit_and_not_the_run(train, clean):
+    job = train(f"{SHARDED} {protect(layer=1)}", quirks="no_memory_for_replay")
+    assert "rank 1: OutOfMemoryError: no memory left" in job.events("notice")[0]["text"]
+    assert job.checks["layer_audit"] == 2
+    job.assert_same_as(clean(SHARDED), 6)

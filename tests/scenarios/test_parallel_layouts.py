@@ -1,0 +1,52 @@
+"""Under model parallelism, healthy runs stay clean."""
+
+import pytest
+
+from helpers.jobs import EVERYTHING, SHARDED
+from helpers.layouts import COMBINED, EXPERTS, INTERLEAVED, LAYOUTS, PRECISIONS
+
+AN_EXPERT = "module=mlp.experts.local_experts.1.linear_fc2"
+
+
+@pytest.mark.parametrize("layout", [*(name for name in LAYOUTS if name not in ("DP2", "DP3")), *COMBINED])
+def test_a_healthy_run_is_clean(run, twin, layout):
+    job = run(layout, EVERYTHING, steps=4)
+    job.assert_same_as(twin(layout), 4)
+    assert [event["kind"] for event in job.events()] == ["start", "summary"]
+    intervals = job.events("start")[0]["intervals"]
+    assert job.checks == {name: 4 * interval for name, interval in intervals.items()}
+    assert intervals["layer_audit"] == intervals["microbatch_audit"] == 1
+
+
+def test_the_shard_audit_reads_no_input_that_recomputation_has_freed(train):
+    flags = f"{PRECISIONS['FP8 block']} {EXPERTS} --moe-grouped-gemm --recompute-granularity selective"
+    job = train(f"{flags} --recompute-modules moe_act {EVERYTHING}", ranks=2, steps=2, quirks="no_compiler")
+    job.assert_exit(0)
+    assert (job.incidents, job.notices, job.checks["shard_audit"]) == ([], [], 2)
+
+
+def test_the_number_of_microbatches_may_change(train, clean):
+    flags = (*f"{SHARDED} {INTERLEAVED}".split(), "--step-batch-size-schedule", "0:8 512:16")
+    job = train([*flags, *EVERYTHING.split()], ranks=4, steps=4)
+    assert "global batch size:     8" in job.log
+    assert "global batch size:    16" in job.log
+    assert (job.incidents, job.checks["layer_audit"], job.checks["microbatch_audit"]) == ([], 4, 4)
+    job.assert_same_as(clean(flags, ranks=4, steps=4), 4)
+
+
+def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(train, clean):
+    flags = f"{SHARDED} {EXPERTS} --overlap-moe-expert-parallel-comm"
+    job = train(f"{flags} {EVERYTHING}", ranks=2, steps=4, faults=[f"rank=1,step=3,{AN_EXPERT},pattern=nan"])
+    assert job.checks == {
+        "weights": 5,
+        "shard_audit": 0,
+        "layer_audit": 0,
+        "microbatch_audit": 0,
+        "gradient": 5,
+        "collective": 5,
+        "optimizer": 5,
+        "update": 4,
+    }
+    assert "runs layers in pieces, which no hook sees" in job.log
+    assert job.outcomes == [(3, "transient", [], "recompute")]
+    job.assert_same_as(clean(flags, ranks=2, steps=4), 4)

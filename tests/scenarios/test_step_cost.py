@@ -1,0 +1,70 @@
+"""What a healthy step costs on a GPU, in things that can be counted without one. `counting` has the rules."""
+
+import json
+
+import pytest
+
+from helpers.jobs import SHARDED, protect
+from helpers.layouts import EXPERT_BIAS, EXPERTS, PP2, TP2
+
+ONE_BUCKET = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+# Until then, parcels find their sizes. Step 20 also has a peer redo a slice of the update.
+STEADY = range(11, 21)
+
+
+def counts_of(train, flags, ranks=2, steps=STEADY[-1], microbatch=0):
+    job = train(f"{flags} {protect(1, microbatch, 1)}", ranks=ranks, steps=steps, quirks="counted")
+    job.assert_exit(0)
+    assert (job.incidents, job.checks["layer_audit"], job.checks["weights"]) == ([], steps, steps)
+    counts = [json.loads(path.read_text()) for path in sorted(job.folder.glob("counts-*.json"))]
+    assert len(counts) == ranks
+    return [{int(step): kinds for step, kinds in of_rank.items()} for of_rank in counts]
+
+
+def values(counts, kind):
+    return [what for what, _ in counts.get(kind, [])]
+
+
+@pytest.mark.also_on_gpu
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        (SHARDED, 2),
+        ("--fp16 --initial-loss-scale 1024", 2),
+        (f"{SHARDED} {TP2}", 4),
+        (f"{SHARDED} {EXPERTS} {EXPERT_BIAS} --sdc-shard-audit-interval 0", 4),
+        (f"{SHARDED} {PP2} --save checkpoints --save-interval 100 --sdc-dir sdc", 4),
+        (f"{SHARDED} --sdc-snapshot off", 2),
+    ],
+    ids=["sharded", "fp16", "tensor parallel", "experts", "pipeline with rescue", "no snapshot"],
+)
+def test_a_healthy_step_has_two_waits_and_two_small_collectives(train, flags, ranks):
+    for of_rank in counts_of(train, flags, ranks):
+        for step in STEADY:
+            counts = of_rank[step]
+            assert (len(counts["waits"]), len(counts["collectives"])) == (2, 2), f"{step}: {counts['waits']}"
+            # Several data-parallel groups also have the collective check's finer book.
+            assert max(values(counts, "collectives")) < (2**16 if ranks == 2 else 2**17)
+
+
+def test_a_microbatch_audit_adds_one_collective_before_the_pass(train):
+    counts = counts_of(train, SHARDED, steps=6, microbatch=2)[0]
+    assert [len(counts[step]["collectives"]) for step in (5, 6)] == [2, 3]
+
+
+@pytest.mark.also_on_gpu
+def test_nothing_grows_with_the_number_of_tensors_or_of_steps(train):
+    shallow, deep = (counts_of(train, f"{ONE_BUCKET} --num-layers {n}", steps=8)[0] for n in (2, 12))
+    launches = sorted(values(shallow[6], "launches"))
+    assert len(launches) > 50
+    assert [sorted(values(counts, "launches")) for counts in (shallow[8], deep[8])] == [launches] * 2
+    # The largest is a parcel with one layer's input and output gradient.
+    largest = [max(values(counts[8], "allocations")) for counts in (shallow, deep)]
+    assert largest[1] < 1.05 * largest[0]
+    assert values(deep[8], "copies") == ["asynchronous"]
+
+
+def test_the_collectives_do_not_grow_with_the_number_of_ranks(train):
+    few, many = (counts_of(train, ONE_BUCKET, ranks, steps=4)[0][4] for ranks in (2, 5))
+    assert values(few, "collectives") == values(many, "collectives")
+    assert len(few["launches"]) == len(many["launches"])

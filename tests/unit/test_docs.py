@@ -1,0 +1,90 @@
+"""The docs' commands parse, and what they name exists."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+from helpers import ROOT
+from helpers.docs import DOCS, blocks, page
+from megatron_sdc import SDCConfig, cli
+from megatron_sdc.config import flag_of
+from megatron_sdc.faults.spec import MODES, parse_fault
+from megatron_sdc.unpack import FOLDERS
+from megatron_sdc.verdict.rulings import Verdict
+
+
+def commands():
+    for text in DOCS.values():
+        for block in blocks(text, "bash"):
+            yield from filter(
+                None,
+                (
+                    shlex.split(line, comments=True)
+                    for line in re.findall(r'(?:"[^"]*"|.)+', block.replace("\\\n", " "))
+                ),
+            )
+
+
+def test_our_commands_parse():
+    parsed = set()
+    for words in commands():
+        for place, word in enumerate(words):
+            if word == "megatron-sdc" or words[max(place - 1, 0) : place + 1] == ["-m", "megatron_sdc"]:
+                own = [word for word in words[place + 1 :] if word not in ("...", "&")]
+                cli.parse(own)
+                parsed.add(own[0])
+    assert parsed >= {"run", "patch", "doctor", "campaign", "bench", "report", "supervise", "controller"}
+
+
+def test_flags_and_files_in_commands_exist():
+    flags = {flag_of(name) for name in SDCConfig.__dataclass_fields__}
+    assert {flag for text in DOCS.values() for flag in re.findall(r"--sdc[a-z-]*", text)} == flags
+    pattern = rf"\b(?:{'|'.join((*FOLDERS, 'scripts'))})/[\w.-]+"
+    named = {path for words in commands() for path in re.findall(pattern, " ".join(words))}
+    assert len(named) > 5
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_python_blocks_compile():
+    assert [
+        compile(block, path.name, "exec") for path, text in DOCS.items() for block in blocks(text, "python")
+    ]
+
+
+def test_the_table_of_flags_is_up_to_date():
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts" / "flags", "--check"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_each_verdict_has_a_section():
+    assert {verdict.value for verdict in Verdict} <= set(re.findall(r"^## (\w+)$", page("on-call.md"), re.M))
+
+
+def test_injection_examples_parse():
+    examples = re.findall(r"^--sdc-inject (\S+)", page("injection.md"), re.M)
+    assert {parse_fault(example).mode for example in examples} == set(MODES)
+
+
+def anchors(text):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+        for title in re.findall(r"^#+ (.*)", text, re.M)
+    }
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for doc, text in DOCS.items():
+        for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
+            target = (doc.parent / file).resolve() if file else doc
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
+                broken.append(f"{doc.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\) \|", DOCS[ROOT / "README.md"], re.M)
+    assert sorted(listed) == sorted(path.name for path in DOCS if path.parent.name == "docs")

@@ -1,0 +1,84 @@
+"""The `--sdc` flags, in Megatron's own parser."""
+
+import argparse
+import dataclasses
+import re
+
+import pytest
+from megatron.training import arguments
+
+from helpers import jobs
+from megatron_sdc import SDCConfig
+from megatron_sdc.adapters import flags, support
+from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.config import flag_of
+
+
+@pytest.fixture(scope="module")
+def parser():
+    with overridden(arguments, add_megatron_arguments=arguments.add_megatron_arguments):
+        flags.add_to_megatron()
+        return arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+
+
+@pytest.fixture
+def parse(parser, monkeypatch):
+    """The flags of a job of two ranks."""
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    return lambda words: parser.parse_args(jobs.arguments(f"{jobs.PLAIN} --sdc {words}", 6, [], 2))
+
+
+def test_good_flags_become_the_config(parse):
+    config = flags.config_from(parse("--sdc-budget 5 --sdc-checks gradient,weights"))
+    assert config == SDCConfig(budget=5, checks=["gradient", "weights"])
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--sdc-layer-audit-intervall 3", "did you mean --sdc-layer-audit-interval?"),
+        ("--sdc-budget lots", "--sdc-budget: invalid float value: 'lots'"),
+        ("--sdc-budget", "--sdc-budget: expected one argument"),
+        ("--sdc-mode observ", "--sdc-mode must be protect or observe, not 'observ'"),
+        ("--sdc-snapshot disk", "--sdc-snapshot must be host, device or off, not 'disk'"),
+        ("--sdc-snapshot off --sdc-update-rule published", "so it needs --sdc-snapshot"),
+        ("--sdc-inject rank=1,phase=optimizer,layer=1,pattern=nan", "phase=optimizer has no layer"),
+        ("--sdc-weight-check-interval -1", "--sdc-weight-check-interval must be a whole number"),
+        ("--sdc-checks gradient,weigths", "did you mean weights?"),
+        ("--sdc-inject rank=1,patern=nan", "unknown key 'patern'; did you mean pattern?"),
+        ("--sdc-inject rank=2,pattern=nan", "the job has ranks 0 to 1"),
+        ("--sdc-deterministic --cross-entropy-loss-fusion", "excludes --cross-entropy-loss-fusion"),
+        ("--cuda-graph-impl local", "--cuda-graph-impl local: hooks do not run inside CUDA graphs"),
+        ("--use-megatron-fsdp", "--use-megatron-fsdp: the checks need Megatron's own DDP"),
+        ("--fp4-format e2m1", "--fp4-format e2m1: only FP32, BF16, FP16 and FP8"),
+        ("--yaml-cfg run.yaml", "--yaml-cfg run.yaml: Megatron then drops the --sdc flags"),
+    ],
+)
+def test_a_bad_flag_is_refused_in_one_line(parse, capsys, words, cause):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        parse(words)
+    (line,) = "".join(capsys.readouterr()).splitlines()
+    assert line.startswith("megatron_sdc: error: ")
+    assert cause in line
+
+
+def test_help_lists_a_flag_for_every_field(parse, capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        parse("--help")
+    section = capsys.readouterr().out.partition("silent data corruption (megatron_sdc):")[2]
+    assert re.findall(r"^  (--sdc\S*)", section, re.M) == [
+        flag_of(f.name) for f in dataclasses.fields(SDCConfig)
+    ]
+
+
+def test_every_refused_option_is_one_that_megatron_has(parser):
+    known = {flag: action.dest for action in parser._actions for flag in action.option_strings}
+    names = [row[0] for row in support._REFUSED]
+    # Some are derived from other flags, and the parser has Kitchen's only where that is installed.
+    assert [name for name in names if known.get(support.flag_for(name)) != name] == [
+        "gtp_weight_remat_size",
+        "kitchen_config_file",
+        "kitchen_recipe_number",
+        "quant_recipe",
+        "use_kitchen",
+    ]

@@ -1,0 +1,127 @@
+"""The checks' intervals, from the budget."""
+
+import dataclasses
+
+import pytest
+
+from megatron_sdc import SDCConfig
+from megatron_sdc.checks import CHECKS
+from megatron_sdc.config import CHECK_NAMES
+from megatron_sdc.job import Workload
+from megatron_sdc.step.plan import make_plan
+
+LARGE = Workload(
+    microbatches=8,
+    tokens=65_536,
+    parameters=8e9,
+    layers=32,
+    head_in_layers=2,
+    weight_bytes=2,
+    gradient_bytes=4.5,
+    state_bytes=1.5,
+)
+SHARDS = dataclasses.replace(LARGE, team_size=8, recomputed_bytes=0.5)
+ALWAYS = dict.fromkeys(("gradient", "collective", "optimizer", "update"), 1)
+
+
+def plan(replicas=8, kinds=("H100",), workload=LARGE, **fields):
+    return make_plan(SDCConfig(**fields), workload, replicas, kinds)
+
+
+def intervals(plan):
+    return {check.name: check.interval for check in plan.checks}
+
+
+def test_the_config_knows_every_check():
+    assert tuple(check.name for check in CHECKS) == CHECK_NAMES
+
+
+@pytest.mark.parametrize("budget", [2, 5, 10])
+def test_the_estimate_stays_within_the_budget(budget):
+    assert 0 < plan(budget=budget).estimated_cost <= budget / 100
+    assert 0 < plan(replicas=2, workload=SHARDS, budget=budget).estimated_cost <= budget / 100
+
+
+@pytest.mark.parametrize(
+    ("replicas", "fields", "interval"),
+    [
+        (1, {}, 5),
+        (2, {}, 5),
+        (3, {}, 0),
+        (3, {"shard_audit_interval": 9}, 9),
+        (2, {"shard_audit_interval": 0}, 0),
+    ],
+)
+def test_the_shard_audit_goes_with_the_layer_audit_under_three_replicas(replicas, fields, interval):
+    chosen = intervals(plan(replicas, workload=SHARDS, layer_audit_interval=5, **fields))
+    assert (chosen["shard_audit"], chosen["recompute_audit"]) == (interval, 1)
+
+
+def test_two_percent_audits_a_layer_of_a_large_model_on_every_step():
+    assert intervals(plan()) == {"weights": 1, "layer_audit": 1, "microbatch_audit": 17} | ALWAYS
+
+
+def test_two_percent_audits_a_layer_of_the_benchmarks_model_on_every_step():
+    sizes = {"tokens": 8192, "parameters": 3.3e6, "layers": 16, "head_in_layers": 0.6}
+    workload = dataclasses.replace(LARGE, **sizes, is_on_cpu=True, gradient_bytes=6, state_bytes=6)
+    chosen = intervals(plan(2, workload=workload))
+    assert chosen["layer_audit"] == 1
+    assert min(chosen.values()) >= 1
+
+
+@pytest.mark.parametrize("budget", [1, 2, 5, 10])
+@pytest.mark.parametrize(("layers", "microbatches"), [(32, 8), (16, 4), (80, 16), (8, 2)])
+def test_most_of_the_budget_is_used(budget, layers, microbatches):
+    workload = dataclasses.replace(LARGE, layers=layers, microbatches=microbatches)
+    assert 2 / 3 < plan(workload=workload, budget=budget).estimated_cost / (budget / 100) <= 1
+
+
+def test_short_steps_overrun_the_budget_only_by_what_keeps_the_audits_alive():
+    def costs(tokens):
+        workload = dataclasses.replace(LARGE, tokens=tokens)
+        no_sampling = {"layer_audit_interval": 0, "microbatch_audit_interval": 0, "weight_check_interval": 0}
+        fixed = plan(workload=workload, **no_sampling).estimated_cost
+        return fixed / 0.02, plan(workload=workload).estimated_cost / 0.02
+
+    found = [costs(round(100 * 1.2**power)) for power in range(36)]
+    assert min(found)[0] < 0.25 and max(found)[0] > 4
+    for fixed, total in found:
+        assert total - fixed > (0.4 if fixed > 2.5 else 0.16)
+        assert total <= (1 if fixed < 0.8 else 1.2 if fixed < 1 else fixed + 0.5)
+
+
+def test_a_short_given_interval_does_not_starve_the_other_audit():
+    small = dataclasses.replace(LARGE, layers=2, microbatches=2)
+    by_budget, given = (intervals(plan(workload=small, layer_audit_interval=n)) for n in (None, 1))
+    assert given["microbatch_audit"] < 1.1 * by_budget["microbatch_audit"]
+
+
+def test_given_intervals_and_checks_win():
+    chosen = plan(layer_audit_interval=7, weight_check_interval=0, checks=["layer_audit", "weights"])
+    assert intervals(chosen) == {"weights": 0, "layer_audit": 7, "microbatch_audit": 0} | dict.fromkeys(
+        ALWAYS, 0
+    )
+    assert "A permanent fault in one layer can last up to 224 steps before it is seen." in chosen.blind_spots
+    assert "Embedding, head and loss are not audited." in chosen.blind_spots
+
+
+def test_mixed_devices_are_not_audited_against_each_other():
+    mixed = plan(kinds=["H100", "A100"])
+    assert intervals(mixed) == {"weights": 1, "layer_audit": 0, "microbatch_audit": 0} | ALWAYS
+    assert "(A100; H100)" in mixed.checks[1].note
+
+
+@pytest.mark.parametrize(
+    ("fields", "hindrance", "snapshot", "host_copies"),
+    [
+        ({}, "", "host", 3),
+        ({"snapshot": "device"}, "", "device", 2),
+        ({"mode": "observe"}, "", "off", 0),
+        ({"checks": ["weights"]}, "", "off", 0),
+        ({}, "--optimizer-cpu-offload keeps state", "off", 0),
+    ],
+)
+def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, hindrance, snapshot, host_copies):
+    chosen = plan(workload=dataclasses.replace(LARGE, optimizer_hindrance=hindrance), **fields)
+    assert (chosen.snapshot, chosen.host_copies) == (snapshot, host_copies)
+    assert hindrance in " ".join(chosen.blind_spots)
