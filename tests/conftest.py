@@ -77,6 +77,12 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests outside the quick tier")
 
 
+def pytest_configure():
+    # Every process of the tests inherits it. With more ranks than cores, gloo's threads would otherwise
+    # interrupt their own rank and then spin on a lock that it holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """Jobs on GPUs take turns. On CPU, each worker keeps several ranks busy."""

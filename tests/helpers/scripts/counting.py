@@ -5,6 +5,7 @@ with no device, copied by `cpu()` or computed from such tensors alone. Reading a
 is a blocking copy to the device. A kernel's CPU stand-in counts as the one launch that it is on a GPU.
 """
 
+import functools
 import json
 import os
 import sys
@@ -39,17 +40,21 @@ _counts = defaultdict(lambda: defaultdict(list))
 _inside_kernels = []
 
 
+@functools.cache
+def _is_the_plugins(path):
+    """None for a file that leaves the question to its caller."""
+    if any(part in path for part in _NOT_THE_PLUGIN):
+        return False
+    return ("/megatron_sdc/" in path and Path(path).name not in _WRAPPERS) or None
+
+
 def _note(kind, what):
     frame = sys._getframe(1)
-    while frame and not _inside_kernels:
-        path = frame.f_code.co_filename
-        if any(part in path for part in _NOT_THE_PLUGIN):
-            return
-        if "/megatron_sdc/" in path and Path(path).name not in _WRAPPERS:
-            place = f"{Path(path).name}:{frame.f_lineno}"
-            _counts[steps_done() + 1][kind].append([what, place])
-            return
+    while frame and (is_ours := _is_the_plugins(frame.f_code.co_filename)) is None:
         frame = frame.f_back
+    if is_ours and not _inside_kernels:
+        place = f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+        _counts[steps_done() + 1][kind].append([what, place])
 
 
 def _is_on_host(tensor):
