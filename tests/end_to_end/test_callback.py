@@ -5,6 +5,8 @@ import pytest
 from helpers.jobs import SHARDED
 from megatron_sdc import SDCCallback, SDCError
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import train
 from megatron_sdc import SDCCallback, SDCConfig

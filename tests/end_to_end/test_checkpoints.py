@@ -10,6 +10,8 @@ from helpers.checkpoints import FOLDERS, saving, statuses
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
 from helpers.layouts import PP2, TP2
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_checkpoints(tmp_path_factory):

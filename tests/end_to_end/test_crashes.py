@@ -8,6 +8,8 @@ from helpers.checkpoints import saving
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
 from helpers.layouts import LAYOUTS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("step", "faults", "writes"),

@@ -7,6 +7,8 @@ import pytest
 from helpers.jobs import PLAIN, protect
 from megatron_sdc.cluster.ledger import Entry, Ledger, add_entry
 
+pytestmark = pytest.mark.slow
+
 STRIKE = Entry(
     kind="strike", device="GPU-1", node="node1", training="/run", step=5, last_pass=4, reason="wrong once"
 )

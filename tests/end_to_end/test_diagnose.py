@@ -19,6 +19,8 @@ require("safetensors")
 
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 FAULT = "mode=permanent,pattern=column:3"
 LAYERS = f"{jobs.protect(layer=1)} --sdc-evidence"
 MICROBATCHES = f"{jobs.protect(microbatch=1)} --sdc-evidence"

@@ -11,6 +11,8 @@ from helpers import ROOT, jobs
 from helpers.docs import DOCS, blocks, page
 from helpers.processes import ENVIRONMENT, run_command
 
+pytestmark = pytest.mark.slow
+
 TESTED = {
     f"{path.stem}-{n}": block
     for path, text in DOCS.items()

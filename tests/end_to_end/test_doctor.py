@@ -11,6 +11,8 @@ from helpers.processes import run_command
 from megatron_sdc.adapters.releases import version
 from megatron_sdc.demo import TINY_GPT
 
+pytestmark = pytest.mark.slow
+
 LLAMA = (
     "--bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
     "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"

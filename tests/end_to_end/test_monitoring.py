@@ -13,6 +13,8 @@ from megatron_sdc import cli
 from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.cluster.figures import as_prometheus_text, read_figures
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

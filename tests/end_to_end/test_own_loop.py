@@ -6,6 +6,8 @@ import pytest
 
 from helpers import ROOT, jobs
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "own_loop.py"
 
 

@@ -6,6 +6,8 @@ from helpers.checkpoints import saving, statuses
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, protect
 from helpers.layouts import DELAYED, EXPERT_BIAS, EXPERTS, TP2
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.also_on_gpu
 def test_a_fault_right_after_a_save_leaves_that_checkpoint_alone(train, clean, tmp_path):

@@ -20,6 +20,7 @@ from helpers.jobs import (
 from megatron_sdc import cli
 
 
+@pytest.mark.slow
 def test_defaults_under_torchrun(tmp_path, clean):
     job = torchrun(tmp_path, f"{SHARDED} --sdc")
     job.assert_same_as(clean(SHARDED), 6)

@@ -4,6 +4,8 @@ import pytest
 
 from helpers.jobs import PLAIN
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import megatron.core.package_info as info, megatron_sdc
 from megatron.core.distributed import DistributedDataParallel

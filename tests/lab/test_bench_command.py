@@ -10,6 +10,8 @@ import torch
 from helpers import SCRIPTS, jobs
 from helpers.processes import ENVIRONMENT, run_command
 
+pytestmark = pytest.mark.slow
+
 TINY = "--cpu --layers 2 --hidden 32 --sequence 16 --micro-batch 2 --microbatches 2"
 TINY += " --rounds 2 --breakdown-steps 2"
 

@@ -9,6 +9,8 @@ from helpers.campaigns import COMMAND, SHORT, campaign, of, write
 from helpers.outside import require
 from helpers.processes import run_command
 
+pytestmark = pytest.mark.slow
+
 require("tqdm")
 
 

@@ -8,11 +8,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from helpers.campaigns import COMMAND, SMALLEST, campaign, write
 from helpers.outside import require
 from helpers.processes import TIME_LIMIT
 from megatron_sdc.campaign.results import read_campaign
+
+pytestmark = pytest.mark.slow
 
 require("tqdm")
 

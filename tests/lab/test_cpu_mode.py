@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # FP32 without dropout, from the same weights in every layout. Unlike Adam, SGD shows a gradient's scale.
 EXACT = (
     "--hidden-dropout 0 --attention-dropout 0 --use-cpu-initialization --global-batch-size 8 "

@@ -27,6 +27,8 @@ from helpers.layouts import CONTEXT, DELAYED
 from megatron_sdc.adapters import attention_sites, engine_gemms, fault_sites
 from megatron_sdc.faults.spec import parse_fault
 
+pytestmark = pytest.mark.slow
+
 
 def logged(job, rank, folder="sdc"):
     return [

@@ -6,6 +6,8 @@ import pytest
 
 from helpers import SCRIPTS
 
+pytestmark = pytest.mark.slow
+
 SPLIT_JOB = "--bf16 --tensor-model-parallel-size 2 --sequence-parallel --global-batch-size 4"
 DELAYED = "--fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 4 --fp8-amax-compute-algo max"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"

@@ -2,8 +2,12 @@
 
 import sys
 
+import pytest
+
 from helpers import ROOT
 from helpers.processes import run_command
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_soak_prints_its_table_and_counts():

@@ -5,6 +5,8 @@ import pytest
 from helpers.jobs import PLAIN, SHARDED, protect
 from helpers.layouts import EXPERTS, LAYOUTS, MOE, SEQUENCE, TP2
 
+pytestmark = pytest.mark.slow
+
 ROW_FORWARD = "module=mlp.linear_fc2,phase=forward"
 COLUMN_INPUT_GRAD = "module=mlp.linear_fc1,phase=input_grad"
 AN_EXPERT = "module=mlp.experts.local_experts.1.linear_fc2"

@@ -5,6 +5,8 @@ import pytest
 from helpers.jobs import EVERYTHING, SHARDED
 from helpers.layouts import COMBINED, EXPERTS, INTERLEAVED, LAYOUTS, PRECISIONS
 
+pytestmark = pytest.mark.slow
+
 AN_EXPERT = "module=mlp.experts.local_experts.1.linear_fc2"
 
 

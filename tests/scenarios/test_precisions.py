@@ -5,6 +5,8 @@ import pytest
 from helpers.jobs import EVERYTHING, SHARDED, protect
 from helpers.layouts import DELAYED, EXPERT_BIAS, FULL_RECOMPUTE, INTERLEAVED, MOE, PRECISIONS, SEQUENCE, TP2
 
+pytestmark = pytest.mark.slow
+
 BACKING_OFF = "--fp16 --initial-loss-scale 16777216 --hysteresis 1 --loss-scale-window 3"
 PERMANENT_INF = "phase=weight_grad,step=3,mode=permanent,pattern=scale:inf"
 

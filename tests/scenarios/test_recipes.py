@@ -5,6 +5,8 @@ import pytest
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED
 from helpers.layouts import FULL_RECOMPUTE
 
+pytestmark = pytest.mark.slow
+
 LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
     "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"

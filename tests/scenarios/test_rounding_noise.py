@@ -6,6 +6,8 @@ from helpers.gpus import LOCAL
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, protect
 from helpers.layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, MOE, PRECISIONS, TP2
 
+pytestmark = pytest.mark.slow
+
 JITTER = "noisy_attention_backward"
 QKV = "module=self_attention.linear_qkv"
 TP3 = "--tensor-model-parallel-size 3 --hidden-size 48 --num-attention-heads 3 --global-batch-size 8"

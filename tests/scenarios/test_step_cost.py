@@ -7,6 +7,8 @@ import pytest
 from helpers.jobs import SHARDED, protect
 from helpers.layouts import EXPERT_BIAS, EXPERTS, PP2, TP2
 
+pytestmark = pytest.mark.slow
+
 ONE_BUCKET = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 # Until then, parcels find their sizes. Step 20 also has a peer redo a slice of the update.
 STEADY = range(11, 21)
