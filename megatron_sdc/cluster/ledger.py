@@ -1,4 +1,4 @@
-"""The ledger of devices' strikes and quarantines, which lasts across jobs. docs/files.md describes it.
+"""The ledger of devices' strikes and quarantines, which lasts across jobs. docs/ledger.md describes it.
 
 Each entry is a file of its own that never changes. So jobs need no locks, which shared storage may lack.
 """
