@@ -64,11 +64,12 @@ set_up() {
   fi
   echo "Using $python." >&2
   # Only our own environment is known to stay as it was left.
-  local stamp=$venv/.installed-$1
-  if [ "$python" = "$venv/bin/python" ] && cmp --silent "$root/pyproject.toml" "$stamp"; then return; fi
+  local stamp=$venv/.installed-$1 wanted
+  wanted=$(echo "$root" && cat "$root/pyproject.toml")
+  if [ "$python" = "$venv/bin/python" ] && cmp --silent - "$stamp" <<<"$wanted"; then return; fi
   # A Megatron that is already there stays.
   if has_module "$python" megatron.core; then install "$1"; else install "$1" "$tested_megatron"; fi
   # Only where torch has not brought its own Triton, which may go by another package name.
   has_module "$python" triton || install cpu
-  if [ "$python" = "$venv/bin/python" ]; then cp "$root/pyproject.toml" "$stamp"; fi
+  if [ "$python" = "$venv/bin/python" ]; then echo "$wanted" >"$stamp"; fi
 }

@@ -1,5 +1,6 @@
 """The tiers, and the fixtures that several of them use. docs/contributing.md describes both."""
 
+import contextlib
 import functools
 import os
 
@@ -75,18 +76,20 @@ def bridge_site():
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests outside the quick tier")
+    parser.addoption("--slow", action="store_true", help="run only the tests outside the quick tier")
 
 
 def pytest_configure():
     # Every process of the tests inherits it. With more ranks than cores, gloo's threads would otherwise
     # interrupt their own rank and then spin on a lock that it holds.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """Jobs on GPUs take turns. On CPU, each worker keeps several ranks busy."""
-    if torch.cuda.is_available() or "gpu" in config.option.markexpr:
+    if torch.cuda.is_available() or config.option.markexpr == "gpu":
         return 0
     return min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
 
@@ -102,14 +105,22 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that are chosen by a path or by `-m` run whatever their tier."""
-    if config.option.markexpr:
-        return
-    is_quick = not config.option.all and config.args_source is not config.ArgsSource.ARGS
-    unwanted = {"slow", "gpu"} if is_quick else set() if torch.cuda.is_available() else {"gpu"}
-    is_wanted = {item: unwanted.isdisjoint(mark.name for mark in item.iter_markers()) for item in items}
+    is_wanted = {item: _is_wanted(item, config) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
     items[:] = filter(is_wanted.get, items)
+
+
+def _is_wanted(item, config):
+    """Tests that are chosen by a path or by `-m` run whatever their tier."""
+    if config.option.markexpr:
+        return True
+    marks = {mark.name for mark in item.iter_markers()}
+    if "gpu" in marks and not torch.cuda.is_available():
+        return False
+    is_quick = "gpu" not in marks and ("quick" in marks or "slow" not in marks)
+    if config.option.slow:
+        return not is_quick
+    return is_quick or config.option.all or config.args_source is config.ArgsSource.ARGS
 
 
 @pytest.hookimpl(tryfirst=True)

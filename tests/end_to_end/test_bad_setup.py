@@ -21,7 +21,7 @@ from helpers.jobs import PLAIN
         ("--distributed-backend nccl", "--cpu needs --distributed-backend gloo, not nccl"),
     ],
 )
-def test_bad_flags(train, flags, cause):
+def test_a_bad_flag_ends_every_rank_with_its_cause(train, flags, cause):
     train(f"{PLAIN} --sdc {flags}", ranks=2).assert_refused(cause)
 
 

@@ -41,6 +41,7 @@ def test_no_checkpoint_holds_the_damage(train, clean, tmp_path, megatron, quirk,
     plain.assert_same_as(clean(megatron), 6)
 
 
+@pytest.mark.quick
 def test_state_that_cannot_be_repaired_is_not_saved(train, tmp_path):
     job = train(f"{SHARDED} {protect()} {saving(2)}", quirks="moment_and_snapshot_flipped")
     job.assert_exit(86)

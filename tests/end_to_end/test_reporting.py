@@ -9,7 +9,7 @@ from helpers.jobs import EVERYTHING, PLAIN, protect
 PERMANENT = "rank=2,layer=all,step=5,mode=permanent,pattern=scale:1000"
 
 
-def test_the_events_of_a_real_job_are_enough(train, request):
+def test_the_controller_acts_on_a_real_jobs_events_alone(train, request):
     job = train(protect(layer=1), faults=["rank=2,layer=0,step=2,mode=permanent,pattern=scale:1000"])
     assert job.verdict["nodes"] == ["node2"]
     (job.folder / "sdc" / "verdict.json").unlink()

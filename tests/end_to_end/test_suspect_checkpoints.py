@@ -28,7 +28,7 @@ def test_a_fault_right_after_a_save_leaves_that_checkpoint_alone(train, clean, t
 @pytest.mark.parametrize(
     ("megatron", "ranks", "flags"),
     [
-        (SHARDED, 3, ""),
+        pytest.param(SHARDED, 3, "", marks=pytest.mark.quick),
         (
             f"--fp16 --initial-loss-scale 64 --loss-scale-window 3 {TP2} --global-batch-size 8",
             4,
@@ -61,6 +61,7 @@ def test_a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives(
     assert set(statuses(tmp_path).values()) == {"safe"}
 
 
+@pytest.mark.quick
 def test_a_window_reaches_back_into_the_launch_before(train, clean, tmp_path):
     flags = f"{PLAIN} {protect(layer=2)} {saving(1)} --sdc-checks layer_audit"
     faults = ["rank=1,layer=0,step=7,mode=permanent,pattern=scale:2"]

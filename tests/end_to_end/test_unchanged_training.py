@@ -21,7 +21,7 @@ from megatron_sdc import cli
 
 
 @pytest.mark.slow
-def test_defaults_under_torchrun(tmp_path, clean):
+def test_the_default_checks_run_under_torchrun_and_change_nothing(tmp_path, clean):
     job = torchrun(tmp_path, f"{SHARDED} --sdc")
     job.assert_same_as(clean(SHARDED), 6)
     intervals = job.events("start")[0]["intervals"]

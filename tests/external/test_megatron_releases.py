@@ -61,7 +61,7 @@ def test_the_other_tests_run_on_the_newest_release():
 
 
 @pytest.mark.parametrize("release", TESTED[:-1])
-def test_core_scenarios(release, tmp_path):
+def test_the_core_scenarios_pass_on_an_older_release(release, tmp_path):
     site = installed(f"megatron-core=={release}")
     path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     # The options and the worker of this run are not those of the inner one.

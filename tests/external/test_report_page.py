@@ -153,13 +153,13 @@ LINK = incident(5, "transport", "b", nodes=[], ranks=[], links=[{"nodes": ["a", 
     ],
     ids=["no incident", "observed", "used again", "inconclusive", "rounding", "link", "unknown"],
 )
-def test_what_to_do(tmp_path, show, events, advice, standing):
+def test_the_page_says_what_to_do(tmp_path, show, events, advice, standing):
     page = show(write_events(tmp_path, [start(["a", "b"]), *events]))
     assert facts(page)["What to do"].startswith(advice)
     assert standings(page)["b"] == standing
 
 
-def test_an_empty_run(tmp_path, show):
+def test_an_empty_run_has_an_unknown_state(tmp_path, show):
     (tmp_path / "events.jsonl").touch()
     page = show(tmp_path)
     assert (page.inner_text("h1"), facts(page)["Verdict"]) == ("State unknown", "no incident")

@@ -72,7 +72,6 @@ def test_a_user_without_rights_uses_the_spare_and_then_requeues(cluster):
     assert training.sdc.owner() == "nobody"
 
 
-@pytest.mark.also_on_gpu
 def test_the_same_failure_is_retried_twice_and_then_waits_for_a_person(training):
     training.follow(*(stop("hardware", node) | {"saves": 4} for node in ("n1", "n2", "n3")), FINISH)
     job = training.run("--nodes=1", code=86)

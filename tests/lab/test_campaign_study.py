@@ -170,7 +170,7 @@ def test_presets_have_the_size_of_their_names(name, millions):
         ([0.0], math.inf, "crash"),
     ],
 )
-def test_outcomes(excess, gap, outcome):
+def test_an_outcome_is_judged_against_the_spread(excess, gap, outcome):
     assert classify(excess, gap, Spread(held_out_loss=0.02, training_loss=0.1)) == outcome
 
 

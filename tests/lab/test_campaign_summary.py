@@ -16,7 +16,7 @@ from megatron_sdc.campaign.summary import Mean, Median, Share
     ("hits", "total", "low", "high"),
     [(81, 263, 0.2553, 0.3662), (15, 148, 0.0624, 0.1605), (0, 20, 0, 0.1611), (29, 29, 0.8830, 1)],
 )
-def test_wilson_intervals(hits, total, low, high):
+def test_a_share_has_its_wilson_interval(hits, total, low, high):
     share = summary.share(index < hits for index in range(total))
     assert (share.value, share.low, share.high) == pytest.approx((hits / total, low, high), abs=5e-5)
     assert 0 <= share.low <= share.value <= share.high <= 1

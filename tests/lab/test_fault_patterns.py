@@ -68,7 +68,7 @@ def test_fp8_saturates_and_has_a_nan():
     assert struck("pattern=nan", torch.ones(1).to(DTYPES["e5m2"]))[0].float().isnan()
 
 
-def test_shapes():
+def test_each_shape_strikes_its_elements():
     assert hit("shape=element,index=25", 4, 5) == [5]
     assert hit("shape=lane:8,index=11", 4, 5) == [3, 11, 19]
     assert hit("shape=tile:2x2,index=18", 2, 2, 5) == [12, 13, 17, 18]
@@ -123,7 +123,7 @@ def burst_steps(spec, steps):
     return [record["step"] for record in injector.strike_log()]
 
 
-def test_bursts():
+def test_a_burst_has_its_length_and_recurs_at_its_rate():
     assert burst_steps("step=3,length=2", range(1, 50)) == [3, 4]
     recurring = "step=3,length=4,rate=0.05"
     steps = burst_steps(recurring, range(1, 2001))
@@ -202,7 +202,7 @@ def test_a_log_that_cannot_be_written_stops_no_fault(tmp_path, capsys):
         ("pattern=zero,module=attention_scores,phase=weight", "has only the phases forward and input_grad"),
     ],
 )
-def test_bad_specs(spec, cause):
+def test_a_bad_spec_is_refused_with_its_cause(spec, cause):
     with pytest.raises(SDCError, match=re.escape(cause)):
         parse_fault(f"rank=0,{spec}")
 

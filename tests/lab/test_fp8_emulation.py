@@ -285,5 +285,5 @@ SPLIT = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "fp8": "e4m
         ({"num_moe_experts": 4, "expert_tensor_parallel_size": 2}, ()),
     ],
 )
-def test_hidden_exchanges(options, hidden):
+def test_options_that_hide_an_exchange_are_known(options, hidden):
     assert engine.hidden_exchanges(config_with(**options)) == hidden

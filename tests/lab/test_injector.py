@@ -31,7 +31,7 @@ def struck(spec, tensor):
         ("pair:128", [[1, 4, 1.5], [4, 5, 6]]),
     ],
 )
-def test_patterns(pattern, expected):
+def test_each_pattern_gives_its_values(pattern, expected):
     transposed = torch.tensor([[1, 4], [2, 5], [3, 6]], dtype=torch.bfloat16).t()
     assert struck(f"pattern={pattern},index=1", transposed).nan_to_num(-99).tolist() == expected
 
@@ -108,7 +108,7 @@ def test_spaces_and_a_trailing_comma_are_fine():
         ("rank=1,pattern=nan,phase=transfer", "phase=transfer damages bytes"),
     ],
 )
-def test_bad_specs(spec, cause):
+def test_a_bad_spec_is_refused_with_its_cause(spec, cause):
     with pytest.raises(SDCError, match=re.escape(cause)):
         parse_fault(spec)
 

@@ -35,10 +35,10 @@ def run(train):
 
 @pytest.fixture
 def twin(clean):
-    """Four clean steps in a layout that is given by its name."""
+    """The clean run in a layout that is given by its name."""
 
-    def clean_run(name):
+    def clean_run(name, steps=4):
         layout = (LAYOUTS | COMBINED)[name]
-        return clean(f"{SHARDED} {layout.flags}", steps=4, ranks=layout.ranks)
+        return clean(f"{SHARDED} {layout.flags}", steps=steps, ranks=layout.ranks)
 
     return clean_run

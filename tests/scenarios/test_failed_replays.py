@@ -11,12 +11,11 @@ def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
     job.assert_same_as(twin("TP2 x DP2"), 4)
 
 
-def test_a_recording_that_fails_on_one_rank_of_a_team_costs_only_the_audit(run):
+def test_a_recording_that_fails_on_one_rank_of_a_team_costs_only_the_audit(run, twin):
     job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_for_recording", steps=7)
     job.assert_exit(0)
     assert "layer_audit is switched off" in job.notices[0]
-    protected = job.history
-    assert protected == run("TP2 x DP2", "", steps=7).history
+    assert job.history == twin("TP2 x DP2", steps=7).history
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -32,9 +32,9 @@ def test_observe_reports_and_changes_nothing(train, clean, tmp_path):
     assert unprotected.history[2] != clean(SHARDED).history[2]
 
 
-def test_observe_mode_names_the_rank_and_changes_nothing(train):
+def test_observe_mode_names_the_rank_and_changes_nothing(train, tmp_path):
     faults = ["rank=0,phase=moment,step=5,pattern=bits:1", f"rank=1,{BLOW_UP}"]
-    unprotected = train(SHARDED, steps=15, faults=faults).history
+    unprotected = launch(tmp_path / "unprotected", SHARDED, steps=15, faults=faults).history
     job = train(f"{SHARDED} {protect()} --sdc-mode observe", steps=15, faults=faults)
     assert job.outcomes == [(5, "transient", [0], "none"), (14, "transient", [1], "none")]
     assert job.history == unprotected

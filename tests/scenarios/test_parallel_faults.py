@@ -35,6 +35,7 @@ def test_a_fault_before_the_all_reduce_names_that_rank_alone(run, layout, audits
 
 
 @pytest.mark.also_on_gpu
+@pytest.mark.quick
 def test_two_shards_and_one_replica_are_told_apart_on_integers(train):
     fault = f"rank=1,step=3,mode=permanent,{ROW_FORWARD},pattern=scale:1000"
     job = train(f"{PLAIN} {TP2} {protect(layer=1)}", ranks=2, faults=[fault])
@@ -101,6 +102,7 @@ def test_one_offs_in_audited_work_are_named_and_repaired(run, twin, layout, audi
     job.assert_same_as(twin(layout), 4)
 
 
+@pytest.mark.quick
 def test_a_nan_is_traced_to_its_pipeline_stage(run, twin):
     faults = [
         "rank=1,layer=2,step=2,call=2,pattern=nan",

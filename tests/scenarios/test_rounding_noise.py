@@ -51,12 +51,14 @@ def test_jitter_is_no_incident_and_an_exponent_flip_is_still_named(train, megatr
     assert job.verdict["suspect_from"] <= 16 <= job.verdict["step"]
 
 
+@pytest.mark.quick
 def test_the_lowest_bit_is_still_seen_before_the_noise(train):
     fault = "rank=1,layer=all,phase=weight_grad,step=5,mode=permanent,pattern=bits:1"
     job = train(f"{SHARDED} {EVERYTHING}", faults=[fault], quirks=JITTER)
     assert job.outcomes == [(5, "hardware", [1], "stop")]
 
 
+@pytest.mark.quick
 def test_a_device_that_is_faulty_from_the_start_is_not_learned_as_noise(train):
     fault = f"rank=1,layer=all,{QKV},phase=weight_grad,mode=permanent,pattern=noise:0.5"
     job = train(f"{SHARDED} {protect(layer=1)}", faults=[fault], quirks=JITTER)

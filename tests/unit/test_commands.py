@@ -31,7 +31,7 @@ def test_cpu_mode_is_off_unless_asked_for(tmp_path):
         (["demo", "--dir", "/proc/nowhere"], "--dir: cannot write to '/proc/nowhere'"),
     ],
 )
-def test_bad_commands(arguments, cause):
+def test_a_bad_command_is_refused_with_its_cause(arguments, cause):
     code, output = run_command([sys.executable, "-m", "megatron_sdc", *arguments])
     assert code == 2
     (line,) = output.splitlines()

@@ -80,7 +80,7 @@ def test_a_renamed_verdict_is_found_when_the_events_were_lost(site):
         ),
     ],
 )
-def test_refused(site, nodes, fields, cause):
+def test_a_verdict_that_is_refused_changes_nothing(site, nodes, fields, cause):
     site.stop(*nodes, **fields)
     said = site.control("--apply", code=1)
     assert cause in said
@@ -284,11 +284,11 @@ def test_a_damaged_request_stops_everything(site, change, cause):
         (["--app"], "unrecognized"),
     ],
 )
-def test_bad_flags(site, flags, cause):
+def test_a_bad_flag_is_named(site, flags, cause):
     assert cause in site.control(*flags, code=2)
 
 
-def test_bad_surroundings(site, monkeypatch):
+def test_a_bad_folder_or_a_missing_package_is_named(site, monkeypatch):
     assert "is no job's --sdc-dir" in site.control(code=1)
     site.state.chmod(0o777)
     assert "anyone may write" in site.control(code=2)

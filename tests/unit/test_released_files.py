@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from datetime import UTC, datetime
 
@@ -17,6 +18,7 @@ from megatron_sdc import cli
 from megatron_sdc.campaign.results import read_campaign
 from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.cluster.controller_state import StateFolder
+from megatron_sdc.cluster.figures import as_prometheus_text, read_figures
 from megatron_sdc.cluster.ledger import Ledger
 from megatron_sdc.cluster.restarts import Restarts
 from megatron_sdc.cluster.runs import latest_events
@@ -74,6 +76,15 @@ def test_status_reads_the_figures_the_verdict_and_the_incidents(sdc, capsys):
     assert_holds(found["figures"], stored(sdc / "status.json"))
 
 
+def test_the_metrics_keep_their_names_labels_and_values(sdc):
+    def lines(text):
+        return set(re.sub(r'dir="[^"]*"', "", text).splitlines())
+
+    before = (sdc / "metrics.prom").read_text()
+    seconds = int(before.split()[-1])
+    assert lines(before) <= lines(as_prometheus_text(read_figures(sdc)[0], sdc, seconds))
+
+
 def test_every_event_is_read_and_a_new_launch_keeps_them_and_the_verdict(sdc):
     events, verdict = json_lines(sdc / "events.jsonl"), (sdc / "verdict.json").read_bytes()
     assert [event["kind"] for event in events] == ["start", "incident", "incident", "summary"]
@@ -111,6 +122,7 @@ def test_a_strike_log_is_continued_with_lines_of_the_same_fields(sdc):
     kept, added = json_lines(path)
     assert kept == before
     assert_holds(added, before)
+    assert all(line.keys() <= added.keys() for line in json_lines(sdc / "injected-2.jsonl"))
 
 
 def test_checkpoints_keep_their_status(tmp_path, monkeypatch, capsys):
