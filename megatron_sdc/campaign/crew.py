@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.campaign.rank import Orders, serve
+from megatron_sdc.campaign.rank import Orders, heading_of, serve
 from megatron_sdc.campaign.results import Curves, Run, run_path, write_run
 from megatron_sdc.campaign.study import Study, Task
 from megatron_sdc.errors import EXIT_BAD_SETUP, SDCError
@@ -66,7 +66,7 @@ class _Crew:
         """The faulty run under way."""
         self._step = 0
         self._seconds_of_patience: float = _SECONDS_TO_START
-        self._mark_logs()
+        self._starts = [log.stat().st_size if log.exists() else 0 for log in self._logs]
 
     def work(self) -> None:
         starter, processes, pipes = _starter(self._orders.study.device), [], []
@@ -124,7 +124,6 @@ class _Crew:
         else:
             self._task = None
             self._store(value)
-            self._mark_logs()
 
     def _store(self, run: Run) -> None:
         if not run_path(self._orders.folder, run.id).exists():
@@ -152,14 +151,13 @@ class _Crew:
         )
         self._store(run)
 
-    def _mark_logs(self) -> None:
-        self._marks = [log.stat().st_size if log.exists() else 0 for log in self._logs]
-
     def _said(self, rank: int | None = None) -> str:
-        """Since the last finished run, by one rank or by all."""
-        said = b""
+        """In the faulty run under way, or else since the ranks started; by one rank or by all."""
+        said = ""
         for own in range(len(self._logs)) if rank is None else [rank]:
             with contextlib.suppress(OSError), self._logs[own].open("rb") as file:
-                file.seek(self._marks[own])
-                said += file.read()
-        return said.decode(errors="replace")
+                file.seek(self._starts[own])
+                text = file.read().decode(errors="replace")
+                # The ranks do not wait for this process, so only they can tell where a run begins.
+                said += text.partition(heading_of(self._task.id))[2] if self._task else text
+        return said

@@ -25,6 +25,11 @@ class Orders:
     port: int
 
 
+def heading_of(run_id: str) -> str:
+    """The line in each rank's log with which a run begins."""
+    return f"run {run_id} begins"
+
+
 def serve(orders: Orders, rank: int, log: Path, messages: Connection) -> None:
     """Rank 0 reports the progress. Any rank reports a mistake in the set-up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -75,6 +80,8 @@ def _train(orders: Orders, rank: int, messages: Connection) -> None:
     from megatron_sdc.campaign.trials import Trials
 
     def tell(kind: str, value: Any) -> None:
+        if kind == "begin":
+            print(heading_of(value), flush=True)
         if rank == 0:
             messages.send((kind, value))
 
