@@ -30,9 +30,11 @@ def python_path(*folders):
 def _fork_server(preload, site):
     server = multiprocessing.forkserver.ForkServer()
     server.set_forkserver_preload([preload])
-    path = python_path(SCRIPTS.parents[1], SCRIPTS, site)
+    folders = [str(folder) for folder in (SCRIPTS.parents[1], SCRIPTS, site) if folder]
     # CUDA does not survive a fork, so importing Megatron must not start it.
-    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=path, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+    variables = {"PYTHONPATH": python_path(*folders), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    # Later releases of Python 3.12 give the server this process's path instead.
+    with mock.patch.dict(os.environ, ENVIRONMENT | variables), mock.patch("sys.path", sys.path + folders):
         server.ensure_running()
     return server
 
