@@ -4,19 +4,18 @@ import dataclasses
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.cluster.runs import EVENTS_FILE
+from megatron_sdc.cluster.runs import EVENTS_FILE, event_lines
 from megatron_sdc.cluster.stops import LEDGER_CHECK, PREVIOUS_VERDICT_FILE, SCHEMA, VERDICT_FILE, Stop
 from megatron_sdc.records import UnreadableError, is_a, read_record
 
 # The next launch renames the verdict within seconds. The events keep it, unless the disk was full.
 _VERDICT_FILES = (VERDICT_FILE, PREVIOUS_VERDICT_FILE)
-_LONGEST_LINE = 16 << 20
 _REQUIRED: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("run", "time"), (str,)),
     **dict.fromkeys(("nodes", "devices"), (list, str)),
@@ -69,7 +68,7 @@ class Accusations:
     def _read_events(self, path: Path) -> None:
         starts: dict[str, dict[str, Any]] = {}
         damage: list[str] = []
-        for number, line in enumerate(_lines(path), 1):
+        for number, line in enumerate(event_lines(path), 1):
             where = f"line {number} of {path.name}"
             try:
                 event = _event(line, where)
@@ -99,12 +98,6 @@ class Accusations:
             self.found.append(Accusation(stop, time.astimezone(UTC), folder))
         except (ValueError, OverflowError):
             raise UnreadableError(f"{where} has no valid 'time', with its time zone") from None
-
-
-def _lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while line := file.readline(_LONGEST_LINE):
-            yield line
 
 
 def _event(line: bytes, where: str) -> dict[str, Any]:
