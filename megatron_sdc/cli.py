@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import megatron_sdc
-from megatron_sdc.checkpoints.listing import list_checkpoints
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.patching import Script
 
@@ -18,6 +17,10 @@ _COMMAND_MODULES = {
     "doctor": ("doctor", "check this installation, and show a job's checks without starting it"),
     "unpack": ("unpack", "copy the launch scripts, the patch and the examples to a folder"),
     "status": ("cluster.status", "show how a run's checks stand"),
+    "checkpoints": (
+        "checkpoints.command",
+        "list, verify or unmark checkpoints, and say where a restart resumes",
+    ),
     "report": ("report.page.command", "write an HTML page and CSV for a training run or a campaign"),
     "pause": ("cluster.pause", "pause or resume the checks of a running job"),
     "ledger": ("cluster.ledger_command", "list or clear devices' strikes and quarantines"),
@@ -66,10 +69,6 @@ def _patch(options: argparse.Namespace) -> int:
     return 0
 
 
-def _checkpoints(options: argparse.Namespace) -> int:
-    return list_checkpoints(options.dir, as_json=options.json)
-
-
 def _demo(options: argparse.Namespace) -> int:
     from megatron_sdc.demo.tour import run_demo
 
@@ -90,11 +89,6 @@ def _parser(command: Sequence[str]) -> argparse.ArgumentParser:
     patch.add_argument("action", choices=("apply", "check", "revert"), help="check exits 1 if not patched")
     patch.add_argument("script", type=Path, help="the script, or the Megatron-LM checkout that holds it")
     patch.set_defaults(handler=_patch)
-
-    checkpoints = commands.add_parser("checkpoints", help="list checkpoints, and name the newest safe one")
-    checkpoints.add_argument("dir", type=Path, metavar="DIR", help="the folder of Megatron's --save")
-    checkpoints.add_argument("--json", action="store_true", help="for scripts")
-    checkpoints.set_defaults(handler=_checkpoints)
 
     demo = commands.add_parser("demo", help="see a fault repaired and a device named, on CPU, in a minute")
     demo.add_argument("--dir", type=Path, help="keep the logs and records here")

@@ -106,7 +106,7 @@ class SDCConfig:
     `ledger` among the records.
     """
 
-    on_quarantined: str = "warn"
+    on_quarantined: str = "stop"
     """For a job that starts on a quarantined device."""
 
     evidence: bool = False

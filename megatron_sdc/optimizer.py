@@ -57,6 +57,8 @@ class Optimizer(Protocol):
     hindrance: str
     """Why its state cannot be sealed or restored, if that is so. Then only `step` and `loss_scale` work."""
     is_sharded: bool
+    gathers_between_steps: bool
+    """The update starts a gather that it does not wait for."""
     slots: int
     state_bytes: int
     """Of `tensors`, once all of them exist."""
@@ -67,6 +69,9 @@ class Optimizer(Protocol):
         `before_kernels` is called when the gradients are unscaled and clipped. `before_gather` gets those of
         `own_weights` that have just been written, if they are gathered before this returns.
         """
+
+    def has_step_hooks(self) -> bool:
+        """Whether the script takes part in the update."""
 
     def loss_scale(self) -> Tensor: ...
 

@@ -1,8 +1,10 @@
 """The parameter and gradient buffers of Megatron's DDP wrappers, one for each model chunk."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -51,6 +53,20 @@ class Buffers:
     def gather_weights_again(self) -> None:
         for ddp in self._chunks:
             ddp.start_param_sync(force_sync=True)
+
+    @contextlib.contextmanager
+    def watching_forced_gathers(self, watch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """Inside, an overlapped gather that is made to run at once does so in `watch`."""
+
+        def gather(start: Callable[..., None], *args: Any, **options: Any) -> None:
+            with watch() if options.get("force_sync") else contextlib.nullcontext():
+                start(*args, **options)
+
+        with contextlib.ExitStack() as stack:
+            for ddp in self._chunks if self._chunks[0].ddp_config.overlap_param_gather else ():
+                watched = functools.partial(gather, ddp.start_param_sync)
+                stack.enter_context(overridden(ddp, start_param_sync=watched))
+            yield
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
         buckets: dict[Any, list[Tensor]] = defaultdict(list)

@@ -47,7 +47,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "ledger": {"help": "For devices' strikes across jobs. Default: ledger in --sdc-dir."},
     "on_quarantined": {
-        "help": "For a start on a device that the ledger has in quarantine. Default: warn.",
+        "help": "For a start on a device that the ledger has in quarantine. Default: stop.",
     },
     "evidence": {"action": "store_true", "help": "Save disputed work for megatron-sdc diagnose."},
 }

@@ -57,7 +57,7 @@ def start_guard(
                 f"--sdc-snapshot {plan.snapshot}: rank {world.rank} has no room for {size}"
             ) from error
     if record:
-        guard.inherit(record.update_guard, record.caveat)
+        guard.update.rule.load(record.update_guard)
     description = (
         f"{survey.describe(job.config, layout.replicas)} on {count(len(set(nodes)), 'node')} "
         f"({devices[0].kind}), {count(job.config.num_layers, 'layer')}, "

@@ -10,36 +10,53 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from megatron.core.utils import unwrap_model
 from torch.distributed.checkpoint.api import CheckpointException
 
-from megatron_sdc.adapters.hosts.base import Host, Storage
+from megatron_sdc.adapters import engine, names
+from megatron_sdc.adapters.folders import CHECK, Folders
 from megatron_sdc.adapters.optimizer import MegatronOptimizer
 from megatron_sdc.adapters.overrides import overridden
-from megatron_sdc.adapters.saving import CHECK
 from megatron_sdc.adapters.startup import on_all_ranks_or_none
 from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
 from megatron_sdc.checkpoints.catalog import LATEST_STATE, Catalog, path_of, step_of
-from megatron_sdc.checkpoints.choice import Choice, choose
-from megatron_sdc.checkpoints.records import DAMAGED, Mark, Record
-from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.peers.group import Group
+from megatron_sdc.checkpoints.choice import Choice, choose, choose_single
+from megatron_sdc.checkpoints.marks import DAMAGED, Mark
+from megatron_sdc.checkpoints.records import Contents, Record
+from megatron_sdc.checks.finite import first_non_finite
+from megatron_sdc.contents import BrokenFileError, read_contents, total
+from megatron_sdc.errors import EXIT_STOPPED, SDCError
+from megatron_sdc.records import UnreadableError
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
 
 _SECONDS_TO_REPORT = 30
+_PARTS = {"weights": "weights", "optimizer state": "masters or moments"}
 _READERS = ("torch/serialization.py", "checkpoint/filesystem.py")
 
 
 class Loads:
-    def __init__(self, world: Group, reporter: Reporter, host: Host, *, observe: bool) -> None:
-        self._world, self._reporter, self._observe = world, reporter, observe
-        self._host = host
-        self._choice = Choice()
+    """All ranks make each call together."""
+
+    def __init__(self, folders: Folders, settings: Any, *, observe: bool) -> None:
+        self._folders, self._settings, self._observe = folders, settings, observe
+        self._storage, self._world, self._reporter = folders.storage, folders.world, folders.reporter
+        self._choice, self._is_pretrained, self._is_verified = Choice(), False, False
+        self._temporary_step = -1
+        """That of the non-persistent checkpoint which the trainer has found."""
         self.record: Record | None = None
         """Of the checkpoint that training goes on from."""
-        self.has_loaded = False
         self.resumed_from: Path | None = None
         """The folder of the run that this launch continues."""
+        self.can_start_afresh = True
+        """Whether the same flags would start the run again if its checkpoints were gone."""
+        self.caveat = self.origin = ""
+        """What all checkpoints of this launch inherit, as in their records."""
+
+    def reads(self, folder: Path) -> bool:
+        """Whether a restart with the same flags looks for its checkpoint there."""
+        load = self._folders.of(self._storage.settings.load)
+        return load is not None and load.resolve() == folder.resolve()
 
     def load(
         self,
@@ -51,72 +68,121 @@ class Loads:
         is_elsewhere: bool,
     ) -> Any:
         """`load` is the trainer's, and returns the step first. It may read elsewhere than from `--load`."""
-        storage = self._host.storage
-        assert storage
-        settings = storage.settings
-        self._folder = None if is_elsewhere else storage.folder(settings.load)
-        self._named_step = None
-        if storage.loads_one_checkpoints_folder and self._folder and (step := step_of(self._folder)):
-            self._folder, self._named_step = self._folder.parent, step
-        self._choice = choice = self._agree_on_choice(storage)
-        for notice in choice.notices:
-            self._reporter.notice(choice.step or 0, CHECK, notice)
-        if choice.damage:
-            self._reject(choice.damage, is_certain=True)
-        pretrained = settings.pretrained_checkpoint
-        self.has_loaded = bool(pretrained or choice.step or (settings.load and not choice.is_empty))
-        record, wrong = Record(**choice.record) if choice.record else None, list[int]()
+        storage, settings = self._storage, self._storage.settings
+        self._choose(None if is_elsewhere else settings.load, is_pretrained=False)
+        starts_afresh, marked = self._choice.starts_afresh, self._choice.marked
+        has_own = is_elsewhere or self._has_own_checkpoint()
+        if settings.pretrained_checkpoint and (starts_afresh or not has_own):
+            self._choose(settings.pretrained_checkpoint, is_pretrained=True)
+        choice, wrong = self._choice, list[int]()
+        record = Record(**choice.record) if choice.record else None
         for attempt in range(2):
-            with self._steering(storage):
+            with self._steering(marked, hides_load=starts_afresh and has_own):
                 result = self._try_to_load(load, record, chunks)
             is_renumbered = getattr(settings, "override_ckpt_iteration", None) is not None
+            if self._is_pretrained and not storage.is_finetune():
+                # Bridge has found something else to resume from, such as a non-persistent checkpoint.
+                choice, record, self._is_pretrained = Choice(), None, False
             is_resumed = not (storage.is_finetune() or is_renumbered)
-            self.resumed_from = self._folder if is_resumed and choice.step else None
-            if record is None or (
-                is_resumed and result[0] != record.step and settings.non_persistent_ckpt_type
-            ):
-                return result
+            if not choice.step or self._temporary_step > choice.step:
+                # A non-persistent checkpoint has no record, but descends from the one before it.
+                self._is_verified = False
+                break
             with_state = optimizer is not None and storage.loads_optimizer() and not storage.is_finetune()
-            own = MegatronOptimizer(optimizer, chunks, self._host.settings) if with_state else None
-            differing = self._verify(record, chunks, own, is_quiet=attempt > 0)
-            if is_resumed and result[0] != record.step:
-                self._reject(f"it holds step {result[0]}", is_certain=True)
-            elif differing and (attempt or self._observe):
-                rank, part = next(iter(differing.items()))
-                self._reject(f"the {part} of rank {rank} do not match its record", is_certain=True)
-            elif differing:
+            own = MegatronOptimizer(optimizer, chunks, self._settings) if with_state else None
+            damage = self._verify(record, chunks, own, is_quiet=attempt > 0) if record else {}
+            damage = damage or (self._non_finite(chunks, own) if is_resumed else {})
+            if record and is_resumed and result[0] != record.step:
+                self._reject(f"it holds step {result[0]}")
+            elif damage and (attempt or self._observe):
+                self._reject(next(iter(damage.values())))
+            elif damage:
                 # The device may have been wrong, and not the file. Loading adds to the scheduler's count.
-                wrong, scheduler.num_steps = list(differing), 0
+                wrong, scheduler.num_steps = list(damage), 0
                 continue
             elif wrong:
-                self._report_second_try(wrong, record.step)
+                self._report_second_try(wrong, choice.step)
             break
-        self.record = record if is_resumed else None
+        has_loaded = bool(result[0] or self._is_pretrained or (settings.load and not choice.is_empty))
+        self.can_start_afresh = not has_loaded or bool(settings.pretrained_checkpoint)
+        self.resumed_from = self._folder if is_resumed and choice.step and not choice.is_single else None
+        self.record = record if is_resumed and result[0] == choice.step else None
+        self.caveat, self.origin = (record.caveat, record.origin) if record else ("", "")
+        if choice.doubt:
+            self.caveat = f"it descends from a checkpoint that was {choice.doubt}"
+        if has_loaded and not (record and self._is_verified):
+            step = result[0] or choice.step
+            self.origin = "descends from an unverified load" + f" of step {step}" * bool(step)
         return result
 
-    def _agree_on_choice(self, storage: Storage) -> Choice:
-        choice = Choice()
+    def _has_own_checkpoint(self) -> bool:
+        """Otherwise the trainer takes the pretrained one."""
+        exists, load = self._storage.module.checkpoint_exists, self._storage.settings.load
+        return bool(self._world.share(self._world.rank == 0 and bool(load and exists(load))))
+
+    def _choose(self, path: str | None, *, is_pretrained: bool) -> None:
+        storage, choice = self._storage, Choice()
+        parent, _, name = (path or "").rstrip("/").rpartition("/")
+        self._named_step = step_of(Path(name)) if storage.loads_one_checkpoints_folder else None
+        self._folder = folder = self._folders.of((parent or ".") if self._named_step else path)
+        self._is_pretrained = is_pretrained
+        self._folders.synchronize(folder)
         with on_all_ranks_or_none(self._world):
-            if self._world.rank == 0 and self._folder:
-                latest = _latest_step(self._folder) if storage.reads_latest_state else None
-                asked_for = self._named_step or storage.settings.ckpt_step
-                choice = choose(self._folder, latest, asked_for, observe=self._observe)
-        return Choice(**self._world.share(asdict(choice)))
+            if self._world.rank == 0 and folder:
+                choice = self._choice_in(folder)
+            choice.is_empty |= not path
+        self._choice = choice = Choice(**self._world.share(asdict(choice)))
+        for notice in choice.notices if choice.doubt or choice.record or not is_pretrained else ():
+            self._reporter.notice(choice.step or 0, CHECK, notice)
+        if choice.damage:
+            self._reject(choice.damage)
+
+    def _choice_in(self, folder: Path) -> Choice:
+        """On rank 0."""
+        storage, folders = self._storage, self._folders
+        if storage.loads_one_checkpoints_folder and (folder / ".metadata").exists():
+            return choose_single(folder, observe=self._observe)
+        latest = _latest_step(folder) if storage.reads_latest_state else None
+        asked_for = self._named_step or storage.settings.ckpt_step
+        # Another pretrained checkpoint would be another experiment, so none takes this one's place.
+        is_fixed = self._observe or self._is_pretrained
+        choice = choose(folder, latest, asked_for, observe=is_fixed, records=folders.records)
+        if self._observe:
+            return choice
+        if self._is_pretrained and choice.doubt and not storage.settings.ckpt_step:
+            raise SDCError(
+                f"the pretrained checkpoint {self._name_of(folder, choice.step or 0)!r} is {choice.doubt}. "
+                "See `megatron-sdc checkpoints`, which can also lift a mark"
+            )
+        if choice.starts_afresh and not folders.is_save_folder(folder):
+            name = folders.name_of(folder)
+            raise SDCError(f"no checkpoint in {name!r} is safe to load; see `megatron-sdc checkpoints`")
+        if folders.is_save_folder(folder) and not asked_for:
+            with folders.on_rank_0(choice.step or 0, "bring the marks up to date", folder) as catalog:
+                if catalog:
+                    folders.settle(catalog)
+        return choice
 
     @contextlib.contextmanager
-    def _steering(self, storage: Storage) -> Iterator[None]:
-        choice, find_temporary = self._choice, storage.module._get_non_persistent_iteration
+    def _steering(self, marked: Sequence[int], *, hides_load: bool) -> Iterator[None]:
+        storage, choice = self._storage, self._choice
+        find_temporary = storage.module._get_non_persistent_iteration
 
         def temporary(*args: Any, **kwargs: Any) -> int:
-            step: int = find_temporary(*args, **kwargs)
-            return -1 if step in choice.marked else step
+            step: int = -1 if hides_load else find_temporary(*args, **kwargs)
+            self._temporary_step = -1 if step in marked and not self._observe else step
+            return self._temporary_step
 
         with contextlib.ExitStack() as stack:
-            if not self._observe:
-                stack.enter_context(overridden(storage.module, _get_non_persistent_iteration=temporary))
-            if choice.step and not (self._observe or self._named_step):
+            stack.enter_context(overridden(storage.module, _get_non_persistent_iteration=temporary))
+            if choice.step and not (
+                self._observe or self._named_step or self._is_pretrained or choice.is_single
+            ):
                 stack.enter_context(storage.loading_step(choice.step))
-            if choice.starts_afresh:
+            if choice.record and choice.record["is_rescue"]:
+                # Megatron asks a checkpoint only for what this job would save.
+                stack.enter_context(storage.saving_everything())
+            if hides_load:
                 stack.enter_context(overridden(storage.settings, load=None))
             yield
 
@@ -134,7 +200,7 @@ class Loads:
     def _verify(
         self, record: Record, chunks: Sequence[Any], optimizer: Any, *, is_quiet: bool
     ) -> dict[int, str]:
-        """For each rank that holds something else than was saved: what."""
+        """For each rank that finds something else than was saved: what, as a clause."""
         parts, known = stored_tensors(chunks, optimizer), record.fingerprints
         own = {
             name.rpartition(" ")[0]: stored_fingerprint(tensors, record.key) == known[name]
@@ -143,20 +209,60 @@ class Loads:
             for name, tensors in parts.items()
         }
         said = self._world.gather(own)
-        differing = {
-            rank: part for rank, row in said.items() for part, is_same in row.items() if is_same is False
+        damage = {
+            rank: f"the {_PARTS[part]} of rank {rank} do not match its record"
+            for rank, row in said.items()
+            for part, is_same in row.items()
+            if is_same is False
         }
-        if not (differing or is_quiet):
-            unknown = sorted(
-                {part for row in said.values() for part, is_same in row.items() if is_same is None}
+        unknown = sorted({part for row in said.values() for part, is_same in row.items() if is_same is None})
+        self._is_verified, rest = not unknown, ""
+        if unknown and not damage:
+            damage, self._is_verified = self._read_back(record)
+            rest = f", but for its {' and '.join(unknown)}, which could not be read back"
+            rest = ", as its files were read back" if self._is_verified else rest
+        if not (damage or is_quiet):
+            is_compared = self._is_verified or any(True in row.values() for row in said.values())
+            result = (
+                f"matches its record{rest}"
+                if is_compared
+                else "is in another layout, and could not be read back"
             )
-            rest = f", but for its {' and '.join(unknown)}: those were saved in another layout or not at all"
-            self._reporter.say(
-                f"the checkpoint of step {record.step} matches its record{rest * bool(unknown)}"
-            )
-        return {
-            rank: "weights" if part == "weights" else "masters or moments" for rank, part in differing.items()
-        }
+            self._reporter.say(f"the checkpoint of step {record.step} {result}")
+        return damage
+
+    def _read_back(self, record: Record) -> tuple[dict[int, str], bool]:
+        """The ranks share the files out. Returns the damage, and whether all values have proved right."""
+        if not (saved := record.saved_contents()):
+            return {}, False
+        assert self._folder and self._choice.step
+        path = self._folder if self._choice.is_single else path_of(self._folder, self._choice.step)
+        world = self._world
+        own: Contents | str | None
+        try:
+            own = read_contents(path, record.key, part=world.position, parts=len(world))
+        except BrokenFileError as error:
+            own = str(error)
+        except UnreadableError:
+            own = None
+        said = world.gather(own)
+        if broken := {rank: text for rank, text in said.items() if isinstance(text, str)}:
+            return broken, False
+        found = total(Contents(*part) for part in said.values() if part)
+        if found.items != saved.items:
+            return {}, False
+        return {} if found == saved else {
+            0: "the values in its files do not match its record"
+        }, found == saved
+
+    def _non_finite(self, chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -> dict[int, str]:
+        parameters = names.parameters_of(unwrap_model(list(chunks)))
+        tensors = {name: engine.stored_values(p) for name, p in parameters.items() if p.requires_grad}
+        said = self._world.gather(first_non_finite({**tensors, **(optimizer.tensors() if optimizer else {})}))
+        return {rank: f"{name} holds NaN or Inf" for rank, name in said.items() if name}
+
+    def _name_of(self, folder: Path, step: int) -> str:
+        return self._folders.name_of(folder) + f"/{path_of(Path(), step)}" * (not self._choice.is_single)
 
     def _report_second_try(self, ranks: list[int], step: int) -> None:
         reason = "The checkpoint arrived damaged, and whole when it was loaded again."
@@ -169,9 +275,11 @@ class Loads:
         )
         self._reporter.incidents([Incident.before_training(step, [ruling])])
 
-    def _reject(self, damage: str, *, is_certain: bool) -> None:
+    def _reject(self, damage: str) -> None:
+        # In observe mode it is loaded all the same.
+        self._choice.doubt = f"{DAMAGED}: {damage}"
         if self._world.rank == 0:
-            self._report(damage, self._reporter, is_certain=is_certain)
+            self._report(damage, self._reporter, is_certain=True)
         if not self._observe:
             self._world.gather(None)
             raise SystemExit(EXIT_STOPPED)
@@ -192,17 +300,19 @@ class Loads:
     def _report(self, damage: str, reporter: Reporter, *, is_certain: bool) -> None:
         step, folder = self._choice.step, self._folder
         assert step and folder
-        catalog, is_marked = Catalog(folder), False
+        catalog, is_marked = Catalog(folder, self._folders.records), False
         older = catalog.newest_usable(before=step)
         # A checkpoint that cannot be read now may be fine once the storage is.
-        if is_certain and not self._observe:
+        is_foreign = self._is_pretrained or self._choice.is_single or not self._folders.may_change(folder)
+        if is_certain and not (self._observe or is_foreign):
             with contextlib.suppress(OSError):
                 catalog.mark({step: Mark(DAMAGED, damage)})
                 is_marked = True
+                self._folders.settle(catalog)
         advice = (
             f"The newest good one is that of step {older.step}." if older else "There is no older good one."
         )
-        reason = f"{path_of(folder, step)} is not as it was saved: {damage}. {advice}"
+        reason = f"{self._name_of(folder, step)} cannot be trained on: {damage}. {advice}"
         ruling = Ruling(verdict=Verdict.CHECKPOINT, check=CHECK, reason=reason, remedy=Action.STOP)
         reporter.incidents([Incident.before_training(step, [ruling])])
         if not self._observe:

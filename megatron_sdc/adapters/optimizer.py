@@ -84,6 +84,7 @@ class MegatronOptimizer:
         self._parameters = parameters_of(unwrap_model(list(chunks)))
         self._ddp = chunks[0]
         self.is_sharded = self._buffers.is_sharded
+        self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))
         self.hindrance = hindrance_of(args)
         self._entries = {} if self.hindrance else self._find_entries()
         copies = 3 if args.optimizer == "adam" else 2
@@ -109,13 +110,13 @@ class MegatronOptimizer:
             before_kernels()
             return run_kernels()
 
-        def gather(part: Any, start: Callable[[], None]) -> None:
+        def gather(part: Any, start: Callable[..., None], **options: Any) -> None:
             if before_gather:
                 own = {buffer.param_data.untyped_storage().data_ptr() for buffer in part.buffers}
                 before_gather(
                     {n: w for n, w in self.own_weights().items() if w.untyped_storage().data_ptr() in own}
                 )
-            start()
+            start(**options)
 
         with overridden(self._optimizer, step_with_ready_grads=announced), contextlib.ExitStack() as stack:
             for part in (
@@ -123,8 +124,14 @@ class MegatronOptimizer:
             ):
                 observed = functools.partial(gather, part, part.start_param_sync_for_bucket_group_subset)
                 stack.enter_context(overridden(part, start_param_sync_for_bucket_group_subset=observed))
+            if self.gathers_between_steps:
+                early = functools.partial(gather, self._parts[0], self._ddp.start_param_sync)
+                stack.enter_context(overridden(self._ddp, start_param_sync=early))
             result = self._step()
         return Update(bool(result[0]), result[1], result)
+
+    def has_step_hooks(self) -> bool:
+        return any(_has_step_hooks(part.optimizer) for part in self._parts if part.optimizer is not None)
 
     def loss_scale(self) -> Tensor:
         scale: Tensor = self._optimizer.get_loss_scale()
@@ -221,9 +228,9 @@ class MegatronOptimizer:
         }
 
     def update_slice(self, recording: Any) -> Mapping[str, Tensor]:
-        inner, *others = (part.optimizer for part in self._parts if part.optimizer is not None)
+        inner = next(part.optimizer for part in self._parts if part.optimizer is not None)
         # A redo would call them a second time, and without them it would not be the same update.
-        if any(map(_has_step_hooks, (inner, *others))):
+        if self.has_step_hooks():
             raise RuntimeError("the script has hooks on the optimizer's step")
         results: dict[str, Tensor] = {}
         for group, is_own in zip(recording["groups"], recording["is_own"], strict=True):

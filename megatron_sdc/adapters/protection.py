@@ -1,5 +1,6 @@
 """The checks' life cycle, and what goes around a trainer's load, step, update and save."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_sdc.adapters.fault_tolerance import exclude_if_at_fault
+from megatron_sdc.adapters.folders import Folders
 from megatron_sdc.adapters.hosts.base import Host
 from megatron_sdc.adapters.launch import start_guard
 from megatron_sdc.adapters.loading import Loads
@@ -16,6 +18,7 @@ from megatron_sdc.adapters.monitoring import Monitoring
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.saving import Saves, UnsafeStateError, Write
 from megatron_sdc.adapters.startup import on_all_ranks_or_none, world_group
+from megatron_sdc.adapters.stopping import Stopping
 from megatron_sdc.adapters.support import check_options
 from megatron_sdc.adapters.work import MegatronWork
 from megatron_sdc.config import SDCConfig, flag_of
@@ -42,12 +45,17 @@ class Protection:
         self._config, self._host = config, host
         self._step = 0
         self._guarded_step = 0
-        self._saves: Saves | None = None
+        self._watches = contextlib.ExitStack()
+        """They outlast `end`, for the save that follows the end of training."""
+        self._loads: Loads | None = None
+        self._stopping: Stopping | None = None
 
     def set_up(self) -> None:
         """Fail early, before the model is built and a checkpoint is loaded."""
         settings, storage, self._world = self._host.settings, self._host.storage, world_group()
         self._require_same_flags()
+        # The flag may be given on the faulty node alone.
+        is_drill = any(self._world.gather(bool(self._config.inject)).values())
         with on_all_ranks_or_none(self._world):
             # Again, because a script's defaults and a checkpoint's arguments arrive after parsing.
             check_options(settings)
@@ -55,7 +63,7 @@ class Protection:
                 raise SDCError("deterministic=True comes too late here; set Megatron's deterministic_mode")
             verify_device(self._world.device)
             self._files = files = EventFiles(
-                sdc_folder(self._config, storage.settings.save if storage else None)
+                sdc_folder(self._config, storage.settings.save if storage else None), is_drill=is_drill
             )
             ledger = _absolute("ledger", self._config.ledger or files.folder / "ledger")
             if self._world.rank == 0:
@@ -63,34 +71,44 @@ class Protection:
         identities = self._world.gather(dataclasses.astuple(identify(self._world.device)))
         self._devices = [Identity(*identity) for identity in identities.values()]
         self._reporter = Reporter(self._config, self._devices, files, speaks=self._world.rank == 0)
-        self._history = DeviceHistory(ledger, files.folder, self._devices, self._world, self._reporter)
+        self._history = DeviceHistory(
+            ledger, files.folder, self._devices, self._world, self._reporter, is_drill=is_drill
+        )
         if caution := self._host.caution():
             self._reporter.notice(0, "megatron", caution)
         self._consult_ledger()
-        self._loads = Loads(self._world, self._reporter, self._host, observe=self._config.mode == "observe")
+        if storage:
+            self._folders = Folders(storage, self._world, self._reporter, files.folder, is_drill)
+            self._folders.synchronize(self._folders.save)
+            self._loads = Loads(self._folders, settings, observe=self._config.mode == "observe")
 
     def load(self, load: Callable[[], Any], *parts: Any, is_elsewhere: bool = False) -> Any:
         """`parts` are the model's chunks, the optimizer and the scheduler."""
+        assert self._loads
         return self._loads.load(load, *parts, is_elsewhere=is_elsewhere)
 
     def start(self, chunks: Sequence[Any], optimizer: Any, scheduler: Any) -> None:
         self._step, self._optimizer, world = self._host.steps_done(), optimizer, self._world
         with on_all_ranks_or_none(world):
             self._job = job = MegatronJob(chunks, optimizer, scheduler, world.device, self._host)
+        loads = self._loads
         self._guard = guard = start_guard(
-            job, world, self._history, self._config, self._reporter, self._step + 1, self._loads.record
+            job,
+            world,
+            self._history,
+            self._config,
+            self._reporter,
+            self._step + 1,
+            loads.record if loads else None,
         )
-        if self._host.storage:
+        if loads:
+            guard.inherit_caveat(loads.caveat)
             self._saves = Saves(
-                job,
-                scheduler,
-                guard,
-                world,
-                self._reporter,
-                [device.place for device in self._devices],
-                is_from_scratch=not self._loads.has_loaded,
-                resumed_from=self._loads.resumed_from,
+                job, guard, self._folders, [device.place for device in self._devices], loads.origin
             )
+            self._stopping = Stopping(job, scheduler, guard, self._folders, loads, self._saves)
+        if (sealed := guard.keeper.check).interval:
+            self._watches.enter_context(job.buffers.watching_forced_gathers(sealed.watching_forced_gather))
         guard.before_stop = self._before_stop
         self._monitoring = Monitoring(guard, world, self._reporter, self._files.folder, self._host)
         if self._config.evidence:
@@ -121,7 +139,7 @@ class Protection:
             exit_with("the step ran unchecked: this script replaces Megatron's train_step or its schedule")
 
     def save(self, step: int, write: Write, *, is_regular: bool) -> Any:
-        assert self._saves and self._host.storage
+        assert self._host.storage
         try:
             return self._saves.save(step, write, is_regular=is_regular)
         except UnsafeStateError:
@@ -131,8 +149,8 @@ class Protection:
             raise SystemExit(EXIT_STOPPED) from None
 
     def end(self) -> None:
-        if self._saves:
-            self._saves.after_stop()
+        if self._stopping:
+            self._stopping.finish()
         self._reporter.summary(self._step, self._guard.runs)
         self._monitoring.end()
 
@@ -148,10 +166,11 @@ class Protection:
             self._world.gather(None)
             raise SystemExit(EXIT_STOPPED)
 
-    def _before_stop(self, incident: Incident) -> None:
-        if self._saves:
-            self._saves.mark_suspects(incident)
+    def _before_stop(self, incident: Incident) -> Incident:
+        if self._stopping:
+            incident = self._stopping.mark_suspects(incident)
         exclude_if_at_fault(incident, self._world.rank, self._host)
+        return incident
 
     def _checked_train_step(
         self, train_step: Callable[..., Any], call: inspect.BoundArguments
@@ -160,7 +179,9 @@ class Protection:
         schedule = call.arguments["forward_backward_func"]
         call.arguments["forward_backward_func"] = ours()(functools.partial(self._guarded_schedule, schedule))
         with ours():
-            self._guard.begin_step(self._step, self._saves.progress if self._saves else lambda standing: None)
+            self._guard.begin_step(
+                self._step, self._stopping.progress if self._stopping else lambda standing: None
+            )
         try:
             with overridden(self._optimizer, step=ours()(self._guarded_update)):
                 result, is_stopped = train_step(*call.args, **call.kwargs), False

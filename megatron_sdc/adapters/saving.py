@@ -1,31 +1,30 @@
-"""Around Megatron's saves: the check before, the record after, and on a stop the marks and the rescue."""
+"""Around Megatron's saves: the check before, the record after, and the deletion of older checkpoints."""
 
 import contextlib
 import functools
+import shutil
+import types
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatron.core.rerun_state_machine import RerunState, get_rerun_state_machine
-from torch.distributed.checkpoint.api import CheckpointException
+from megatron.core import dist_checkpointing
+from megatron.core.msc_utils import MultiStorageClientFeature
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
-from megatron_sdc.adapters.hosts.base import Progress, Storage
+from megatron_sdc.adapters.folders import Folders
+from megatron_sdc.adapters.hosts.base import Storage
 from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
-from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, data_files, path_of
-from megatron_sdc.checkpoints.records import SUSPECT, Mark, Record
+from megatron_sdc.checkpoints.catalog import data_files, path_of, step_of
+from megatron_sdc.checkpoints.records import Contents, Record
+from megatron_sdc.checkpoints.retention import Retention
+from megatron_sdc.contents import Items, total
 from megatron_sdc.fingerprint import derive_key
-from megatron_sdc.job import Tree
-from megatron_sdc.peers.group import Group
-from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.step.guard import Guard, Standing
-from megatron_sdc.step.keeper import Rescue
-from megatron_sdc.verdict.rulings import Incident
-
-CHECK = "checkpoint"
 
 type Write = Callable[[Callable[[], None] | None], Any]
 """Makes the trainer save, and call what it is given when the checkpoint is complete."""
@@ -48,133 +47,72 @@ class UnsafeStateError(Exception):
     """The state must not be saved."""
 
 
-@dataclass(frozen=True)
-class _Progress:
-    of_trainer: Progress
-    scheduler_steps: int
-    model_state: Tree
-    standing: Standing
-
-
 class Saves:
     def __init__(
-        self,
-        job: MegatronJob,
-        scheduler: Any,
-        guard: Guard,
-        world: Group,
-        reporter: Reporter,
-        devices: list[str],
-        *,
-        is_from_scratch: bool,
-        resumed_from: Path | None,
+        self, job: MegatronJob, guard: Guard, folders: Folders, devices: list[str], origin: str
     ) -> None:
-        self._job, self._guard, self._world, self._reporter = job, guard, world, reporter
-        assert job.host.storage
-        self._storage, self._scheduler = job.host.storage, scheduler
-        self._devices, self._is_from_scratch = devices, is_from_scratch
-        self._first_step = job.host.steps_done() + 1
-        self._folder = self._storage.folder(self._storage.settings.save)
-        is_elsewhere = resumed_from and resumed_from.resolve() != (self._folder and self._folder.resolve())
-        self._earlier_folder = resumed_from if is_elsewhere else None
-        self._saved: set[int] = set()
-        self._rescuing: Standing | None = None
-        self._stop: Incident | None = None
+        self._job, self._guard, self._folders, self._origin = job, guard, folders, origin
+        self._storage, self._world, self._folder = folders.storage, folders.world, folders.save
+        self.devices = devices
+        self.steps: set[int] = set()
+        """Of all that this launch has saved."""
+        self._retention, self._mirror = None, folders.mirrors.get(self._folder) if self._folder else None
+        if self._folder and guard.protects:
+            self._retention = Retention(self._folder, folders.records, folders.reporter.say)
+            # Every trainer and release deletes in its own way, but all through these two names.
+            with_ours = vars(shutil) | {"rmtree": self._retention.guarding(shutil.rmtree)}
+            self._storage.module.shutil = types.SimpleNamespace(**with_ours)
+            if MultiStorageClientFeature.is_enabled():
+                client = MultiStorageClientFeature.import_package()
+                client.delete = self._retention.guarding(client.delete)
 
-    def save(self, step: int, write: Write, *, is_regular: bool) -> Any:
+    def save(self, step: int, write: Write, *, is_regular: bool, rescued: Standing | None = None) -> Any:
         """Only a regular checkpoint, which goes into the folder for good, gets a record."""
         if not self._guard.check_before_save(step):
             raise UnsafeStateError
-        self._saved.add(step)
+        self.steps.add(step)
+        with self._folders.on_rank_0(
+            step, "set aside an earlier checkpoint of this step", self._folder
+        ) as catalog:
+            if catalog and self._guard.protects and (is_regular or step not in catalog.steps):
+                catalog.make_room(step)
+                if is_regular and self._storage.keeps_highest_steps() and not self._mirror:
+                    catalog.set_aside_marked(after=step)
         if not (self._folder and is_regular):
             return write(None)
-        with self._on_rank_0(step, "set aside an earlier checkpoint of this step", self._folder) as catalog:
-            if catalog and self._guard.protects:
-                catalog.make_room(step)
-                if self._storage.keeps_highest_steps():
-                    catalog.set_aside_marked(after=step)
         # Its collectives also keep the other ranks from writing before there is room.
-        return write(functools.partial(self._record, self._describe(step)))
+        fields = self._describe(step, rescued)
+        if self._retention:
+            self._retention.doubt_from, self._retention.latest_save = fields["doubt_from"], step
+        with self._noting_contents(fields):
+            return write(functools.partial(self._record, fields))
 
-    def progress(self, standing: Standing) -> _Progress:
-        state = self._job.state(self._job.root)
-        return _Progress(self._storage.progress(), self._scheduler.num_steps, state, standing)
+    @contextlib.contextmanager
+    def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
+        """Inside, `fields` gains the fingerprint of what a distributed save hands to its writer."""
+        items, save, resolve = Items(fields["key"]), dist_checkpointing.save, DefaultSavePlanner.resolve_data
 
-    def mark_suspects(self, incident: Incident) -> None:
-        """Before the verdict is written, so that nothing that acts on it can resume from one of them."""
-        self._stop, start = incident, incident.suspect_from
-        if start is None:
-            return
-        reason = f"{incident.verdict} at step {incident.step} puts the steps from {start} on in doubt"
-        mark = Mark(SUSPECT, reason, allows_fresh_start=self._is_from_scratch and start == 1)
-        for folder, saved in ((self._folder, self._saved), (self._earlier_folder, set())):
-            task = f"mark the checkpoints from step {start} on in {folder} as suspect; pass --ckpt-step"
-            with self._on_rank_0(incident.step, task, folder) as catalog:
-                if catalog:
-                    inherited = {step for step in catalog.steps if step < self._first_step}
-                    catalog.mark({step: mark for step in saved | inherited if step >= start})
+        def noting(planner: Any, item: Any) -> Any:
+            data = resolve(planner, item)
+            # Without room for a copy the item is left out, which the count then shows.
+            with contextlib.suppress(RuntimeError):
+                items.add(item.index, data)
+            return data
 
-    def after_stop(self) -> None:
-        """Once all saves under way are complete. All ranks call it."""
-        if not (self._stop and (self._folder or self._earlier_folder)):
-            return
-        incident = self._stop
-        newest = self._newest_good(incident)
-        rescue = self._guard.keeper.rescue_before(incident.suspect_from or incident.step)
-        if rescue and rescue.step > max(
-            self._world.share(newest.step if newest else 0), self._first_step - 1
-        ):
-            self._write_rescue(rescue, incident.step)
-            newest = self._newest_good(incident)
-        if newest is None:
-            self._reporter.resume_point(None, "there is no checkpoint to resume from")
-            return
-        kind = "rescue checkpoint" if newest.record and newest.record.is_rescue else "checkpoint"
-        flag = f" with --load {newest.path.parent}" * bool(self._earlier_folder)
-        self._reporter.resume_point(
-            newest.step, f"a restart{flag} resumes from the {kind} of step {newest.step}"
-        )
+        def save_and_add_up(state: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+            if "contents" in fields or step_of(Path(str(folder))) != fields["step"]:
+                return save(state, folder, *args, **kwargs)
+            with overridden(DefaultSavePlanner, resolve_data=noting):
+                result = save(state, folder, *args, **kwargs)
+            fields["contents"] = [
+                *total(Contents(*own) for own in self._world.gather(items.contents()).values())
+            ]
+            return result
 
-    def _newest_good(self, incident: Incident) -> Checkpoint | None:
-        """On rank 0. It does not rely on the marks, which may not have been written."""
-        with self._on_rank_0(incident.step, "read the checkpoints", self._folder) as catalog:
-            if catalog and (usable := catalog.newest_usable(before=incident.suspect_from)):
-                catalog.point_to(usable.step)
-                return usable
-        with self._on_rank_0(incident.step, "read the checkpoints", self._earlier_folder) as catalog:
-            if catalog:
-                return catalog.newest_usable(
-                    before=min(incident.suspect_from or incident.step, self._first_step)
-                )
-        return None
+        with overridden(dist_checkpointing, save=save_and_add_up):
+            yield
 
-    def _write_rescue(self, rescue: Rescue, step: int) -> None:
-        progress: _Progress = rescue.progress
-        if lost := self._guard.keeper.go_back_to(rescue):
-            self._reporter.notice(
-                step, CHECK, f"No rescue checkpoint: the snapshot of rank {lost[0]} is damaged."
-            )
-            return
-        self._job.set_state(self._job.root, progress.model_state)
-        for holder, values in progress.of_trainer.counters:
-            vars(holder).update(values)
-        self._scheduler.num_steps, self._rescuing = progress.scheduler_steps, progress.standing
-        # Saved in the middle of a step, it would make the next launch skip its first forward and backward.
-        between_steps = overridden(
-            get_rerun_state_machine(), state=RerunState.NOT_RUNNING_YET, current_iteration=rescue.step
-        )
-        write = functools.partial(self._storage.save_rescue, rescue.step, progress.of_trainer)
-        try:
-            with between_steps, self._guard.quietly():
-                self.save(rescue.step, write, is_regular=True)
-        except UnsafeStateError:
-            self._reporter.notice(
-                step, CHECK, "No rescue checkpoint: its weights do not stay intact on the devices."
-            )
-        except (OSError, CheckpointException) as error:
-            self._reporter.notice(step, CHECK, f"No rescue checkpoint: {str(error).splitlines()[-1]}")
-
-    def _describe(self, step: int) -> dict[str, Any]:
+    def _describe(self, step: int, rescued: Standing | None) -> dict[str, Any]:
         key = self._world.share(derive_key(uuid.uuid4().hex))
         optimizer = self._job.optimizer if self._storage.saves_optimizer() else None
         own = {
@@ -189,27 +127,18 @@ class Saves:
             "step": step,
             "key": key,
             "fingerprints": {name: value for name, value in known.items() if name not in differing},
-            "devices": self._devices,
-            "is_rescue": self._rescuing is not None,
-            **asdict(self._rescuing or self._guard.standing()),
+            "devices": self.devices,
+            "is_rescue": rescued is not None,
+            "is_drill": self._folders.is_drill,
+            "origin": self._origin,
+            **asdict(rescued or self._guard.standing()),
         }
 
     def _record(self, fields: dict[str, Any]) -> None:
-        with self._on_rank_0(
-            fields["step"], "write the record, so this checkpoint stays unverified", self._folder
-        ) as catalog:
+        task = "write the record, so this checkpoint stays unverified"
+        with self._folders.on_rank_0(fields["step"], task, self._folder) as catalog:
             if catalog:
                 path = path_of(catalog.folder, fields["step"])
+                if self._mirror:
+                    self._mirror.add(fields["step"])
                 Record(**fields, files=data_files(path)).write(path)
-
-    @contextlib.contextmanager
-    def _on_rank_0(self, step: int, task: str, folder: Path | None) -> Iterator[Catalog | None]:
-        """Gives rank 0 the folder, if that exists. Trouble with the files must not end training."""
-        catalog = None
-        if self._world.rank == 0 and folder:
-            with contextlib.suppress(OSError):
-                catalog = Catalog(folder)
-        try:
-            yield catalog
-        except OSError as error:
-            self._reporter.notice(step, CHECK, f"Cannot {task}: {error.strerror}.")

@@ -1,12 +1,15 @@
-"""Which checkpoint a launch resumes from."""
+"""Which checkpoint a launch resumes from. Whatever foretells a restart asks `resume_point` too."""
 
 import contextlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.checkpoints.catalog import Catalog, Status
+from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog, Checkpoint, Status, is_rewritten
+from megatron_sdc.checkpoints.marks import MARK, read_mark
+from megatron_sdc.checkpoints.records import Record
 from megatron_sdc.errors import SDCError
+from megatron_sdc.records import UnreadableError
 
 
 @dataclass(kw_only=True)
@@ -17,46 +20,113 @@ class Choice:
     record: dict[str, Any] | None = None
     damage: str = ""
     """What is wrong with it, if nobody has known so far."""
+    doubt: str = ""
+    """Why it should not be loaded, if it is loaded all the same."""
+    is_single: bool = False
+    """The folder is itself the checkpoint."""
     is_empty: bool = False
     starts_afresh: bool = False
     marked: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
-def choose(folder: Path, latest: int | None, asked_for: int | None, *, observe: bool) -> Choice:
+def resume_point(catalog: Catalog, non_persistent: Path | None) -> Checkpoint | None:
+    """The checkpoint from which a restart trains on. `non_persistent` is the folder of those, if any."""
+    regular = catalog.newest_usable() if catalog.has_latest and catalog.latest != 0 else None
+    if catalog.has_latest and not regular:
+        return None
+    with contextlib.suppress(OSError):
+        temporary = Catalog(non_persistent).newest_usable() if non_persistent else None
+        if (
+            temporary
+            and temporary.step not in catalog.marks
+            and temporary.step > (regular.step if regular else 0)
+        ):
+            return temporary
+    return regular
+
+
+def without_a_checkpoint(catalog: Catalog) -> str:
+    """What a restart does if it has no resume point."""
+    if catalog.latest == 0:
+        return "loads the release checkpoint"
+    if not catalog.has_latest or catalog.allows_fresh_start:
+        return "starts afresh, or from its pretrained checkpoint"
+    return "is refused"
+
+
+def choose(
+    folder: Path, latest: int | None, asked_for: int | None, *, observe: bool, records: Path | None = None
+) -> Choice:
     """`latest` is Megatron's own choice if that is known, and 0 for a release checkpoint."""
     try:
-        catalog = Catalog(folder, latest)
+        catalog = Catalog(folder, records)
         with contextlib.suppress(OSError):
             if catalog.undo_unfinished_save():
-                catalog = Catalog(folder, latest)
+                catalog = Catalog(folder, records)
     except OSError:
         return Choice(is_empty=True)
     choice = Choice(marked=list(catalog.marks), is_empty=not (catalog.has_latest or asked_for))
-    if choice.is_empty or (catalog.latest == 0 and not asked_for):
+    if choice.is_empty and catalog.allows_fresh_start and not resume_point(catalog, folder / NON_PERSISTENT):
+        return _starting_afresh(choice)
+    if choice.is_empty or (0 in (latest, catalog.latest) and not asked_for):
         return choice
-    fixed = asked_for or (catalog.latest if observe else None)
-    # A step that Megatron names and that has no folder is Megatron's to complain about.
-    if (wanted := fixed or catalog.latest) and wanted not in catalog.steps:
+    if fixed := asked_for or (observe and (latest or catalog.tracked)):
+        # A step that has no folder is Megatron's to complain about.
+        return _taking(catalog.checkpoint(fixed), catalog, choice) if fixed in catalog.steps else choice
+    if not catalog.steps:
         return choice
-    steps = (
-        [fixed] if fixed else [step for step in reversed(catalog.steps) if step <= (catalog.latest or step)]
-    )
-    for checkpoint in map(catalog.checkpoint, steps):
-        is_news = checkpoint.status is Status.DAMAGED and checkpoint.step not in catalog.marks
-        said = f"The checkpoint of step {checkpoint.step} is {checkpoint.status}: {checkpoint.reason}."
-        if not (fixed or is_news or checkpoint.is_usable):
-            choice.notices.append(f"{said} It is passed over.")
-            continue
-        choice.step, choice.record = checkpoint.step, asdict(checkpoint.record) if checkpoint.record else None
-        choice.damage = checkpoint.reason * is_news
-        choice.notices += [f"{said} It is loaded all the same."] * (bool(checkpoint.reason) and not is_news)
-        return choice
-    if not any(mark.allows_fresh_start for mark in catalog.marks.values()):
+    choice.notices += filter(None, [catalog.trouble_with_latest()])
+    usable = resume_point(catalog, None)
+    newer = [
+        step for step in catalog.steps if (usable.step if usable else 0) < step <= (catalog.latest or step)
+    ]
+    for checkpoint in map(catalog.checkpoint, reversed(newer)):
+        if _is_news(checkpoint, catalog):
+            return _taking(checkpoint, catalog, choice)
+        choice.notices.append(f"{_said(checkpoint)} It is passed over.")
+    if usable:
+        return _taking(usable, catalog, choice)
+    if not catalog.allows_fresh_start:
         raise SDCError(
             f"no checkpoint in {str(folder)!r} is safe to resume from; see `megatron-sdc checkpoints`. "
             "--ckpt-step loads one all the same"
         )
+    return _starting_afresh(choice)
+
+
+def choose_single(path: Path, *, observe: bool) -> Choice:
+    """For the folder of one checkpoint under any name, which Megatron-Bridge loads too."""
+    if (mark := read_mark(path)) and not observe:
+        raise SDCError(f"{str(path)!r} is {mark.status}: {mark.reason}. Its {MARK} says so")
+    choice = Choice(is_single=True, doubt=f"{mark.status}: {mark.reason}" if mark else "")
+    with contextlib.suppress(UnreadableError):
+        if not is_rewritten(path):
+            record = Record.read(path)
+            choice.step, choice.record = record.step, asdict(record)
+    return choice
+
+
+def _starting_afresh(choice: Choice) -> Choice:
     choice.notices.append("The fault may be as old as the run, so training starts afresh.")
     choice.starts_afresh = choice.is_empty = True
     return choice
+
+
+def _taking(checkpoint: Checkpoint, catalog: Catalog, choice: Choice) -> Choice:
+    choice.step, choice.record = checkpoint.step, asdict(checkpoint.record) if checkpoint.record else None
+    if _is_news(checkpoint, catalog):
+        choice.damage = checkpoint.reason
+    elif checkpoint.reason:
+        choice.notices.append(f"{_said(checkpoint)} It is loaded all the same.")
+        choice.doubt = "" if checkpoint.is_usable else f"{checkpoint.status}: {checkpoint.reason}"
+    return choice
+
+
+def _is_news(checkpoint: Checkpoint, catalog: Catalog) -> bool:
+    """Damage stops one launch, so that it is not passed over in silence."""
+    return checkpoint.status is Status.DAMAGED and checkpoint.step not in catalog.marks
+
+
+def _said(checkpoint: Checkpoint) -> str:
+    return f"The checkpoint of step {checkpoint.step} is {checkpoint.status}: {checkpoint.reason}."

@@ -1,17 +1,20 @@
-"""The record inside each checkpoint, and the ledger beside them all. docs/checkpoints.md describes both."""
+"""The record inside each checkpoint. docs/checkpoints.md describes it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_sdc.files import write_atomically
-from megatron_sdc.records import UnreadableError, read_record, write_record
+from megatron_sdc.records import UnreadableError, is_a, read_record, write_record
 
 SCHEMA = 1
 RECORD = "sdc_record.json"
-LEDGER = "sdc_ledger.json"
-SUSPECT, DAMAGED = "suspect", "damaged"
+
+
+class Contents(NamedTuple):
+    """Of the items in a distributed checkpoint's files."""
+
+    items: int
+    fingerprint: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +33,25 @@ class Record:
     caveat: str
     """Why the checkpoint is not vouched for, if it is not."""
     is_rescue: bool
+    contents: list[int] = field(default_factory=list)
+    origin: str = ""
+    """That it descends from a load which could not be verified, if it does."""
+    is_drill: bool = False
+
+    def saved_contents(self) -> Contents | None:
+        return Contents(*self.contents) if len(self.contents) == len(Contents._fields) else None
 
     def write(self, checkpoint: Path) -> None:
         write_record(checkpoint / RECORD, SCHEMA, asdict(self))
 
     @staticmethod
-    def read(checkpoint: Path) -> "Record":
-        found = read_record(checkpoint / RECORD, SCHEMA, _RECORD_FIELDS)
-        return Record(**{name: found[name] for name in _RECORD_FIELDS})
+    def read(checkpoint: Path, name: str = RECORD) -> "Record":
+        found = read_record(checkpoint / name, SCHEMA, _RECORD_FIELDS)
+        given = {key: kind for key, kind in _OPTIONAL_FIELDS.items() if key in found}
+        for key, kind in given.items():
+            if not is_a(found[key], *kind):
+                raise UnreadableError(f"{name} has no valid {key!r}")
+        return Record(**{key: found[key] for key in (*_RECORD_FIELDS, *given)})
 
 
 # The type of each field, and the types of what it holds.
@@ -50,43 +64,8 @@ _RECORD_FIELDS: dict[str, tuple[type, ...]] = {
     "caveat": (str,),
     "is_rescue": (bool,),
 }
-
-
-@dataclass(frozen=True)
-class Mark:
-    status: str
-    reason: str
-    allows_fresh_start: bool = False
-    """The doubt reaches back to the first step of a run that loaded nothing."""
-
-
-def read_marks(folder: Path) -> dict[int, Mark]:
-    if not (folder / LEDGER).exists():
-        return {}
-    try:
-        rows = read_record(folder / LEDGER, SCHEMA)["marks"].items()
-        marks = {
-            int(step): Mark(row["status"], str(row["reason"]), row.get("allows_fresh_start") is True)
-            for step, row in rows
-        }
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise UnreadableError(f"{LEDGER} has no valid 'marks'") from None
-    if any(mark.status not in (SUSPECT, DAMAGED) for mark in marks.values()):
-        raise UnreadableError(f"{LEDGER} has a mark that is neither {SUSPECT!r} nor {DAMAGED!r}")
-    return marks
-
-
-def change_marks(folder: Path, *, add: Mapping[int, Mark], remove: Iterable[int] = ()) -> None:
-    """In one write, so that a job that is killed has marked all of them or none."""
-    try:
-        before = read_marks(folder)
-    except UnreadableError:
-        if not add:
-            return
-        before = {}
-        write_atomically(folder / f"{LEDGER}.unreadable", (folder / LEDGER).read_bytes())
-    marks = {step: mark for step, mark in before.items() if step not in set(remove)} | dict(add)
-    if marks != before:
-        write_record(
-            folder / LEDGER, SCHEMA, {"marks": {step: asdict(marks[step]) for step in sorted(marks)}}
-        )
+_OPTIONAL_FIELDS: dict[str, tuple[type, ...]] = {
+    "contents": (list, int),
+    "origin": (str,),
+    "is_drill": (bool,),
+}

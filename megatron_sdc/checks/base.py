@@ -122,7 +122,7 @@ class Check(ABC):
 
     @contextlib.contextmanager
     def failing_softly(self) -> Iterator[None]:
-        """A check that cannot work, say for lack of memory, is switched off. It does not end training."""
+        """A check that cannot work, say for lack of memory, is reported. It does not end training."""
         try:
             yield
         except Exception as error:

@@ -1,6 +1,7 @@
 """The optimizer's state must not change between updates, and a peer must get the same update from it."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -43,6 +44,13 @@ class OptimizerCheck(Check):
         self._handover = Handover(self, _SLICES)
         self._next_key = derive_key(self.name)
         self._written: dict[str, Tensor] = {}
+        self.weight_seal = Seal({}, self._next_key, job.device)
+        self._changed_in_gather: Tensor | None = None
+        """Of the latest update, if it gathered the weights at once."""
+        self._changed_before_step: Tensor | None = None
+        """Since the seal, if the gather is left to the next forward."""
+        self._changed_in_forced_gather = False
+        """Since the latest update."""
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -52,6 +60,10 @@ class OptimizerCheck(Check):
     def has_passed_a_slice(self) -> bool:
         return _SLICES in self.last_passes
 
+    @property
+    def last_passed_slice(self) -> int | None:
+        return self.last_passes.get(_SLICES)
+
     def subjects(self) -> Iterable[str]:
         return [_SEALS, *[_SLICES] * self.audits_slices]
 
@@ -60,11 +72,43 @@ class OptimizerCheck(Check):
         if weights:
             self._written |= zip(weights, fingerprints(list(weights.values()), self._next_key), strict=True)
 
-    def seal(self, *, follows_update: bool) -> None:
+    def note_gathered(self) -> None:
+        """Right after an update: its gather must have left this rank's own weights as they were written."""
+        self._changed_in_gather, self._changed_in_forced_gather = None, False
+        if self._written:
+            own = self.job.optimizer.own_weights()
+            now = fingerprints([own[name] for name in self._written], self._next_key)
+            self._changed_in_gather = torch.ne(now, torch.stack([*self._written.values()])).any()
+
+    def note_step_start(self) -> None:
+        """Before the forward, in which an overlapped gather runs."""
+        if self.interval and self.job.optimizer.is_sharded and self._changed_in_gather is None:
+            self._changed_before_step = self.weight_seal.is_broken(self.job.optimizer.own_weights())
+
+    @contextlib.contextmanager
+    def watching_forced_gather(self) -> Iterator[None]:
+        """An overlapped gather is forced for an evaluation or a save, so the host may wait here."""
+        before = Seal(self.job.optimizer.own_weights(), self._next_key, self.job.device)
+        yield
+        self._changed_in_forced_gather |= bool(before.is_broken(self.job.optimizer.own_weights()))
+
+    def gather_may_have_changed_weights(self, *, is_after_forward: bool) -> bool:
+        """For a broken seal on the weights: False if the change was seen to happen elsewhere."""
+        if self.job.optimizer.gathers_between_steps:
+            return True
+        is_left_to_forward = self.job.optimizer.is_sharded and self._changed_in_gather is None
+        is_unseen = is_left_to_forward and is_after_forward and not self._changed_before_step
+        return is_unseen or self._changed_in_forced_gather or bool(self._changed_in_gather)
+
+    def seal(self, *, follows_update: bool, is_late: bool = False) -> None:
+        """A late seal takes in what a script has changed since the update, but not what its gather has."""
         key, optimizer, written = self._next_key, self.job.optimizer, self._written if follows_update else {}
         self.state_seal = Seal(optimizer.tensors(), key, self.job.device)
-        self.weight_seal = Seal(optimizer.own_weights(), key, self.job.device, written)
-        self._next_key, self._written = derive_key(key), {}
+        if not (is_late and self.gather_may_have_changed_weights(is_after_forward=False)):
+            # Ranks compare these seals, so one that is kept must have the same key as those that are not.
+            shared_key = self.weight_seal.key if is_late else key
+            self.weight_seal = Seal(optimizer.own_weights(), shared_key, self.job.device, written)
+        self._next_key, self._written, self._changed_before_step = derive_key(key), {}, None
 
     def inspect(self, attempt: Attempt) -> Tensor:
         return self.inspect_state(attempt)
@@ -131,6 +175,7 @@ class OptimizerCheck(Check):
                     theirs = recording["result"][name]
                     room = _ROUNDING * (before.get(name, 0) + torch.minimum(own.abs(), theirs.abs()))
                     is_close = (own - theirs).abs() <= room + torch.finfo(own.dtype).smallest_normal
+                    # The same NaN here clears the origin's kernel. The NaN itself is a finding of its own.
                     flags.append(~(is_close | (own == theirs) | (own.isnan() & theirs.isnan())).all())
         return torch.stack(flags).any()
 

@@ -70,7 +70,7 @@ class UpdateCheck(Check):
             norm = float(update.gradient_norm or 0) if update else 0.0
             signals = {rules.GRADIENT: norm, rules.UPDATE: size, rules.PUBLISHED_UPDATE: published}
             stands_out = self._stands_out(of_the_pass, signals)
-            return stands_out or bool(strays and self.watches_masters and math.isfinite(norm))
+            return stands_out or bool(strays and self.watches_masters)
 
         strays = (self.written.strays.amax() > 1).double().view(1)
         return Share(torch.cat([own.view(-1), self._of_the_pass(attempt), strays]), judge)

@@ -20,6 +20,8 @@ class WrittenUpdate:
         self._after: Tensor | None = None
         self.strays = torch.zeros(1, device=device)
         """For each tile, how far its masters are from where the moments put them. Up to 1 is rounding."""
+        self._excused: set[str] = set()
+        """Shards that follow another formula."""
 
     def accept(self, *, is_stale: bool) -> None:
         """The masters as they are now are what the next update starts from."""
@@ -41,9 +43,10 @@ class WrittenUpdate:
         counts = tiles.tile_counts(shards)
         owners = tiles.tile_owners(tuple(counts), self._device)
         rows = [
-            (*shard.coefficients, shard.slot, len(shard.master), shard.first is not None) for shard in shards
+            (*s.coefficients, s.slot, len(s.master), s.first is not None and s.name not in self._excused)
+            for s in shards
         ]
-        keep, rate, _, _, learning_rate, slot, size, has_moments = upload(
+        keep, rate, _, _, learning_rate, slot, size, is_compared = upload(
             rows, self._device, torch.float64
         ).t()
         before, after = self._before.double().t(), self._after.double().t()
@@ -51,11 +54,32 @@ class WrittenUpdate:
         steps = rate[owners] * (tiles.TILE * after[tiles.SQUARED_STEPS]).sqrt()
         room = _ROUNDING * before[tiles.MAGNITUDES] + _DIVISION * steps + torch.finfo().smallest_normal
         strays = ((after[tiles.WEIGHTS] - expected).abs() / room).nan_to_num(torch.inf)
-        self.strays = strays.where(has_moments[owners] > 0, 0)
+        self.strays = strays.where(is_compared[owners] > 0, 0)
         squares = totals.new_zeros(len(shards), 2).index_add_(0, owners, after[tiles.SQUARED_STEPS :].t())
         unbias = (rate / learning_rate).nan_to_num(0)
         own = torch.stack([squares[:, 0] * unbias**2, squares[:, 1] * learning_rate**2, size], 1)
         return totals.index_add_(0, slot.long(), own)
+
+    def excuse_strays(self) -> None:
+        """The shards that stray now are no longer compared."""
+        if shards := self._optimizer.shards():
+            of_shards = self.strays.split(tiles.tile_counts(shards))
+            self._excused |= {
+                shard.name for shard, own in zip(shards, of_shards, strict=True) if own.amax() > 1
+            }
+
+    def is_finite(self) -> Tensor:
+        """After an update: a boolean scalar on the device. It reads the shards only if `measure` has not."""
+        sums = self._sums()
+        return (
+            torch.ones((), dtype=torch.bool, device=self._device) if sums is None else sums.isfinite().all()
+        )
+
+    def first_non_finite_place(self) -> tuple[str, int] | None:
+        sums = self._sums()
+        if sums is None or sums.isfinite().all():
+            return None
+        return self._place_of(int((~sums.isfinite()).any(1).nonzero()[0]))
 
     def own_size(self) -> float:
         """Of this rank's part of the latest update."""
@@ -64,10 +88,18 @@ class WrittenUpdate:
     def worst_place(self) -> tuple[str, int] | None:
         """The shard and the first element of the tile that strays most, if any does."""
         tile = int(self.strays.argmax())
-        if self.strays[tile] > 1:
-            shards = self._optimizer.shards()
-            for shard, count in zip(shards, tiles.tile_counts(shards), strict=True):
-                if tile < count:
-                    return shard.name, tile * tiles.TILE
-                tile -= count
+        return self._place_of(tile) if self.strays[tile] > 1 else None
+
+    def _sums(self) -> Tensor | None:
+        if self._after is not None:
+            return self._after
+        shards = self._optimizer.shards()
+        return tiles.tile_sums(shards) if shards else None
+
+    def _place_of(self, tile: int) -> tuple[str, int] | None:
+        shards = self._optimizer.shards()
+        for shard, count in zip(shards, tiles.tile_counts(shards), strict=True):
+            if tile < count:
+                return shard.name, tile * tiles.TILE
+            tile -= count
         return None

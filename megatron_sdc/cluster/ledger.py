@@ -36,6 +36,8 @@ class Entry:
     step: int
     last_pass: int
     reason: str
+    is_drill: bool = False
+    """From a job that injected faults."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Ledger:
         if found["kind"] not in (STRIKE, QUARANTINE):
             raise UnreadableError(f"{path.name} is neither a {STRIKE} nor a {QUARANTINE}")
         if found["kind"] == QUARANTINE or datetime.now(UTC) - time < STRIKES_LAST:
-            self.filed.append(Filed(Entry(**{name: found[name] for name in _FIELDS}), time, path))
+            entry = Entry(**{name: found[name] for name in _FIELDS}, is_drill=found.get("is_drill") is True)
+            self.filed.append(Filed(entry, time, path))
 
 
 def add_entry(folder: Path, entry: Entry) -> None:

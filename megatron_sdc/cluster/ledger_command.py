@@ -1,13 +1,14 @@
 """`megatron-sdc ledger list|clear DIR`."""
 
 import argparse
+import contextlib
 import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 from megatron_sdc.cluster.ledger import QUARANTINE, SCHEMA, STRIKE, Filed, Ledger
-from megatron_sdc.cluster.runs import EVENTS_FILE
+from megatron_sdc.cluster.runs import run_folder
 from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.records import printable
 
@@ -17,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listing = actions.add_parser("list", help="list the devices that have strikes or are in quarantine")
     clearing = actions.add_parser("clear", help="forget what is held against devices")
     for action in (listing, clearing):
-        action.add_argument("dir", type=Path, metavar="DIR", help="the jobs' --sdc-ledger")
+        action.add_argument(
+            "dir", type=Path, metavar="DIR", help="the jobs' --sdc-ledger, or one job's --sdc-dir or --save"
+        )
     listing.add_argument("--json", action="store_true", help="every entry, for scripts")
     clearing.add_argument("names", nargs="*", metavar="NAME", help="a device, or a node for all its devices")
     clearing.add_argument("--all", action="store_true", help="every device")
@@ -25,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     folder = options.dir
-    if (folder / EVENTS_FILE).exists():
-        folder /= "ledger"
+    with contextlib.suppress(SDCError):
+        folder = run_folder(folder) / "ledger"
     if not folder.exists():
         raise SDCError(f"there is no ledger at {str(folder)!r}; a job with --sdc makes it")
     ledger = Ledger(folder)
@@ -69,7 +72,8 @@ def _table(entries: list[Filed]) -> str:
     rows = [["device", "node", "strikes", "quarantined", "latest (UTC)", "reason"]]
     for device, own in sorted(by_device.items()):
         kinds, latest = [filed.entry.kind for filed in own], own[-1]
-        standing = [str(kinds.count(STRIKE)), "YES" if QUARANTINE in kinds else "no"]
+        drills = [filed.entry.is_drill for filed in own if filed.entry.kind == QUARANTINE]
+        standing = [str(kinds.count(STRIKE)), "no" if not drills else "in drills" if all(drills) else "YES"]
         row = [device, latest.entry.node, *standing, f"{latest.time:%Y-%m-%d %H:%M}", latest.entry.reason]
         rows.append(list(map(printable, row)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

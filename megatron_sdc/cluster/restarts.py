@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.checkpoints.records import SUSPECT, Mark
+from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog
+from megatron_sdc.checkpoints.choice import resume_point
+from megatron_sdc.checkpoints.marks import SUSPECT, Mark
 from megatron_sdc.cluster.stops import LEDGER_CHECK, Stop
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError, read_record, write_record
@@ -75,40 +76,51 @@ class Restarts:
             self.best_step, self.stops = step, 0
 
 
-def saved_step(checkpoints: Path) -> int:
+def saved_step(checkpoints: Path, records: Path | None = None) -> int:
     """The step that a restart resumes from."""
     try:
-        newest = Catalog(checkpoints).newest_usable()
+        newest = resume_point(Catalog(checkpoints, records), checkpoints / NON_PERSISTENT)
     except OSError:
         return 0
     return newest.step if newest else 0
 
 
-def distrust_checkpoints(stop: Stop, checkpoints: Path) -> str:
+def distrust_checkpoints(stop: Stop, checkpoints: Path, records: Path | None = None) -> str:
     """A preflight's bad device may have trained the newest checkpoint since its last audit."""
     places = {*stop.devices, *(f"{node}/{device}" for node in stop.nodes for device in stop.devices)}
     try:
-        catalog = Catalog(checkpoints)
+        catalog = Catalog(checkpoints, records)
         newest = catalog.newest_usable()
-        if not (newest and newest.record and places & set(newest.record.devices)):
+        if not (newest and newest.record and places & set(newest.record.devices)) or newest.was_spared_for(
+            places
+        ):
             return ""
         start = newest.record.doubt_from
         reason = f"a device that failed a preflight trained the steps from {start} on, which are in doubt"
+        if start > newest.step:
+            return ""
         if not (older := catalog.newest_usable(before=start)):
+            for step in (step for step in catalog.steps if start <= step <= newest.step):
+                catalog.add_caveat(step, reason)
             return f"{reason}; with no older checkpoint, they are kept"
-        catalog.mark({step: Mark(SUSPECT, reason) for step in catalog.steps if start <= step <= newest.step})
-        catalog.point_to(older.step)
+        steps = {
+            *(step for step in catalog.steps if start <= step <= newest.step),
+            saved_step(checkpoints, records),
+        }
+        catalog.mark(dict.fromkeys(steps, Mark(SUSPECT, reason)))
+        catalog.settle(checkpoints / NON_PERSISTENT)
+        catalog.note_spared(older.step, places)
     except OSError:
         return ""
     return f"{reason}; training goes back to step {older.step}"
 
 
-def why_incurable(stop: Stop, checkpoints: Path) -> str:
+def why_incurable(stop: Stop, checkpoints: Path, records: Path | None = None) -> str:
     """Empty if a restart may cure it."""
     if stop.verdict == "hardware":
         return "" if stop.bad_nodes else "it names no node"
     if stop.verdict == "checkpoint":
-        if not _is_marked(checkpoints, stop.step):
+        if not _is_marked(checkpoints, records, stop.step):
             return "a restart would load the same checkpoint. Have the storage checked"
         return "" if stop.resume_from else "there is no older checkpoint"
     if stop.verdict in ("transient", "transport"):
@@ -116,8 +128,8 @@ def why_incurable(stop: Stop, checkpoints: Path) -> str:
     return _INCURABLE.get(stop.verdict, "this release does not know that verdict")
 
 
-def _is_marked(checkpoints: Path, step: int) -> bool:
+def _is_marked(checkpoints: Path, records: Path | None, step: int) -> bool:
     try:
-        return step in Catalog(checkpoints).marks
+        return step in Catalog(checkpoints, records).marks
     except OSError:
         return False

@@ -77,7 +77,7 @@ class _Supervisor:
             if self._signals.received or not allocation.is_running:
                 _say("no restart, since the job was told to end")
                 return EXIT_STOPPED
-            if why := why_incurable(stop, self._options.checkpoints):
+            if why := why_incurable(stop, self._options.checkpoints, self._options.dir):
                 _say(f"no restart: {why}. See {self._options.dir / VERDICT_FILE}")
                 return EXIT_STOPPED
             if self._is_spent():
@@ -90,7 +90,9 @@ class _Supervisor:
         size, spares = len(allocation.nodes), self._options.spare_nodes
         if spares >= size:
             raise SDCError(f"{spares} spare nodes leave none of the job's {size} to train on")
-        self._restarts.begin(self._job, size - spares, saved_step(self._options.checkpoints))
+        self._restarts.begin(
+            self._job, size - spares, saved_step(self._options.checkpoints, self._options.dir)
+        )
         if size < self._restarts.node_count:
             raise SDCError(
                 f"the job trained on {self._restarts.node_count} nodes and now has {size}; "
@@ -123,10 +125,10 @@ class _Supervisor:
         if (
             stop.check == PREFLIGHT_CHECK
             and stop.bad_nodes
-            and (done := distrust_checkpoints(stop, self._options.checkpoints))
+            and (done := distrust_checkpoints(stop, self._options.checkpoints, self._options.dir))
         ):
             _say(done)
-        self._restarts.count(stop, saved_step(self._options.checkpoints))
+        self._restarts.count(stop, saved_step(self._options.checkpoints, self._options.dir))
         self._restarts.write(self._options.dir)
 
     def _is_spent(self) -> bool:

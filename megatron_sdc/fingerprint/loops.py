@@ -122,7 +122,8 @@ def tile_sums(table: NDArray[np.int64], factors: NDArray[np.float32], sums: NDAr
                     step, ratio = first[index] / (root * unbias + epsilon), first[index] / (root + _EPSILON)
                     steps += step
                     squared_steps += step * step
-                    squared_ratios += ratio * ratio
+                    # An infinite second moment gives a step of zero, so it must show in another way.
+                    squared_ratios += ratio * ratio + _ZERO * root
             elif firsts:
                 for index in range(size):
                     steps += first[index]

@@ -33,7 +33,8 @@ def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: t
     ratios = steps
     if seconds != 0:
         root = tl.sqrt(tl.load(seconds.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=1.0))
-        ratios = steps / (root + PUBLISHED_EPSILON)
+        # An infinite second moment gives a step of zero, so it must show in another way.
+        ratios = steps / (root + PUBLISHED_EPSILON) + 0.0 * root
         steps = steps / (root * tl.load(factors + 2 * shard) + tl.load(factors + 2 * shard + 1))
     result = sums + 5 * tile
     tl.store(result, tl.sum(weights, axis=0))

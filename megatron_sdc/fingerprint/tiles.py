@@ -18,7 +18,7 @@ _BATCH = 48
 PUBLISHED_EPSILON = 1e-8
 WEIGHTS, MAGNITUDES, STEPS, SQUARED_STEPS, SQUARED_RATIOS = range(5)
 """The columns. A step is what the moments say was subtracted from a weight, over `rate`. A ratio is the
-same without bias correction."""
+same without bias correction. A row is finite only if all of its tile's masters and moments are."""
 
 
 def tile_counts(shards: Sequence[Shard]) -> list[int]:
@@ -90,8 +90,10 @@ def _sums(values: Floats, factors: Floats) -> Floats:
     steps = np.divide(
         firsts, np.add(np.multiply(roots, unbias, out=weights), epsilon, out=weights), out=weights
     )
+    # An infinite second moment gives a step of zero, so it must show in another way.
+    zeros = 0 * np.einsum("tj->t", roots)
     ratios = np.divide(firsts, np.add(roots, np.float32(PUBLISHED_EPSILON), out=roots), out=roots)
     sums[STEPS] = np.einsum("tj->t", steps)
     sums[SQUARED_STEPS] = np.einsum("tj,tj->t", steps, steps)
-    sums[SQUARED_RATIOS] = np.einsum("tj,tj->t", ratios, ratios)
+    sums[SQUARED_RATIOS] = np.einsum("tj,tj->t", ratios, ratios) + zeros
     return sums.T

@@ -57,8 +57,9 @@ def job_fields(devices: Sequence[Identity]) -> Record:
 class EventFiles:
     """The run's folder. One rank writes it. Once it is open, failures to write raise OSError."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_drill: bool = False) -> None:
         self.folder = folder
+        self._drill = {"is_drill": True} if is_drill else {}
         self._run = uuid.uuid4().hex
         self._events = folder / EVENTS_FILE
         self._verdict = folder / VERDICT_FILE
@@ -78,7 +79,8 @@ class EventFiles:
             raise SDCError(f"--sdc-dir: cannot write to {str(self.folder)!r}: {cause}") from error
 
     def record(self, kind: str, step: int, fields: Record) -> Record:
-        return {"schema": SCHEMA, "time": now(), "kind": kind, "step": step, "run": self._run, **fields}
+        head = {"schema": SCHEMA, "time": now(), "kind": kind, "step": step, "run": self._run}
+        return head | self._drill | fields
 
     def append(self, record: Record) -> None:
         append_line(self._events, json.dumps(record).encode())

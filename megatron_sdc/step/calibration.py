@@ -52,7 +52,7 @@ class Calibration:
             audit.alert_until = step + RECENT_STEPS
         # Until this work has passed once, a replay that misses the original may just be unfaithful.
         noisy = hearing.noisy_taps(counting_originals=not hearing.has_passed)
-        if self._inspector.switch_off_if_failed(audit, step):
+        if self._inspector.report_failure(audit, step):
             is_trusted = hearing.has_passed or any(ruling.verdict is Verdict.HARDWARE for ruling in rulings)
             if is_trusted and not noisy and not (rulings and all(r.size.is_small for r in rulings)):
                 return judge.judge_cut_short(audit.name, rulings)

@@ -15,6 +15,7 @@ from megatron_sdc.checks.update import UpdateCheck
 from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.step.calibration import Calibration
+from megatron_sdc.step.hearings.finite_update import FiniteUpdateHearing
 from megatron_sdc.step.hearings.linears import LinearHearings
 from megatron_sdc.step.hearings.non_finite import NonFiniteHearing
 from megatron_sdc.step.hearings.norm import NormHearing
@@ -58,11 +59,14 @@ class Examiner:
         )
         self._spikes = SpikeHearing(self._update, keeper, self._linears, reporter, observe=observe)
         self.norms = NormHearing(self._update, reporter, compares=keeper.can_undo)
+        self.finite = FiniteUpdateHearing(self._update, find(checks, GradientCheck), keeper, observe=observe)
         peers = self._weights.peers
         self._overflows = OverflowWatch(
             peers.layout.replicas if peers.layout.replicas > 1 else len(peers.world)
         )
         self._skipped: list[int] = []
+        self._left_to_scaler = 0
+        """The latest step whose NaN or Inf has proved to follow the data."""
         self.after_hearing: Callable[[Check, Attempt, Sequence[Ruling]], None] = lambda *_: None
         """Called on all ranks, while the check still holds the disputed work."""
 
@@ -70,14 +74,20 @@ class Examiner:
         self._calibration.begin_step()
         self._spikes.begin_step()
         self.norms.begin_step()
+        self.finite.begin_step()
 
     def examine(self, findings: Sequence[Check], attempt: Attempt, outcome: Outcome) -> None:
         """After the real pass."""
         hearings = {c: NonFiniteHearing(c, attempt) for c in findings if isinstance(c, GradientCheck)}
-        routine = [c for c, hearing in hearings.items() if hearing.is_routine_overflow(self._overflows)]
+        is_heard = attempt.step == self._left_to_scaler
+        routine = [
+            c for c, hearing in hearings.items() if is_heard or hearing.is_routine_overflow(self._overflows)
+        ]
         findings = [check for check in findings if check not in routine]
         # Damaged weights explain any other finding, and would make a healthy device lose the vote.
         if not findings or self.examine_state(findings, attempt, outcome):
+            return
+        if hearings and self.examine_values(outcome):
             return
         with contextlib.ExitStack() as stack:
             if self._observe and any(check.uses_gradient_buffer for check in findings):
@@ -104,6 +114,24 @@ class Examiner:
         if self._weights in findings and not rulings:
             outcome.rulings += self._state.twins(occasion) or [judge.unexplained(self._weights.name)]
         return bool(rulings)
+
+    def examine_values(self, outcome: Outcome) -> bool:
+        """True if weights or optimizer state hold NaN or Inf, which no comparison shows if all ranks do."""
+        rulings = self._state.non_finite(outcome)
+        outcome.rulings += rulings
+        return bool(rulings) or self._state.has_lasting_non_finite
+
+    def examine_non_finite_update(
+        self, findings: Sequence[Check], attempt: Attempt, outcome: Outcome
+    ) -> None:
+        """A peer that gets another result from a slice says more than the NaN itself does."""
+        self.examine_update([c for c in findings if isinstance(c, OptimizerCheck)], attempt, outcome)
+        if outcome.stands:
+            rulings = self.finite.rulings(is_explained=False)
+            outcome.rulings += self._windows.dated(rulings, self.finite.dating_check)
+            outcome.is_void = not rulings
+        elif self._observe:
+            self.finite.rulings(is_explained=True)
 
     def examine_update(self, findings: Sequence[Check], attempt: Attempt, outcome: Outcome) -> None:
         for check in findings:
@@ -148,8 +176,8 @@ class Examiner:
         if not check.audits_slices:
             return []
         rulings = hear_slices(check)
-        if self._inspector.switch_off_if_failed(check, attempt.step):
-            return []
+        if self._inspector.report_failure(check, attempt.step):
+            return judge.judge_cut_short(check.name, rulings or []) if check.has_passed_a_slice else []
         if rulings is None:
             self._inspector.switch_off(check, attempt.step, "most devices do not repeat their own update")
             return []
@@ -173,10 +201,18 @@ class Examiner:
         rulings = hearing.without_the_scalers(self._linears.for_whole_step(hearing.rulings(), attempt))
         if any(ruling.candidates for ruling in rulings):
             check.alert_until = attempt.step + _STEPS_OF_TRACING
-        if self._update.on_reproducible != "skip" or all(
-            r.verdict is not Verdict.REPRODUCIBLE for r in rulings
-        ):
+        if all(ruling.verdict is not Verdict.REPRODUCIBLE for ruling in rulings):
             return rulings
         self._skipped = [*(self._skipped if attempt.step - 1 in self._skipped else ()), attempt.step]
-        remedy = Action.SKIP if len(self._skipped) <= _MOST_SKIPS_IN_A_ROW else Action.STOP
-        return [replace(r, remedy=remedy) if r.verdict is Verdict.REPRODUCIBLE else r for r in rulings]
+        policy = self._update.on_reproducible
+        is_the_scalers = policy == "apply" and hearing.is_skipped_by_the_scaler
+        if len(self._skipped) > _MOST_SKIPS_IN_A_ROW or not (policy == "skip" or is_the_scalers):
+            return rulings
+        if is_the_scalers:
+            self._left_to_scaler = attempt.step
+        return [
+            replace(r, remedy=Action.SKIP, is_remedied=is_the_scalers)
+            if r.verdict is Verdict.REPRODUCIBLE
+            else r
+            for r in rulings
+        ]

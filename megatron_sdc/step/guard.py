@@ -79,7 +79,8 @@ class Guard:
         self.recomputes = 0
         self.is_paused = False
         self.transaction: Transaction | None = None
-        self.before_stop: Callable[[Incident], None] = lambda incident: None
+        self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
+        """It may narrow the incident's window."""
         self._is_quiet = False
         self.caveat = ""
         """Why the state cannot be vouched for, if it cannot."""
@@ -89,9 +90,8 @@ class Guard:
     def runs(self) -> dict[str, int]:
         return dict.fromkeys(self._planned, 0) | self._inspector.runs
 
-    def inherit(self, update_guard: dict[str, Any], caveat: str) -> None:
-        """From the loaded checkpoint's record. A fault stays in the weights; a pause does not."""
-        self.update.rule.load(update_guard)
+    def inherit_caveat(self, caveat: str) -> None:
+        """From the checkpoint that was loaded. A fault stays in the weights; a pause does not."""
         self.caveat = "" if caveat == _PAUSED else caveat
 
     def strikes_by_device(self) -> dict[str, int]:
@@ -113,8 +113,8 @@ class Guard:
             self._inspector.reopen()
 
     def begin_step(self, step: int, progress: Callable[[Standing], Any]) -> None:
-        if self.keeper.seals_late:
-            self.keeper.commit()
+        self.keeper.commit_late()
+        self.keeper.check.note_step_start()
         if self.keeper.rescues:
             standing = self.standing()
             self.keeper.hold_for_rescue(step - 1, standing.doubt_from, lambda: progress(standing))
@@ -140,12 +140,13 @@ class Guard:
 
     def check_before_save(self, step: int) -> bool:
         """False if the state must not be saved, and the job must stop."""
-        if self.is_paused:
-            return True
-        if self.keeper.seals_late:
-            self.keeper.commit()
-        docket = Docket(step, self._strikes, Moment.SAVE)
-        action = check_state(step, docket, self._inspector, self.examiner, observe=self._observe)
+        if not self.is_paused:
+            self.keeper.commit_late()
+        docket, inspector = (
+            Docket(step, self._strikes, Moment.SAVE),
+            None if self.is_paused else self._inspector,
+        )
+        action = check_state(step, docket, inspector, self.examiner, observe=self._observe)
         self._report(docket)
         return self._observe or action is not Action.STOP
 
@@ -168,7 +169,7 @@ class Guard:
             },
             doubt_from=self._windows.doubt_from(),
             update_guard=self.update.rule.state(),
-            caveat=self.caveat or _PAUSED * self.is_paused,
+            caveat=self.caveat or self.keeper.caveat or _PAUSED * self.is_paused,
         )
 
     def _close(self) -> None:
@@ -183,7 +184,7 @@ class Guard:
         if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
             self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
         elif incidents and incidents[-1].action is Action.STOP:
-            self.before_stop(incidents[-1])
+            incidents[-1] = self.before_stop(incidents[-1])
         # The ledger goes first, so that whatever acts on the verdict finds it there.
         self._history.note(self._strikes.take_new(), incidents)
         self._reporter.incidents(incidents)

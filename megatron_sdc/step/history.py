@@ -20,8 +20,16 @@ class DeviceHistory:
     """Every rank has one. Only rank 0 touches the files."""
 
     def __init__(
-        self, folder: Path, training: Path, devices: Sequence[Identity], world: Group, reporter: Reporter
+        self,
+        folder: Path,
+        training: Path,
+        devices: Sequence[Identity],
+        world: Group,
+        reporter: Reporter,
+        *,
+        is_drill: bool = False,
     ) -> None:
+        self._is_drill = is_drill
         self._folder, self._training = folder, str(training)
         self.devices, self._world, self._reporter = devices, world, reporter
         # Ranks may share a device. Its history then counts once.
@@ -39,7 +47,9 @@ class DeviceHistory:
                 cause = getattr(error, "strerror", None) or error
                 raise SDCError(f"--sdc-ledger: cannot use {str(self._folder)!r}: {cause}") from error
             ledger = Ledger(self._folder)
-            self._entries = [filed.entry for filed in ledger.filed if filed.entry.device in self._ranks]
+            own = [filed.entry for filed in ledger.filed if filed.entry.device in self._ranks]
+            # What a drill holds against a device counts only in other drills.
+            self._entries = [entry for entry in own if self._is_drill or not entry.is_drill]
             if ledger.problems:
                 more = f", like {len(ledger.problems) - 1} more" * (len(ledger.problems) > 1)
                 text = f"An entry in {self._folder} is left out{more}: {ledger.problems[0]}."
@@ -105,7 +115,9 @@ class DeviceHistory:
     def _file(self, kind: str, rank: int, step: int, last_pass: int, reason: str) -> None:
         device = self.devices[rank]
         place = {"device": device.place, "node": device.node, "training": self._training}
-        self._add(Entry(kind=kind, step=step, last_pass=last_pass, reason=reason, **place))
+        self._add(
+            Entry(kind=kind, step=step, last_pass=last_pass, reason=reason, is_drill=self._is_drill, **place)
+        )
 
     def _add(self, entry: Entry) -> None:
         if entry.kind == QUARANTINE:

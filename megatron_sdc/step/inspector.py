@@ -13,12 +13,15 @@ from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.step.outcome import Outcome
 from megatron_sdc.step.poll import Poll
 
+_FAILURES_TO_SWITCH_OFF = 3
+
 
 class Inspector:
     def __init__(self, checks: Sequence[Check], reporter: Reporter) -> None:
         self._checks, self._reporter, self.world = checks, reporter, checks[0].peers.world
         self.runs: Counter[str] = Counter()
         self._counted: dict[Check, int] = {}
+        self._failures: Counter[Check] = Counter()
         self._keys = 0
         self._opening_step = 0
 
@@ -51,18 +54,20 @@ class Inspector:
                     shares[check] = share
         return shares
 
-    def findings(self, poll: Poll, attempt: Attempt, outcome: Outcome) -> tuple[list[Check], list[Check]]:
+    def findings(
+        self, poll: Poll, attempt: Attempt, outcome: Outcome, *, may_pass: bool = True
+    ) -> tuple[list[Check], list[Check]]:
         """Once it is counted: the checks that found something on any rank, and those that passed on all."""
         flags, failed = poll.results(outcome)
         found = [check for check, has_found in flags.items() if has_found]
         for check in flags:
             if check in failed:
-                self.switch_off_if_failed(check, attempt.step)
+                self.report_failure(check, attempt.step)
                 continue
             # A check that looks both before and after the update has run once.
             self.runs[check.name] += self._counted.get(check) != attempt.key
             self._counted[check] = attempt.key
-            if check not in found:
+            if may_pass and check not in found:
                 check.last_passes[check.subject] = attempt.step
         # A check that broke on one rank may still have found something on another.
         return found, [check for check in flags if check not in found]
@@ -77,12 +82,20 @@ class Inspector:
         flags, _ = Poll(self.world, shares).counted().results(Outcome())
         return [check for check, has_found in flags.items() if has_found]
 
-    def switch_off_if_failed(self, check: Check, step: int) -> bool:
+    def report_failure(self, check: Check, step: int) -> bool:
+        """True if the check broke on any rank. That switches it off only if it looks like this job's way."""
         failures = {rank: why for rank, why in self.world.gather(check.failure).items() if why}
         check.failure = None
         if failures:
             rank, why = next(iter(failures.items()))
-            self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
+            self._failures[check] += 1
+            is_rare = 2 * len(failures) <= len(self.world) and self._failures[check] < _FAILURES_TO_SWITCH_OFF
+            if is_rare and check.last_passes:
+                self._reporter.notice(
+                    step, check.name, f"{check.name} misses this step (rank {rank}: {why})."
+                )
+            else:
+                self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
         return bool(failures)
 
     def switch_off(self, check: Check, step: int, why: str) -> None:

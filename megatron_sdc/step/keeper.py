@@ -39,6 +39,8 @@ class Keeper:
         """An update has been written that is not yet part of the kept state."""
         self.seals_late = False
         """The script changes the state between steps, so it is sealed just before a step."""
+        self.caveat = ""
+        """Why the state that is kept cannot be vouched for, if it cannot."""
         device, size, host = self._job.device, self._job.optimizer.state_bytes, torch.device("cpu")
         self._host = Shelf(plan.host_copies, size, host, device)
         self._shelf = Shelf(1, size, device, device) if place == "device" else self._host
@@ -51,11 +53,16 @@ class Keeper:
         if self._update.interval and not self._update.decides_early:
             self._update.written.accept(is_stale=not self.is_updated)
         if self.can_undo or self.check.interval:
-            self.check.seal(follows_update=self.is_updated)
+            self.check.seal(follows_update=self.is_updated, is_late=self.seals_late and not self.is_updated)
         self.is_updated = False
         if self.can_undo:
             tensors = self._job.optimizer.tensors()
             self._latest = self._shelf.take(tensors, self.check.state_seal, self._held())
+
+    def commit_late(self) -> None:
+        """Before a step or a save: takes in what the script has changed, unless that is not finite."""
+        if self.seals_late and not self._world.maximum((~self._update.written.is_finite()).long().view(1)):
+            self.commit()
 
     def wait_for_copies(self) -> None:
         """Before anything changes the state."""
@@ -65,9 +72,12 @@ class Keeper:
     def update(self, before_kernels: Callable[[], None]) -> Update:
         self._counters = self._job.optimizer.counters() if self.can_undo else None
         self.is_updated = True
-        return self._job.optimizer.step(
+        update = self._job.optimizer.step(
             before_kernels, self.check.note_weights if self.check.interval else None
         )
+        if update.is_applied:
+            self.check.note_gathered()
+        return update
 
     def undo(self) -> list[int]:
         """Take back the update, if there is one. Returns the ranks on which that failed."""

@@ -119,19 +119,23 @@ class Transaction:
         with self._stopwatch.timing(is_ours=self._updates > 0):
             self.latest_update = self._keeper.update(before_kernels)
         self._updates += 1
-        inspector, norms = self._inspector, self._examiner.norms
+        inspector, norms, finite = self._inspector, self._examiner.norms, self._examiner.finite
         poll = Poll(inspector.world, inspector.collect(running, lambda c: c.inspect_update(attempt), outcome))
-        of_norms = poll.tally.add(norms.share(self.latest_update))
+        of_norms, of_state = poll.tally.add(norms.share(self.latest_update)), poll.tally.add(finite.share())
         for bulletin in self._bulletins:
             bulletin.join(poll.tally)
         poll.tally.count()
         update = norms.agreed(self.latest_update, poll.tally[of_norms], attempt.step, outcome)
         attempt.agreed.update = update
         if update and update.is_applied:
-            findings, passed = inspector.findings(poll, attempt, outcome)
-            self._release(passed)
-            if findings:
+            is_finite = finite.holds(update, poll.tally[of_state])
+            findings, passed = inspector.findings(poll, attempt, outcome, may_pass=is_finite)
+            if is_finite:
+                self._release(passed)
+                outcome.rulings += finite.vanished()
                 self._examiner.examine_update(findings, attempt, outcome)
+            else:
+                self._examiner.examine_non_finite_update(findings, attempt, outcome)
         for check in running:
             check.release()
 
@@ -143,13 +147,20 @@ class Transaction:
 
 
 def check_state(
-    step: int, docket: Docket, inspector: Inspector, examiner: Examiner, *, observe: bool
+    step: int, docket: Docket, inspector: Inspector | None, examiner: Examiner, *, observe: bool
 ) -> Action:
-    """Between steps: check and repair weights and state, until they are good or the job must stop."""
+    """Between steps: check and repair weights and state, until they are good or the job must stop.
+
+    Without an inspector, as in a pause, they only have to be finite.
+    """
     while True:
-        occasion, outcome = Occasion(step=step, key=inspector.new_key(step)), Outcome()
-        if findings := inspector.findings_on_state(occasion):
-            examiner.examine_state(findings, occasion, outcome)
+        outcome = Outcome()
+        if inspector:
+            occasion = Occasion(step=step, key=inspector.new_key(step))
+            if findings := inspector.findings_on_state(occasion):
+                examiner.examine_state(findings, occasion, outcome)
+        if outcome.stands:
+            examiner.examine_values(outcome)
         action = docket.decide(outcome.rulings)
         if observe or action not in (Action.REPAIR, Action.RECOMPUTE):
             return action

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from megatron_sdc.verdict.blame import Blame
 from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
 
 _MOST_NAMED = 200
@@ -36,6 +38,56 @@ def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Ruling]:
         )
         for rank in ranks
     ]
+
+
+def non_finite_update(check: str, blame: Blame, ending: str) -> Ruling:
+    return Ruling(
+        verdict=Verdict.INCONCLUSIVE,
+        check=check,
+        reason=f"The update holds NaN or Inf, and {ending}.",
+        ranks=blame.ranks,
+        tensor=blame.tensor,
+        remedy=Action.STOP,
+    )
+
+
+def unexplained_masters(check: str, blame: Blame) -> Ruling:
+    return Ruling(
+        verdict=Verdict.INCONCLUSIVE,
+        check=check,
+        reason="Masters did not move as their moments say, in the recompute too, and no peer can redo them.",
+        ranks=blame.ranks,
+        tensor=blame.tensor,
+        remedy=Action.STOP,
+    )
+
+
+def made_by_the_formula(ruling: Ruling) -> Ruling:
+    reason = "The optimizer makes it from finite gradients: look at its settings, such as --adam-eps."
+    return replace(ruling, verdict=Verdict.SOFTWARE, ranks=(), reason=f"{ruling.reason} {reason}")
+
+
+def non_finite_weights(check: str, tensors: Mapping[int, str]) -> Ruling:
+    """The masters are finite, so the weights can be made from them again."""
+    return Ruling(
+        verdict=Verdict.TRANSIENT,
+        check=check,
+        reason=f"On {len(tensors)} rank(s), weights hold NaN or Inf although their masters do not.",
+        candidates=tuple(tensors),
+        tensor=next(iter(tensors.values())),
+        remedy=Action.REPAIR,
+    )
+
+
+def non_finite_state(check: str, tensors: Mapping[int, str]) -> Ruling:
+    return Ruling(
+        verdict=Verdict.SOFTWARE,
+        check=check,
+        reason=f"On {len(tensors)} rank(s), the trained state holds NaN or Inf, and no good copy is left.",
+        candidates=tuple(tensors),
+        tensor=next(iter(tensors.values())),
+        remedy=Action.STOP,
+    )
 
 
 def judge_gather(wrong: Mapping[int, Sequence[Sequence[int]]]) -> list[Ruling]:

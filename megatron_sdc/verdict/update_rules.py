@@ -109,4 +109,7 @@ class PublishedRule:
 
 
 def _logarithms(signals: Signals) -> dict[str, float]:
+    """A logit that is not finite counts as the largest number. For other signals that is a finding."""
+    if not math.isfinite(signals.get(LOGIT, 0)):
+        signals = {**signals, LOGIT: sys.float_info.max}
     return {n: math.log(value) for n, value in signals.items() if n in _LEAST_RISE and 0 < value < math.inf}

@@ -49,6 +49,13 @@ def test_state_that_cannot_be_repaired_is_not_saved(train, tmp_path):
     assert (statuses(tmp_path), job.verdict["resume_from"]) == ({2: "safe"}, 2)
 
 
+def test_a_scripts_change_just_before_a_save_is_kept(train, clean, tmp_path):
+    quirk = "script_shrinks_weights_before_a_save"
+    job = train(f"{SHARDED} {protect()} {saving(4)}", quirks=quirk)
+    assert (job.incidents, statuses(tmp_path)[4]) == ([], "safe")
+    job.assert_same_as(clean(SHARDED, quirks=quirk), 6, since=5)
+
+
 @pytest.mark.parametrize("ranks", [3, 1])
 @pytest.mark.also_on_gpu
 def test_a_weight_flipped_just_after_loading_is_found_before_the_update(train, clean, ranks):
@@ -140,8 +147,8 @@ def test_a_checkpoint_saved_over_without_the_plugin_is_no_alarm(train, saved):
 @pytest.mark.parametrize(
     ("flags", "ranks", "said"),
     [
-        ("--global-batch-size 12", 2, ", but for its optimizer state"),
-        (f"{TP2} --no-load-optim --global-batch-size 12", 2, ", but for its weights"),
+        ("--global-batch-size 12", 2, ", as its files were read back"),
+        (f"{TP2} --no-load-optim --global-batch-size 12", 2, ", as its files were read back"),
         ("--finetune --lr 1e-4", 3, "\n"),
     ],
     ids=["fewer-replicas", "shards", "finetune"],

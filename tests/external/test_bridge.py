@@ -3,10 +3,12 @@
 import functools
 import json
 import re
+import shutil
 
 import pytest
 
 from helpers import SCRIPTS, jobs, processes
+from helpers.checkpoints import statuses
 from megatron_sdc import cli
 
 SCRIPT = SCRIPTS / "bridge_train.py"
@@ -101,6 +103,22 @@ def test_a_rescue_keeps_the_work_since_the_last_save(bridge, twin, tmp_path):
     assert min(resumed.history) == rescued + 1
     assert f"the checkpoint of step {rescued} matches its record\n" in resumed.log
     resumed.assert_same_as(twin, 8)
+
+
+def test_most_recent_k_spares_a_good_checkpoint_and_a_fine_tune_verifies_it(bridge, tmp_path):
+    fault = "rank=2,layer=1,phase=weight_grad,step=4,mode=permanent,pattern=scale:1.5"
+    config = {"checks": ["microbatch_audit"], "microbatch_audit_interval": 3}
+    cfg = {"checkpoint.save_interval": 2, "checkpoint.most_recent_k": 1}
+    stopped = bridge(tmp_path, sdc=config | {"inject": [fault]}, cfg=cfg)
+    assert (statuses(tmp_path), stopped.verdict["resume_from"]) == ({2: "safe", 4: "suspect"}, 2)
+
+    cfg = {"checkpoint.load": "tuned", "checkpoint.save": "tuned", "train.exit_interval": 1}
+    shutil.copytree(tmp_path / "saved" / "iter_0000002", tmp_path / "best")
+    for base in ("saved", "saved/iter_0000002", "best"):
+        shutil.rmtree(tmp_path / "tuned", ignore_errors=True)
+        tuned = bridge(tmp_path, sdc=config, cfg=cfg | {"checkpoint.pretrained_checkpoint": base})
+        assert "the checkpoint of step 2 matches its record\n" in tuned.log
+        assert list(tuned.history) == [1]
 
 
 def test_tensor_and_pipeline_parallelism(bridge, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+from megatron_sdc import cli
 from megatron_sdc.checkpoints.catalog import Catalog, path_of
 
 RECORD = {
@@ -25,7 +26,8 @@ def save(folder, step, *, finished=True, recorded=True):
     path.mkdir(parents=True)
     (path / "__0_0.distcp").write_bytes(b"data")
     if finished:
-        zipfile.ZipFile(path / "train_state.pt", "w").close()
+        with zipfile.ZipFile(path / "train_state.pt", "w") as state:
+            state.writestr("step", str(step))
         Catalog(folder).point_to(step)
     if finished and recorded:
         (path / "sdc_record.json").write_text(json.dumps(RECORD | {"step": step}))
@@ -39,3 +41,10 @@ def saving(every):
 def statuses(folder):
     catalog = Catalog(folder / "saved")
     return {step: catalog.checkpoint(step).status for step in catalog.steps}
+
+
+def listing(folder, capsys):
+    """What `megatron-sdc checkpoints --json` says."""
+    capsys.readouterr()
+    cli.main(["checkpoints", str(folder), "--json"])
+    return json.loads(capsys.readouterr().out)

@@ -56,7 +56,8 @@ def installed(*requirements, with_dependencies=()):
     """A folder with these packages, kept between runs. Megatron behaves differently if it can import them."""
 
     def install(folder):
-        pip("install", "--target", folder, *requirements)
+        if requirements:
+            pip("install", "--target", folder, *requirements)
         if with_dependencies:
             pip("install", "--target", folder, *with_dependencies, with_dependencies=True)
         # The folder may come first on the path, and torch must keep the NumPy that it was built for.

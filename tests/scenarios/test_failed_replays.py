@@ -14,7 +14,8 @@ def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
 def test_a_recording_that_fails_on_one_rank_of_a_team_costs_only_the_audit(run, twin):
     job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_for_recording", steps=7)
     job.assert_exit(0)
-    assert "layer_audit is switched off" in job.notices[0]
+    assert ["layer_audit misses this step" in notice for notice in job.notices] == [True]
+    assert job.checks["layer_audit"] == 6
     assert job.history == twin("TP2 x DP2", steps=7).history
 
 
@@ -44,7 +45,14 @@ def test_a_failed_replay_does_not_erase_a_finding(train, quirk, fault, verdict, 
 
 def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
     job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="object_in_one_batch collective_in_loss")
-    assert "microbatch_audit is switched off" in job.events("notice")[0]["text"]
+    assert "microbatch_audit misses this step" in job.events("notice")[0]["text"]
+    assert job.checks["microbatch_audit"] == 5
+    job.assert_same_as(clean(PLAIN), 6)
+
+
+def test_an_audit_that_keeps_failing_on_one_rank_is_switched_off_the_third_time(train, clean):
+    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="objects_in_one_ranks_batches")
+    assert ["is switched off" in notice for notice in job.notices] == [False, False, True]
     job.assert_same_as(clean(PLAIN), 6)
 
 
@@ -56,8 +64,8 @@ def test_audits_that_cannot_repeat_anything_are_switched_off(train):
     assert (job.checks["layer_audit"], job.checks["gradient"]) == (1, 7)
 
 
-def test_a_replay_that_fails_costs_the_audit_and_not_the_run(train, clean):
+def test_a_replay_that_fails_costs_one_audit_and_not_the_run(train, clean):
     job = train(f"{SHARDED} {protect(layer=1)}", quirks="no_memory_for_replay")
     assert "rank 1: OutOfMemoryError: no memory left" in job.events("notice")[0]["text"]
-    assert job.checks["layer_audit"] == 2
+    assert job.checks["layer_audit"] == 5
     job.assert_same_as(clean(SHARDED), 6)

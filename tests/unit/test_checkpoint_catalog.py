@@ -10,7 +10,7 @@ from helpers.checkpoints import RECORD, save
 from megatron_sdc import SDCError, cli
 from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.checkpoints.choice import choose
-from megatron_sdc.checkpoints.records import Mark
+from megatron_sdc.checkpoints.marks import Mark
 
 
 @pytest.fixture
@@ -78,8 +78,9 @@ def test_a_record_of_another_shape_does_too(folder, change, cause):
 
 def test_an_unreadable_ledger_vouches_for_nothing_and_is_kept(folder):
     os.truncate(folder / "sdc_ledger.json", 20)
-    found = Catalog(folder).checkpoint(30)
+    found = Catalog(folder).checkpoint(10)
     assert (found.status, "sdc_ledger.json is cut short" in found.reason) == ("unverified", True)
+    assert Catalog(folder).checkpoint(30).status == "suspect"
     Catalog(folder).mark({30: Mark("suspect", "")})
     assert (folder / "sdc_ledger.json.unreadable").stat().st_size == 20
     assert Catalog(folder).checkpoint(30).status == "suspect"

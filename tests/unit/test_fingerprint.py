@@ -88,6 +88,12 @@ def test_sums_keep_what_is_not_finite(value, each_cpu_path):
     assert (~column_sums(shard.master[None]).isfinite()).nonzero()[:, 2].tolist() == [1500 % 127] * 2
 
 
+def test_an_infinite_second_moment_shows_in_its_tile(each_cpu_path):
+    shard = next(shard for shard in shards("cpu") if shard.second is not None and len(shard.second) > 2048)
+    shard.second[1500] = float("inf")
+    assert (~tile_sums([shard]).isfinite()).any(1).nonzero().tolist() == [[1]]
+
+
 def test_compiled_tile_sums_are_numpys(monkeypatch):
     require("numba")
     found = []

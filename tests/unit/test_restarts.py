@@ -9,7 +9,7 @@ from helpers.checkpoints import save
 from helpers.scripts import stand_in
 from megatron_sdc import SDCError, cli
 from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.checkpoints.records import DAMAGED, SUSPECT, Mark
+from megatron_sdc.checkpoints.marks import DAMAGED, SUSPECT, Mark
 from megatron_sdc.cluster.restarts import (
     STATE_FILE,
     Restarts,
@@ -63,6 +63,7 @@ def test_a_device_that_fails_the_preflight_puts_its_last_steps_in_doubt(
         save(tmp_path, step)
     said = distrust_checkpoints(stop("hardware", "n1", devices=[device]), tmp_path)
     assert ("steps from 3 on" in said, saved_step(tmp_path)) == (device == "GPU-1", resumed)
+    assert (Catalog(tmp_path).checkpoint(10).status == "safe") == (device != "GPU-1")
 
 
 def test_falling_back_and_catching_up_is_no_progress(stop):

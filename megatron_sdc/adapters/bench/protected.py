@@ -22,7 +22,7 @@ from megatron_sdc.report.startup import Plan
 
 _OF_EVERY_CHECK = ("inspect", "before_kernels", "inspect_update", "release")
 # The optimizer check's share of the update and of the commit.
-_OF_SOME_CHECKS = ("seal", "note_weights")
+_OF_SOME_CHECKS = ("seal", "note_weights", "note_gathered", "note_step_start")
 
 
 class ProtectedArm(Arm):

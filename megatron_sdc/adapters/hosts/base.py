@@ -11,6 +11,8 @@ from typing import Any
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size, get_num_microbatches
 
 from megatron_sdc.adapters import releases
+from megatron_sdc.adapters.overrides import overridden
+from megatron_sdc.checkpoints.catalog import NON_PERSISTENT
 
 
 def local_folder(path: str | None) -> Path | None:
@@ -54,7 +56,17 @@ class Storage(abc.ABC):
 
     def folder(self, path: str | None) -> Path | None:
         """The folder, if its checkpoints can be looked at."""
-        return local_folder(path)
+        return None if self.has_own_layout() else local_folder(path)
+
+    def has_own_layout(self) -> bool:
+        """The script lays its files out in a way of its own."""
+        return False
+
+    def non_persistent_folder(self, folder: Path) -> Path | None:
+        """Where a job that loads or saves in this folder has its non-persistent checkpoints, if in files."""
+        if self.settings.non_persistent_ckpt_type != "global":
+            return None
+        return self.folder(self.settings.non_persistent_global_ckpt_dir or str(folder / NON_PERSISTENT))
 
     def keeps_highest_steps(self) -> bool:
         """A save deletes all but the checkpoints of the highest steps, which may not include its own."""
@@ -65,6 +77,10 @@ class Storage(abc.ABC):
 
     def loads_optimizer(self) -> bool:
         return bool(self.settings.load_optim)
+
+    def saving_everything(self) -> AbstractContextManager[None]:
+        """Inside, a save holds all that a resume needs, whatever the settings leave out."""
+        return overridden(self.settings, save_optim=True, save_rng=True)
 
     def is_finetune(self) -> bool:
         """After the load: only weights were taken from the checkpoint."""

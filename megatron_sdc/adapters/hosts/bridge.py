@@ -6,7 +6,6 @@ import inspect
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 from megatron.bridge.training import checkpointing
@@ -56,9 +55,8 @@ class _Checkpoints(Storage):
     def module(self) -> Any:
         return checkpointing
 
-    def folder(self, path: str | None) -> Path | None:
-        """A manager of the user's own may lay its files out in any way."""
-        return None if self.settings.custom_manager_class else super().folder(path)
+    def has_own_layout(self) -> bool:
+        return bool(self.settings.custom_manager_class)
 
     def keeps_highest_steps(self) -> bool:
         return bool(self.settings.most_recent_k > -1)

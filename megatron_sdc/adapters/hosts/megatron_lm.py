@@ -55,6 +55,9 @@ class _Checkpoints(Storage):
     def loads_optimizer(self) -> bool:
         return state.loads_optimizer()
 
+    def saving_everything(self) -> AbstractContextManager[None]:
+        return state.saving_everything()
+
     def is_finetune(self) -> bool:
         return state.is_finetune()
 

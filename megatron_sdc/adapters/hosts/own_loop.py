@@ -121,6 +121,7 @@ class LoopProtection(Protection):
         if self._is_checking:
             self._is_checking = False
             self.end()
+            self._watches.close()
 
     def _begin(self) -> None:
         self._has_begun, host = True, self._host

@@ -31,6 +31,12 @@ def loads_optimizer() -> bool:
     return bool(checkpoint_settings().load_optim if _IS_RECENT else not get_args().no_load_optim)
 
 
+def saving_everything() -> contextlib.AbstractContextManager[None]:
+    if _IS_RECENT:
+        return overridden(checkpoint_settings(), save_optim=True, save_rng=True)
+    return overridden(get_args(), no_save_optim=None, no_save_rng=None)
+
+
 def is_finetune() -> bool:
     return bool(megatron.training.get_train_state().effective_finetune if _IS_RECENT else get_args().finetune)
 

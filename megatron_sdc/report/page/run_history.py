@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint
+from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog, Checkpoint
+from megatron_sdc.checkpoints.choice import resume_point
 from megatron_sdc.cluster import stops
 from megatron_sdc.cluster.runs import EVENTS_FILE, latest_events
 from megatron_sdc.cluster.status import read_status
@@ -145,10 +146,11 @@ def _add_checkpoints(history: History, folder: Path, given: Path | None) -> None
     folder = folder.absolute()
     for place in [given] if given else [folder, *[folder.parent] * (folder.name == "sdc")]:
         try:
-            catalog = Catalog(place)
+            catalog = Catalog(place, folder)
             if catalog.steps or given:
                 history.checkpoints = [catalog.checkpoint(step) for step in catalog.steps]
-                history.checkpoint_folder, history.resume_from = place, catalog.newest_usable()
+                history.checkpoint_folder = place
+                history.resume_from = resume_point(catalog, place / NON_PERSISTENT)
                 return
         except OSError as error:
             if given:

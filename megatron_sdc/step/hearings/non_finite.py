@@ -35,6 +35,8 @@ class NonFiniteHearing:
         # Under loss scaling, gradients may overflow anywhere, and say nothing about a bad forward.
         self._forward_only = bool(self._scaling) and any(self._world.gather(loss).values())
         self._is_overflow = bool(self._scaling) and not self._forward_only
+        self.is_skipped_by_the_scaler = self._forward_only
+        """Without the plugin, Megatron would take such a loss for an overflow, and skip the step."""
         self._originals = self._departures(check.trail, check.local_failure(attempt.work.losses))
         self._microbatches = non_finite_microbatches(attempt.work.losses)
         self._after_reduction = None if self._scaling else check.first_non_finite([])

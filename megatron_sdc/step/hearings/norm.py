@@ -68,16 +68,18 @@ class NormHearing:
 
     def _hear(self, norms: dict[int, float], step: int, outcome: Outcome, *, is_again: bool) -> None:
         name, outcome.is_void = self._check.name, True
+        usual, count = Counter(norms.values()).most_common(1)[0]
+        has_majority = 2 * count > len(norms)
+        are_finite = all(0 <= norm < math.inf for norm in norms.values())
         if not is_again:
             self._disputed = norms
-        elif not self._has_agreed:
+        elif are_finite and not (self._has_agreed or has_majority):
             self._compares = False
             why = "they differ from the start"
             self._reporter.switched_off(step, name, why, part="the comparison of the ranks' gradient norms")
         else:
-            usual, count = Counter(norms.values()).most_common(1)[0]
             odd = [rank for rank, norm in norms.items() if not _are_alike(norm, usual)]
-            ranks = tuple(odd if 2 * count > len(norms) else norms)
+            ranks = tuple(odd if has_majority else norms)
             outcome.rulings.append(
                 Ruling(
                     verdict=Verdict.HARDWARE if len(ranks) == 1 else Verdict.INCONCLUSIVE,

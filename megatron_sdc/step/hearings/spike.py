@@ -92,13 +92,18 @@ class SpikeHearing:
 
     def _hear_strays(self, strays: dict[int, list[Tree]], attempt: Attempt, outcome: Outcome) -> list[Ruling]:
         check, slices = self._check, self._keeper.check
-        is_widespread = len(strays) > 1 and 2 * len(strays) > len(self._world)
-        # The second time, a peer has redone that very place and agreed with it.
-        if strays == self._strays or (is_widespread and (self._strays or self._observe)):
+        layout = check.peers.layout
+        stages = (set(layout.stage_ranks(stage)) for stage in range(len(layout.stages)))
+        is_on_most = any(2 * len(stage & strays.keys()) > len(stage) for stage in stages)
+        is_widespread = is_on_most and (len(strays) > 1 or strays == self._strays)
+        if is_widespread and (self._strays or self._observe):
             check.watches_masters = False
             outcome.held.pop(check, None)
             self._reporter.notice(attempt.step, check.name, _OTHER_FORMULA)
             return []
+        if strays == self._strays:
+            outcome.held.pop(check, None)
+            return self._hear_repeated_strays(strays, attempt.step)
         blames = [Blame((rank,), f"{name}.master") for rank, (name, _) in strays.items()]
         rulings = [
             r for blame in blames for r in judge.wrong_once(check.name, blame, "the optimizer's kernel")
@@ -112,6 +117,18 @@ class SpikeHearing:
         outcome.held[check], outcome.is_void = (
             [replace(r, last_pass=check.last_pass("")) for r in rulings],
             True,
+        )
+        return []
+
+    def _hear_repeated_strays(self, strays: dict[int, list[Tree]], step: int) -> list[Ruling]:
+        """They are the formula's only if a peer has agreed with that very place, or the script has hooks."""
+        check, name = self._check, next(iter(strays.values()))[0]
+        has_hooks = any(self._world.gather(check.job.optimizer.has_step_hooks()).values())
+        if not (self._keeper.check.last_passed_slice == step or has_hooks):
+            return [state.unexplained_masters(check.name, Blame(tuple(strays), f"{name}.master"))]
+        check.written.excuse_strays()
+        self._reporter.notice(
+            step, check.name, f"{_OTHER_FORMULA[:-1]} in the tensors that differ, such as {name}."
         )
         return []
 

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
-from megatron_sdc.checks.base import Check, Occasion
+from megatron_sdc.checks.base import Attempt, Check, Occasion
+from megatron_sdc.checks.finite import first_non_finite, trained_weights
 from megatron_sdc.checks.twins import differing_twins
 from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.fingerprint import fingerprints
@@ -17,9 +19,10 @@ from megatron_sdc.verdict.rulings import Ruling
 
 # A repair rewrites all weights. A full list from one rank would pad the gather to ranks squared.
 _MOST_OWNERS = 200
+_STEPS_OF_A_REPEAT = 100
 _SCRIPT_CHANGES_STATE = (
-    "Weights or optimizer state have changed between two updates on most ranks, so the script must have "
-    "done it. They are kept, and from now on sealed just before each step."
+    "Weights or optimizer state have changed outside Megatron's update and gather, on most ranks, so the "
+    "script must have done it. They are kept, and from now on sealed just before each step."
 )
 
 
@@ -31,14 +34,42 @@ class StateHearing:
         self._job, self._world = weights.job, weights.peers.world
         self._first_step, self._observe = first_step, observe
         self.has_lasting_damage = False
-        """Only in observe mode, which repairs nothing."""
+        self.has_lasting_non_finite = False
+        """Both only in observe mode, which repairs nothing."""
+        self._last_changes: dict[str, int] = {}
+        """For each of this rank's tensors, the step on which its seal was last found broken."""
+        layout = weights.peers.layout
+        self._stages = [set(layout.stage_ranks(stage)) for stage in range(len(layout.stages))]
 
     def rulings(self, findings: Sequence[Check], occasion: Occasion, outcome: Outcome) -> list[Ruling]:
         """If there are any, they explain all other findings."""
+        # With no other rank that runs the same layers, nothing tells a script's change from a fault.
+        alone = [tuple(stage) for stage in self._stages if len(stage) == 1]
+        rulings = self._damage(findings, occasion, outcome)
+        return [replace(ruling, is_strike=False) if ruling.ranks in alone else ruling for ruling in rulings]
+
+    def non_finite(self, outcome: Outcome) -> list[Ruling]:
+        """Reads every value, so it is for incidents and saves."""
+        if self.has_lasting_non_finite:
+            return []
+        optimizer, name = self._job.optimizer, self._weights.name
+        said = self._world.gather(
+            [first_non_finite(optimizer.tensors()), first_non_finite(trained_weights(self._job))]
+        )
+        of_state, of_weights = ({rank: row[i] for rank, row in said.items() if row[i]} for i in (0, 1))
+        self.has_lasting_non_finite = self._observe and bool(of_state or of_weights)
+        if of_state or (of_weights and optimizer.hindrance):
+            return [state.non_finite_state(name, of_state or of_weights)]
+        if of_weights:
+            outcome.repair = optimizer.rewrite_weights
+            return [state.non_finite_weights(name, of_weights)]
+        return []
+
+    def _damage(self, findings: Sequence[Check], occasion: Occasion, outcome: Outcome) -> list[Ruling]:
         changed_weights: dict[int, str] = {}
         if self._sealed in findings:
-            changed_state, changed_weights = self._broken_seals()
-            if self._is_the_scripts_doing({*changed_state, *changed_weights}):
+            changed_state, changed_weights, is_the_scripts_doing = self._broken_seals(occasion)
+            if is_the_scripts_doing:
                 self._adopt(occasion.step)
                 changed_weights = {}
             elif changed_state:
@@ -63,20 +94,36 @@ class StateHearing:
         self._weights.compares_twins &= not names
         return state.drifted(self._weights.name, names)
 
-    def _broken_seals(self) -> tuple[dict[int, str], dict[int, str]]:
-        optimizer, check = self._job.optimizer, self._sealed
-        own = (
-            check.state_seal.changed(optimizer.tensors()),
-            check.weight_seal.changed(optimizer.own_weights()),
+    def _broken_seals(self, occasion: Occasion) -> tuple[dict[int, str], dict[int, str], bool]:
+        """Each rank's first changed state and weight, and whether the script has made these changes."""
+        optimizer, check, step = self._job.optimizer, self._sealed, occasion.step
+        own_state = check.state_seal.changed(optimizer.tensors())
+        own_weights = check.weight_seal.changed(optimizer.own_weights())
+        names = [*own_state, *own_weights]
+        # A script leaves finite values, and does not work inside the gather.
+        is_damage = bool(names) and bool(
+            (
+                own_weights
+                and check.gather_may_have_changed_weights(is_after_forward=isinstance(occasion, Attempt))
+            )
+            or first_non_finite({**optimizer.tensors(), **optimizer.own_weights()})
         )
-        said = self._world.gather([names[:1] for names in own])
+        # A fault in memory strikes one tensor, which may be both a master and a part of a bucket. After a
+        # repair it seldom comes back soon.
+        is_repeat = any(0 < step - self._last_changes.get(name, step) <= _STEPS_OF_A_REPEAT for name in names)
+        self._last_changes |= dict.fromkeys(names, step)
+        is_broad = len(names) > 1 + optimizer.is_sharded
+        said = self._world.gather([own_state[:1], own_weights[:1], is_damage, is_broad, is_repeat])
         of_state, of_weights = ({rank: s[i][0] for rank, s in said.items() if s[i]} for i in (0, 1))
-        return of_state, of_weights
-
-    def _is_the_scripts_doing(self, ranks: set[int]) -> bool:
-        layout = self._weights.peers.layout
-        stages = [set(layout.stage_ranks(stage)) for stage in range(len(layout.stages))]
-        return len(ranks) > 1 and any(2 * len(ranks & stage) > len(stage) for stage in stages)
+        changed = {*of_state, *of_weights}
+        is_on_most = any(2 * len(changed & stage) > len(stage) for stage in self._stages)
+        if not is_on_most or any(said[rank][2] for rank in changed):
+            return of_state, of_weights, False
+        *_, is_broad, is_repeat = said[min(changed)]
+        is_the_scripts_doing = len(changed) > 1 or is_broad or is_repeat
+        if len(changed) == 1 and is_repeat and not (is_broad or self._keeper.seals_late):
+            self._keeper.caveat = f"a change to one tensor at step {step} was kept, and may have been a fault"
+        return of_state, of_weights, is_the_scripts_doing
 
     def _adopt(self, step: int) -> None:
         if not self._keeper.seals_late:

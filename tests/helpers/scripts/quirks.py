@@ -8,6 +8,7 @@ from pathlib import Path
 import counting
 import monitoring_quirks
 import numpy as np
+import state_quirks
 import torch
 import torch.distributed as dist
 import update_quirks
@@ -50,7 +51,8 @@ class Quirks:
         """Not before, since the plugin's own callback comes after the script's."""
         while self.names:
             if (name := self.names.pop()) not in globals():
-                (vars(counting) | vars(monitoring_quirks) | vars(update_quirks))[name](context)
+                others = counting, monitoring_quirks, state_quirks, update_quirks
+                next(vars(module)[name] for module in others if name in vars(module))(context)
 
 
 def step():
@@ -272,6 +274,10 @@ def object_in_batch(model, ddp):
 
 def object_in_one_batch(model, ddp):
     _change_batches(lambda batch: (dist.get_rank(), step()) == (1, 3) and batch.update(source=Path("x")))
+
+
+def objects_in_one_ranks_batches(model, ddp):
+    _change_batches(lambda batch: dist.get_rank() == 1 and step() >= 3 and batch.update(source=Path("x")))
 
 
 def collective_in_loss(model, ddp):

@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 from megatron_sdc.checkpoints.catalog import Catalog, path_of
-from megatron_sdc.checkpoints.records import DAMAGED, Mark
+from megatron_sdc.checkpoints.marks import DAMAGED, Mark
 from megatron_sdc.cluster.ledger import QUARANTINE, Entry, add_entry
 from megatron_sdc.cluster.slurm import host_names
 from megatron_sdc.records import write_record

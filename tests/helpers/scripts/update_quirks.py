@@ -183,14 +183,14 @@ def saves_finish_two_steps_late(context):
 
 def killed_at_a_write(context):
     """The rank is killed as it starts its KILL_AT-th change to the save folder, in a save or after a stop."""
-    changes, saves = [], training.train_step.__self__._saves
+    changes, stopping = [], training.train_step.__self__._stopping
 
     def on_event(event, arguments):
         if len(changes) >= int(os.environ["KILL_AT"]):
             return
         is_write = event == "open" and isinstance(arguments[1], str) and arguments[1][0] in "wxa"
         if (is_write or event == "os.rename") and "saved" in str(arguments[0]):
-            if saves._stop or os.environ["KILL_IN"] == "save":
+            if stopping.incident or os.environ["KILL_IN"] == "save":
                 changes.append(event)
             if len(changes) == int(os.environ["KILL_AT"]):
                 if is_write:

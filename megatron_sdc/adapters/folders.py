@@ -1,0 +1,91 @@
+"""A job's access to folders of checkpoints, which only rank 0 has."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_sdc.adapters import object_storage
+from megatron_sdc.adapters.hosts.base import Storage
+from megatron_sdc.adapters.startup import on_all_ranks_or_none
+from megatron_sdc.checkpoints.catalog import Catalog, mirror_of
+from megatron_sdc.errors import SDCError
+from megatron_sdc.peers.group import Group
+from megatron_sdc.report.reporter import Reporter
+
+CHECK = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Folders:
+    storage: Storage
+    world: Group
+    reporter: Reporter
+    records: Path
+    """The job's `--sdc-dir`."""
+    is_drill: bool
+    mirrors: dict[Path, object_storage.Mirror] = field(default_factory=dict)
+    """By the folders that stand in for object storage."""
+
+    @property
+    def save(self) -> Path | None:
+        return self.of(self.storage.settings.save)
+
+    def of(self, path: str | None) -> Path | None:
+        """The folder in which to look at the checkpoints that a setting names, if they can be looked at."""
+        if path and "://" in path and object_storage.is_enabled() and not self.storage.has_own_layout():
+            folder = mirror_of(path, self.records)
+            self.mirrors[folder] = object_storage.Mirror(path, folder)
+            return folder
+        return self.storage.folder(path)
+
+    def synchronize(self, folder: Path | None) -> None:
+        """At start-up, on all ranks: brings the folder up to date if it is a mirror."""
+        if folder and (mirror := self.mirrors.get(folder)):
+            with on_all_ranks_or_none(self.world):
+                try:
+                    if self.world.rank == 0:
+                        mirror.synchronize()
+                except OSError as error:
+                    raise SDCError(
+                        f"cannot look at the checkpoints in {mirror.url}: {error.strerror}"
+                    ) from error
+
+    def try_to_synchronize(self, step: int, folder: Path) -> None:
+        if mirror := self.mirrors.get(folder):
+            with self.on_rank_0(step, f"bring the trackers in {mirror.url} up to date", folder) as catalog:
+                if catalog:
+                    mirror.synchronize()
+
+    def name_of(self, folder: Path) -> str:
+        """As the user gave it."""
+        return self.mirrors[folder].url if folder in self.mirrors else str(folder)
+
+    def settle(self, catalog: Catalog) -> None:
+        """See `Catalog.settle`."""
+        catalog.settle(self.storage.non_persistent_folder(catalog.folder))
+        self.try_to_synchronize(catalog.tracked or 0, catalog.folder)
+
+    def is_save_folder(self, folder: Path) -> bool:
+        return self.save is not None and folder.resolve() == self.save.resolve()
+
+    def may_change(self, folder: Path) -> bool:
+        """A drill leaves a folder that it only loads as it is."""
+        return not self.is_drill or self.is_save_folder(folder)
+
+    @contextlib.contextmanager
+    def on_rank_0(self, step: int, task: str, folder: Path | None) -> Iterator[Catalog | None]:
+        """Gives rank 0 the folder, if that exists. Trouble with the files must not end training."""
+        catalog = None
+        try:
+            if self.world.rank == 0 and folder and folder.exists():
+                catalog = Catalog(folder, self.records)
+        except OSError as error:
+            self._give_up(step, task, error)
+        try:
+            yield catalog
+        except OSError as error:
+            self._give_up(step, task, error)
+
+    def _give_up(self, step: int, task: str, error: OSError) -> None:
+        self.reporter.notice(step, CHECK, f"Cannot {task}: {error.strerror}.")

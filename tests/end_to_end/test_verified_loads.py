@@ -1,0 +1,103 @@
+"""Every way of loading a checkpoint verifies it, and so does `checkpoints --verify` without a job."""
+
+import json
+import shutil
+
+import pytest
+
+from helpers.checkpoints import listing, saving, statuses
+from helpers.jobs import PLAIN, launch, protect
+from helpers.layouts import TP2
+from helpers.outside import require
+from helpers.released import unpacked
+from megatron_sdc import cli
+
+pytestmark = pytest.mark.slow
+
+BATCH = f"{PLAIN} --global-batch-size 8"
+
+
+@pytest.fixture(scope="module")
+def whole_and_damaged(tmp_path_factory):
+    folder, flags = tmp_path_factory.mktemp("written"), f"{BATCH} {protect()} {saving(2)}"
+    launch(folder, flags, ranks=2, steps=2).assert_exit(0)
+    job = launch(folder, flags, ranks=2, steps=4, quirks="writer_damages_the_embedding")
+    assert "the fault struck" in job.log
+    return folder / "saved"
+
+
+@pytest.fixture
+def saved(whole_and_damaged, tmp_path):
+    """One bit is wrong in the checkpoint of step 4, and none in that of step 2."""
+    return shutil.copytree(whole_and_damaged, tmp_path / "saved")
+
+
+def verified(path, capsys):
+    require("tqdm")
+    code = cli.main(["checkpoints", str(path), "--verify", "--json"])
+    return code, [row["result"] for row in json.loads(capsys.readouterr().out)["checkpoints"]]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--pretrained-checkpoint saved", f"--load saved {TP2}", f"--pretrained-checkpoint saved {TP2}"],
+    ids=["pretrained", "another-layout", "both"],
+)
+def test_no_launch_trains_on_a_damaged_checkpoint(train, saved, flags):
+    job = train(f"{BATCH} {protect()} {flags}", ranks=2)
+    job.assert_exit(86)
+    assert job.outcomes == [(4, "checkpoint", [], "stop")]
+    assert "lm loss" not in job.log
+
+
+def test_what_descends_from_an_unverified_load_says_so(train, saved, tmp_path, capsys):
+    (saved / "iter_0000004" / "sdc_record.json").unlink()
+    for steps in (5, 6):
+        train(f"{BATCH} {protect()} {saving(2)}", ranks=2, steps=steps).assert_exit(0)
+    notes = {row["step"]: row["note"] for row in listing(saved, capsys)["checkpoints"]}
+    assert [step for step, note in notes.items() if "an unverified load of step 4" in note] == [5, 6]
+
+
+def test_a_checkpoint_that_holds_nan_is_not_resumed_from(train, tmp_path):
+    flags = f"{PLAIN} --save saved --load saved --save-interval 2"
+    train(flags, ranks=1, steps=4, with_plugin=False, quirks="cast_gives_nan_on_all_ranks_once").assert_exit(
+        0
+    )
+    job = train(f"{flags} {protect()} --sdc-dir sdc", ranks=1)
+    assert job.outcomes == [(4, "checkpoint", [], "stop")]
+    assert "linear_fc1.weight holds NaN or Inf" in job.log
+    assert (statuses(tmp_path)[4], job.verdict["resume_from"]) == ("damaged", 2)
+
+
+def test_a_nan_in_all_replicas_weights_is_repaired_before_a_save(train, clean):
+    flags = f"{PLAIN} --save saved --load saved --save-interval 4"
+    job = train(f"{flags} {protect()} --sdc-dir sdc", steps=4, quirks="cast_gives_nan_on_all_ranks_once")
+    assert (job.outcomes, job.incidents[0]["moment"]) == ([(4, "transient", [], "repair")], "save")
+    train(flags, with_plugin=False).assert_same_as(clean(PLAIN), 6)
+
+
+@pytest.mark.quick
+def test_verify_finds_one_wrong_bit_and_marks_that_checkpoint(saved, tmp_path, capsys):
+    assert verified(saved, capsys) == (1, ["whole", "damaged"])
+    assert statuses(tmp_path) == {2: "safe", 4: "damaged"}
+    assert (saved / "latest_checkpointed_iteration.txt").read_text() == "2"
+
+
+def test_verify_takes_one_checkpoint_under_any_name(saved, tmp_path, capsys):
+    # As `cp -r` leaves it: with new times, in any order.
+    best = shutil.copytree(saved / "iter_0000002", tmp_path / "our best", copy_function=shutil.copy)
+    assert verified(best, capsys) == (0, ["whole"])
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata"])
+def test_verify_names_a_file_that_is_broken(saved, capsys, name):
+    require("tqdm")
+    path = saved / "iter_0000002" / name
+    path.write_bytes(bytes(path.stat().st_size))
+    assert cli.main(["checkpoints", str(path.parent), "--verify"]) == 1
+    assert f"{name} is broken" in capsys.readouterr().out
+
+
+def test_verify_does_not_vouch_for_a_checkpoint_without_a_fingerprint_of_its_files(tmp_path, capsys):
+    assert verified(unpacked("checkpoints/paused", tmp_path), capsys) == (1, ["unknown"])
+    assert statuses(tmp_path) == {3: "unverified"}
