@@ -88,10 +88,10 @@ def pytest_configure():
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
-    """Jobs on GPUs take turns. On CPU, each worker keeps several ranks busy."""
+    """Jobs on GPUs take turns. On CPU, a worker keeps several ranks busy, unless it waits for Slurm."""
     if torch.cuda.is_available() or config.option.markexpr == "gpu":
         return 0
-    return min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
+    return min(max(len(os.sched_getaffinity(0)) // 2, 3), 8)
 
 
 def pytest_generate_tests(metafunc):

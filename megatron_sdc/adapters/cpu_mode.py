@@ -7,9 +7,11 @@ stand in for Transformer Engine's.
 
 import argparse
 import functools
+import gc
 import logging
 import os
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -107,6 +109,27 @@ def _redirect_tensors() -> None:
 
     _replace(Tensor, to=to_cpu, type=type_as_on_cuda, cuda=stay, pin_memory=stay)
     _replace(torch.nn.Module, cuda=stay)
+
+
+@functools.cache
+def _multiply_fp16_in_fp32() -> torch.library.Library:
+    """FP16 matmuls sum in FP32 and round once, as on a GPU. They do so for as long as the result lives.
+
+    Few CPUs have instructions for FP16, and torch's own kernels are then 10 to 25 times slower.
+    """
+
+    def multiply(kernel: Any, keys: Any, *operands: Tensor, **scales: float) -> Any:
+        if any(operand.dtype is not torch.float16 for operand in operands):
+            return kernel.call_boxed(keys, *operands, **scales)
+        return kernel.call_boxed(keys, *map(Tensor.float, operands), **scales).half()
+
+    library = torch.library.Library("aten", "IMPL")
+    # Torch warns when one of its kernels is replaced.
+    with warnings.catch_warnings(action="ignore"):
+        for name in ("mm", "addmm", "bmm", "baddbmm"):
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(multiply, kernel), "CPU", with_keyset=True)
+    return library
 
 
 def _answer_cuda_calls() -> None:
@@ -277,9 +300,15 @@ def enable() -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # Megatron's fused operations are torch.compile functions, which on CPU would need a C++ compiler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    # Megatron must be imported while CUDA is truly absent.
-    check_megatron()
+    # Megatron must be imported while CUDA is truly absent. A sixth of that would be garbage collection.
+    gc.disable()
+    try:
+        check_megatron()
+    finally:
+        gc.enable()
     _redirect_tensors()
+    if torch.__version__ >= "2.9":
+        _multiply_fp16_in_fp32()
     _answer_cuda_calls()
     _adapt_collectives()
     _give_gloo_one_worker()

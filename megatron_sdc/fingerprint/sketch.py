@@ -22,7 +22,11 @@ def sketch(tensor: Tensor) -> Tensor:
     rest = len(values) % width
     rows, tail = values[: len(values) - rest].view(-1, width), values[len(values) - rest :].float()
     sums = rows.sum(0, dtype=torch.float32)
-    norms = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32)
+    if rows.is_cpu:
+        # There, torch's norm along this dimension is over ten times slower.
+        norms = rows.float().square().sum(0).sqrt()
+    else:
+        norms = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32)
     sums[:rest] += tail
     norms[:rest] = torch.hypot(norms[:rest], tail)
     # Below the smallest normal number, rounding errors stop shrinking with the values.

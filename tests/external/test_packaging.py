@@ -74,11 +74,25 @@ def test_the_wheel_and_the_source_package_are_whole(wheel):
         }
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_outside_the_checkout(source, wheel, clone, tmp_path):
-    site = tmp_path / "site"
-    wanted = wheel if source == "wheel" else f"git+{clone.as_uri()}"
-    pip("install", "--no-build-isolation", "--target", site, wanted)
+def install(wanted, site):
+    pip("install", "--no-build-isolation", "--no-compile", "--target", site, wanted)
+    return site
+
+
+def test_a_git_url_installs_the_same_files_as_the_wheel(wheel, clone, tmp_path):
+    def installed(wanted, site):
+        names = files_in(install(wanted, site), ".")
+        # These two say where the package came from.
+        paths = {name: site / name for name in names if not name.endswith(("/RECORD", "/direct_url.json"))}
+        return {name: (path.read_bytes(), path.stat().st_mode) for name, path in paths.items()}
+
+    from_git = installed(f"git+{clone.as_uri()}", tmp_path / "git")
+    assert {"bin/megatron-sdc", "megatron_sdc/demo/tour.py"} < from_git.keys()
+    assert from_git == installed(wheel, tmp_path / "wheel")
+
+
+def test_the_demo_runs_outside_the_checkout(wheel, tmp_path):
+    site = install(wheel, tmp_path / "site")
     there = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run(
         sys.executable, "-c", "import megatron_sdc; print(megatron_sdc.__file__)", **there

@@ -15,7 +15,8 @@ STEADY = range(11, 21)
 
 
 def counts_of(train, flags, ranks=2, steps=STEADY[-1], microbatch=0):
-    job = train(f"{flags} {protect(1, microbatch, 1)}", ranks=ranks, steps=steps, quirks="counted")
+    quirk = "counted_from_step_11" if steps in STEADY else "counted_from_step_4"
+    job = train(f"{flags} {protect(1, microbatch, 1)}", ranks=ranks, steps=steps, quirks=quirk)
     job.assert_exit(0)
     assert (job.incidents, job.checks["layer_audit"], job.checks["weights"]) == ([], steps, steps)
     counts = [json.loads(path.read_text()) for path in sorted(job.folder.glob("counts-*.json"))]

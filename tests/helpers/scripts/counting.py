@@ -161,14 +161,29 @@ def _listen_to_cuda():
     torch.cuda.set_sync_debug_mode("warn")
 
 
-def counted(context):
+def _count_from(first_step):
+    """Counting makes a step several times slower."""
     _listen_to_cuda() if torch.cuda.is_available() else _imagine_a_device()
     _around(dist, _COLLECTIVES, _collective)
 
     def step(function, name, *args, **kwargs):
+        if steps_done() + 1 < first_step:
+            return function(*args, **kwargs)
         with _Operations():
             result = function(*args, **kwargs)
         Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(_counts))
         return result
 
     _around(training, ("train_step",), step)
+
+
+def counted(context):
+    _count_from(1)
+
+
+def counted_from_step_4(context):
+    _count_from(4)
+
+
+def counted_from_step_11(context):
+    _count_from(11)
