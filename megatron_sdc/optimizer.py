@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -55,7 +56,7 @@ class Update:
 
 class Optimizer(Protocol):
     hindrance: str
-    """Why its state cannot be sealed or restored, if that is so. Then only `step` and `loss_scale` work."""
+    """Why its state cannot be sealed or restored, if that is so. It then has no `tensors` or `shards`."""
     is_sharded: bool
     gathers_between_steps: bool
     """The update starts a gather that it does not wait for."""
@@ -77,6 +78,9 @@ class Optimizer(Protocol):
 
     def tensors(self) -> Mapping[str, Tensor]:
         """The masters and moments on this rank."""
+
+    def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
+        """The masters and moments even under a hindrance, all or those on one device. Only for reading."""
 
     def counters(self) -> Any:
         """A copy of the rest of its state: step counts, rates and the loss scaler."""

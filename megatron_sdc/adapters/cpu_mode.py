@@ -41,6 +41,7 @@ _NO_OPS = (
 )
 _STREAMS = ("Stream", "Event", "stream", "current_stream", "default_stream")
 _MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_FEW_PRODUCTS = 2**21
 
 # Megatron's defaults that need a GPU's kernels.
 _DEFAULTS = {
@@ -112,16 +113,21 @@ def _redirect_tensors() -> None:
 
 
 @functools.cache
-def _multiply_fp16_in_fp32() -> torch.library.Library:
-    """FP16 matmuls sum in FP32 and round once, as on a GPU. They do so for as long as the result lives.
+def _multiply_halves_in_fp32() -> torch.library.Library:
+    """Half-precision matmuls sum in FP32 and round once, as on a GPU, for as long as the result lives.
 
-    Few CPUs have instructions for FP16, and torch's own kernels are then 10 to 25 times slower.
+    Torch's own kernels for a CPU are 10 to 25 times slower in FP16. In BF16 they are compiled for each shape.
     """
 
     def multiply(kernel: Any, keys: Any, *operands: Tensor, **scales: float) -> Any:
-        if any(operand.dtype is not torch.float16 for operand in operands):
+        *_, left, right = operands
+        dtype = left.dtype
+        is_slow = dtype is torch.float16 or (
+            dtype is torch.bfloat16 and left.numel() * right.shape[-1] <= _FEW_PRODUCTS
+        )
+        if not is_slow or any(operand.dtype is not dtype for operand in operands):
             return kernel.call_boxed(keys, *operands, **scales)
-        return kernel.call_boxed(keys, *map(Tensor.float, operands), **scales).half()
+        return kernel.call_boxed(keys, *map(Tensor.float, operands), **scales).type_as(left)
 
     library = torch.library.Library("aten", "IMPL")
     # Torch warns when one of its kernels is replaced.
@@ -308,7 +314,7 @@ def enable() -> None:
         gc.enable()
     _redirect_tensors()
     if torch.__version__ >= "2.9":
-        _multiply_fp16_in_fp32()
+        _multiply_halves_in_fp32()
     _answer_cuda_calls()
     _adapt_collectives()
     _give_gloo_one_worker()

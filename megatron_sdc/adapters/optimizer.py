@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -144,6 +144,28 @@ class MegatronOptimizer:
             found |= {f"{name}.{key}": moment for key, moment in entry.moments.items()}
         return found
 
+    def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
+        if not self.hindrance:
+            return self.tensors()
+        if on is None and torch.cuda.is_initialized():
+            # Offloaded state may still be on its way to the host.
+            torch.cuda.synchronize()
+        names = {getattr(p, "main_param", p): name for name, p in self._parameters.items()}
+        found = {}
+        for number, (inner, master) in enumerate(_masters(self._optimizer)):
+            name = names.get(master, f"shard {number}")
+            found[name + MASTER] = master.data
+            found |= {f"{name}.{key}": value for key, value in inner.state.get(master, {}).items()}
+        # An offload may free a tensor's memory, and keep its shape.
+        return {
+            name: value
+            for name, value in found.items()
+            if type(value) in (Tensor, nn.Parameter)
+            and value.ndim
+            and value.untyped_storage().nbytes()
+            and (on is None or value.device.type == on.type)
+        }
+
     def counters(self) -> Any:
         states = {
             name: (set(e.state), _copied({k: v for k, v in e.state.items() if not _is_moment(v)}))
@@ -255,6 +277,15 @@ class MegatronOptimizer:
                 masters |= zip(whole, shards, strict=True)
         found = {n: getattr(p, "main_param", masters.get(p, p)) for n, p in self._parameters.items()}
         return {name: entries[master] for name, master in found.items() if master in entries}
+
+
+def _masters(optimizer: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Each with the inner optimizer that updates it. Chains of optimizers may be nested."""
+    if hasattr(optimizer, "chained_optimizers"):
+        for part in optimizer.chained_optimizers:
+            yield from _masters(part)
+    elif (inner := optimizer.optimizer) is not None:
+        yield from ((inner, master) for group in inner.param_groups for master in group["params"])
 
 
 def _updated(inner: Any, recording: Any, group: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -49,12 +49,17 @@ class Audit(Check):
         self.begin(0)
         self.is_calibrating = False
 
+    def has_compared(self) -> bool:
+        return self.replayed is not None
+
     def compares_everything(self) -> bool:
         return self.noise.is_exact()
 
-    def new_taps(self, attempt: Attempt, *, sketch_all: bool = False) -> Taps:
+    def new_taps(
+        self, attempt: Attempt, *, sketch_all: bool = False, reference: Readings | None = None
+    ) -> Taps:
         sketch_all |= self.is_calibrating or bool(self.noise.odd_ranks) or attempt.step <= self.alert_until
-        return Taps(self.job, attempt.key, self.noise, sketch_all=sketch_all)
+        return Taps(self.job, attempt.key, self.noise, sketch_all=sketch_all, reference=reference)
 
     def keep_original(self, taps: Taps) -> None:
         with self.failing_softly():
@@ -73,15 +78,13 @@ class Audit(Check):
                 parcel = pack([self.recording if recording else None, original], self.job.device)
         return self.ring.shift(parcel, offset, channel=f"{self.name} {recording} {readings}")
 
-    def replay(self, attempt: Attempt, parcel: Tensor | None, *, sketch_all: bool = False) -> Readings | None:
+    def replay(self, attempt: Attempt, parcel: Tensor | None, taps: Taps | None = None) -> Readings | None:
         """None if it failed. The parcel is unpacked afresh, since a replay may change what it is given."""
-        return (
-            None if parcel is None else self._replay(attempt, lambda: unpack(parcel), sketch_all=sketch_all)
-        )
+        return None if parcel is None else self._replay(attempt, lambda: unpack(parcel), taps)
 
-    def _replay(self, attempt: Attempt, opened: Opener, *, sketch_all: bool = False) -> Readings | None:
+    def _replay(self, attempt: Attempt, opened: Opener, taps: Taps | None = None) -> Readings | None:
         self._replays += 1
-        taps = self.new_taps(attempt, sketch_all=sketch_all)
+        taps = taps or self.new_taps(attempt)
         try:
             self.run(attempt, opened()[0], taps)
         except Exception as error:

@@ -23,6 +23,7 @@ class Occasion:
 @dataclass(kw_only=True)
 class Agreed:
     update: Update | None = None
+    is_finite: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +110,15 @@ class Check(ABC):
     def subjects(self) -> Iterable[str]:
         """All that it takes turns with."""
         return [""]
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the part that may raise an error still runs."""
+        return bool(self.interval)
+
+    def has_compared(self) -> bool:
+        """Whether this rank had something to compare in the current attempt."""
+        return True
 
     def release(self) -> None:  # noqa: B027
         """Let go of the attempt's tensors."""

@@ -48,8 +48,8 @@ class CollectiveCheck(Check):
 
     def __init__(self, job: Job, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
-        self.slack = 1.0
-        """By how much this job's healthy reductions have exceeded the tolerance."""
+        self.slack: dict[ProcessGroup, float] = defaultdict(lambda: 1.0)
+        """The factor on each group's tolerance. It grows if healthy reductions round more than expected."""
         self.groups: dict[ProcessGroup, Tensor] = {}
         """After a finding: by how much this rank's result exceeds it, in each of its groups."""
         self.books: dict[ProcessGroup, int] = {}
@@ -112,7 +112,7 @@ class CollectiveCheck(Check):
 
     def _gap(self, difference: Tensor, squared_room: Tensor) -> Tensor:
         # What is not finite is the gradient check's finding, or the loss scaler's business.
-        return (difference.abs() / squared_room.sqrt()).nan_to_num(0, 0).amax() / self.slack
+        return (difference.abs() / squared_room.sqrt()).nan_to_num(0, 0).amax()
 
     def _account(self, group: ProcessGroup, buckets: Sequence[Summed]) -> _Account:
         before = [summed for summed in buckets if not summed.reduction.is_done]
@@ -121,6 +121,7 @@ class CollectiveCheck(Check):
             kind = torch.finfo(reduction.rows.dtype)
             # Each of a ring's additions rounds, in any order. So does the checksum itself.
             unit = _UNITS_OF_ROUNDING * (math.sqrt(group.size()) * kind.eps / 2 + 4 * torch.finfo().eps)
+            unit *= self.slack[group]
             underflow = kind.smallest_normal**2 * reduction.rows.shape[1]
             terms.append((reduction.factor, group.size() * unit**2, underflow))
         factor, squared_unit, underflows = upload(terms, self.job.device, torch.float64).t()[..., None, None]

@@ -1,6 +1,8 @@
 """Weights and optimizer state must be finite."""
 
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -8,14 +10,30 @@ from torch import Tensor
 from megatron_sdc.job import Job
 
 
+def are_finite(tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
+    """A boolean scalar on the device that holds all the tensors. The host does not wait for it."""
+    flags = [flags.all() for _, flags in _finite_flags(tensors)]
+    return torch.stack([torch.ones((), dtype=torch.bool, device=device), *flags]).all()
+
+
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
     """The name of the first tensor with a NaN or Inf. The host waits for it: no healthy step calls it."""
-    # Quantized weights come as bytes, and have no Inf.
-    readable = {name: t for name, t in tensors.items() if t.is_floating_point() and t.numel()}
-    flags = [
-        torch.stack(torch.aminmax(tensor.detach())).isfinite().all().cpu() for tensor in readable.values()
-    ]
-    return next((name for name, is_finite in zip(readable, flags, strict=True) if not is_finite), None)
+    is_finite: dict[str, bool] = {}
+    for names, flags in _finite_flags(tensors):
+        is_finite |= zip(names, flags.tolist(), strict=True)
+    return next((name for name in tensors if not is_finite.get(name, True)), None)
+
+
+def _finite_flags(tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Tensor]]:
+    """For each device and type, whose tensors one kernel reads: their names, and a flag for each."""
+    kinds = defaultdict(list)
+    for name, tensor in tensors.items():
+        # Quantized values come as bytes, and have no Inf.
+        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
+            kinds[tensor.device, tensor.dtype].append(name)
+    for names in kinds.values():
+        largest = torch._foreach_norm([tensors[name].detach() for name in names], math.inf)
+        yield names, torch.stack(largest).isfinite()
 
 
 def trained_weights(job: Job) -> dict[str, Tensor]:

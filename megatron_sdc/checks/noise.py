@@ -23,6 +23,7 @@ class Noise:
         self.unsteady: dict[str, set[int]] = defaultdict(set)
         """For a tap that may be noisy only now and then, the ranks that have failed to repeat it."""
         self._tolerances: dict[str, float] = {}
+        self._widest = max(1.0, MOST_GROWTH * kernels.drift)
 
     def is_noisy(self, tap: str) -> bool:
         return tap in self.noisy or any(part in tap for part in self.kernels.unrepeatable)
@@ -44,6 +45,9 @@ class Noise:
         """True if any tolerance has grown."""
         wider = {tap: MARGIN * d for tap, d in healthy_distances.items() if MARGIN * d > self.tolerance(tap)}
         self._tolerances |= wider
-        most = max(1.0, MOST_GROWTH * self.kernels.drift)
-        self.useless |= {tap for tap, tolerance in wider.items() if tolerance > most}
+        self.useless |= {tap for tap, tolerance in wider.items() if tolerance > self._widest}
         return bool(wider)
+
+    def widen_for_a_few(self, distances: Mapping[str, float]) -> None:
+        """What only some devices do must not end the audit at a tap."""
+        self.widen({tap: min(distance, self._widest / MARGIN) for tap, distance in distances.items()})

@@ -57,6 +57,10 @@ class OptimizerCheck(Check):
         return cost_of_reading(2 * workload.state_bytes, workload)
 
     @property
+    def is_on(self) -> bool:
+        return self.audits_slices
+
+    @property
     def has_passed_a_slice(self) -> bool:
         return _SLICES in self.last_passes
 

@@ -41,6 +41,9 @@ class Readings:
     def on_host(self) -> "Readings":
         return Readings(self.taps, self.fingerprints.cpu(), {n: s.cpu() for n, s in self.sketches.items()})
 
+    def by_name(self) -> dict[str, int]:
+        return dict(zip((tap.name for tap in self.taps), self.fingerprints.tolist(), strict=True))
+
     def lacks(self, other: "Readings", routed: Sequence[str] = ()) -> str | None:
         """The first tap of `other` that this run did not compute.
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,13 @@ class _Call:
     readings: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
     """Fingerprint, sketch, and whether the tensor is shared."""
     repeat: "_Call | None" = None
+
+
+class _Difference(NamedTuple):
+    order: int
+    module: str
+    is_shared: bool
+    gap: float | None
 
 
 class RecomputeAudit(Check):
@@ -71,17 +79,26 @@ class RecomputeAudit(Check):
         self._calls = []
 
     def departure(self) -> Departure | None:
+        if not (found := self._first_difference()):
+            return None
+        order, module, is_shared, gap = found
+        size = Size.UNKNOWN if gap is None else Size.ROUNDING if gap <= self.job.kernels.drift else Size.LARGE
+        return Departure(order, f"{module}.output", is_shared, size)
+
+    def departs_by_nan_or_inf(self) -> bool:
+        """Known only while it is alert."""
+        found = self._first_difference()
+        return found is not None and found.gap == math.inf
+
+    def _first_difference(self) -> _Difference | None:
         order = 0
         for call in self._calls:
             repeated = call.repeat.readings if call.repeat else []
             for (one, summary, is_shared), (other, again, _) in zip(call.readings, repeated, strict=False):
                 order += 1
                 if one != other:
-                    size = Size.UNKNOWN
-                    if summary is not None and again is not None:
-                        is_small = distance(summary, again) <= self.job.kernels.drift
-                        size = Size.ROUNDING if is_small else Size.LARGE
-                    return Departure(order, f"{call.module}.output", is_shared, size)
+                    gap = None if summary is None or again is None else float(distance(summary, again))
+                    return _Difference(order, call.module, is_shared, gap)
         return None
 
     @contextlib.contextmanager

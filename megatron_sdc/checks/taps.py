@@ -18,7 +18,10 @@ from megatron_sdc.job import Job
 
 
 class Taps:
-    def __init__(self, job: Job, key: int, noise: Noise, *, sketch_all: bool) -> None:
+    def __init__(
+        self, job: Job, key: int, noise: Noise, *, sketch_all: bool, reference: Readings | None = None
+    ) -> None:
+        """With a `reference`, only what differs from that is sketched. The host then waits at each tap."""
         self.exchanges = 0
         self.is_paused = False
         """While paused, forwards and exchanges are other work's."""
@@ -26,6 +29,7 @@ class Taps:
         self._key = key
         self._noise = noise
         self._sketch_all = sketch_all
+        self._known = reference.by_name() if reference else {}
         self._taps: list[Tap] = []
         self._fingerprints: list[Tensor] = []
         self._sketches: dict[str, Tensor] = {}
@@ -100,9 +104,11 @@ class Taps:
         is_noisy = self._follows_noise or self._noise.is_noisy(name)
         # This runs inside the real pass, which must not fail for a tap's sake.
         try:
-            if is_noisy or self._sketch_all:
+            own = fingerprint(tensor, self._key)
+            is_known = name in self._known and self._known[name] == int(own)
+            if (is_noisy or self._sketch_all) and not is_known:
                 self._sketches[name] = sketch(tensor)
-            self._fingerprints.append(fingerprint(tensor, self._key))
+            self._fingerprints.append(own)
             self._taps.append(Tap(name, self.exchanges, is_shared, is_noisy))
         except Exception as error:
             self._error, self._has_ended = error, True

@@ -1,4 +1,4 @@
-"""The fingerprint, the tile sums and the column sums for a CPU, each one pass compiled by Numba.
+"""The fingerprint, the tile sums, the column sums and the sketch for a CPU, each one pass compiled by Numba.
 
 Its cache notices a change only to this file, so touch it after changing a constant that it imports.
 """
@@ -150,3 +150,17 @@ def column_sums(rows: NDArray[np.float32], totals: NDArray[np.float64]) -> None:
             for column in range(WIDTH):
                 totals[0, band, column] += sums[column]
                 totals[1, band, column] += squares[column]
+
+
+@numba.njit("float32[:, ::1](float32[::1], int64, float32)", **_OPTIONS)
+def sketch(values: NDArray[np.float32], width: int, floor: float) -> NDArray[np.float32]:
+    result = np.zeros((2, width), np.float32)
+    sums, norms = result[0], result[1]
+    for start in range(0, len(values), width):
+        row = values[start : start + width]
+        for bucket in range(len(row)):
+            sums[bucket] += row[bucket]
+            norms[bucket] += row[bucket] * row[bucket]
+    for bucket in range(width):
+        norms[bucket] = np.sqrt(norms[bucket]) + floor
+    return result

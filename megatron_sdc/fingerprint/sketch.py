@@ -8,6 +8,8 @@ bucket of n elements, an error of about `2 * tolerance * sqrt(n)` typical elemen
 import torch
 from torch import Tensor
 
+from megatron_sdc.fingerprint import compiled
+
 # A prime, so that neither the rows of a matrix nor a periodic fault line up with the buckets.
 MOST_BUCKETS = 4093
 _LEAST_PER_BUCKET = 8
@@ -19,18 +21,17 @@ def sketch(tensor: Tensor) -> Tensor:
     if values.dtype not in (torch.bfloat16, torch.float16):
         values = values.float()
     width = min(MOST_BUCKETS, len(values) // _LEAST_PER_BUCKET | 1)
+    # Below the smallest normal number, rounding errors stop shrinking with the values.
+    floor = torch.finfo(values.dtype).smallest_normal
+    if values.is_cpu and (loops := compiled.loops()):
+        return torch.from_numpy(loops.sketch(values.float().contiguous().numpy(), width, floor))
     rest = len(values) % width
     rows, tail = values[: len(values) - rest].view(-1, width), values[len(values) - rest :].float()
     sums = rows.sum(0, dtype=torch.float32)
-    if rows.is_cpu:
-        # There, torch's norm along this dimension is over ten times slower.
-        norms = rows.float().square().sum(0).sqrt()
-    else:
-        norms = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32)
+    norms = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32)
     sums[:rest] += tail
     norms[:rest] = torch.hypot(norms[:rest], tail)
-    # Below the smallest normal number, rounding errors stop shrinking with the values.
-    return torch.stack([sums, norms + torch.finfo(values.dtype).smallest_normal])
+    return torch.stack([sums, norms + floor])
 
 
 def distance(one: Tensor, other: Tensor, *, may_overflow: bool = False) -> Tensor:

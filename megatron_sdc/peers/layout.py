@@ -1,7 +1,7 @@
 """Which ranks work together, and which can redo each other's work."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,6 +67,11 @@ class Layout:
 
     def stage_ranks(self, stage: int) -> list[int]:
         return [rank for team in self.stages[stage] for rank in team]
+
+    def are_most_of_a_stage(self, ranks: Collection[int]) -> bool:
+        """Whether more than half of the ranks that run the same layers are among these."""
+        counts = Counter(self.places[rank][0] for rank in ranks)
+        return 2 * max(counts.values(), default=0) > self.replicas * self.team_size
 
     def shard_circles(self) -> tuple[Circle, ...]:
         """Single ranks that run each other's linears: a team, or if that is too few to vote, a stage."""

@@ -1,7 +1,8 @@
 """Tells an audit's finding from noise: it is learned and tolerated, or ruled on."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt, Check
@@ -43,10 +44,13 @@ class Calibration:
     def begin_step(self) -> None:
         self._hearings_in_step.clear()
 
-    def rulings(self, audit: Audit, attempt: Attempt, outcome: Outcome) -> list[Ruling]:
+    def rulings(self, audit: Audit, attempt: Attempt, outcome: Outcome, non_finite: Set[int]) -> list[Ruling]:
+        """`non_finite` are the ranks whose pass has given NaN or Inf."""
         step, hearing = attempt.step, AuditHearing(audit, attempt)
-        if not hearing.noisy_taps(counting_originals=False):
-            hearing.look_for_rare_noise()
+        # One device is most devices, so that it takes more than one difference of unknown size.
+        is_alone = audit.peers.layout.replicas == 1
+        if not hearing.noisy_taps(counting_originals=False) or (is_alone and not hearing.usual_distances()):
+            hearing.look_for_rare_noise(non_finite)
         rulings = hearing.rulings()
         if any(ruling.size != Size.LARGE for ruling in rulings):
             audit.alert_until = step + RECENT_STEPS
@@ -56,24 +60,38 @@ class Calibration:
             is_trusted = hearing.has_passed or any(ruling.verdict is Verdict.HARDWARE for ruling in rulings)
             if is_trusted and not noisy and not (rulings and all(r.size.is_small for r in rulings)):
                 return judge.judge_cut_short(audit.name, rulings)
-        elif noisy and not (
-            self._observe or audit in outcome.held or hearing.noisy_taps(counting_originals=False)
-        ):
-            # Or the originals had one-off faults. Another attempt tells which.
+            # The audit itself is in doubt, and it cannot learn from a hearing that some devices miss.
+            return self._void(audit, step, outcome, may_switch_off=True)
+        # The originals may have had one-off faults, and so may a lone device's replays.
+        may_be_faults = not hearing.noisy_taps(counting_originals=False)
+        may_be_faults |= is_alone and (
+            not hearing.usual_distances() or any(r.size == Size.LARGE for r in rulings)
+        )
+        if noisy and may_be_faults and not (self._observe or audit in outcome.held):
+            # Another attempt tells which.
             outcome.held[audit] = self._windows.dated(rulings, audit)
-        elif noisy and self._learn(audit, hearing, noisy, step):
+        elif noisy and math.inf in (usual := hearing.usual_distances()).values():
+            outcome.held.pop(audit, None)
+            return [judge.not_finite_on_most(audit.name, noisy[0])]
+        elif noisy and self._learn(audit, hearing, noisy, usual, step):
             outcome.held[audit] = []
         else:
             return self._rule_on_audit(audit, hearing, attempt, outcome)
-        self._void(audit, step, outcome)
-        return []
+        return self._void(audit, step, outcome, may_switch_off=bool(noisy))
 
-    def _learn(self, audit: Audit, hearing: AuditHearing, taps: Sequence[str], step: int) -> bool:
+    def _learn(
+        self,
+        audit: Audit,
+        hearing: AuditHearing,
+        taps: Sequence[str],
+        distances: Mapping[str, float],
+        step: int,
+    ) -> bool:
         """Demote the taps. False if that changes nothing."""
         noise, useless = audit.noise, set(audit.noise.useless)
         news = [tap for tap in taps if not noise.is_noisy(tap)]
         noise.noisy.update(news)
-        has_widened = noise.widen(hearing.usual_distances())
+        has_widened = noise.widen(distances)
         if lost := sorted(noise.useless & hearing.first_taps):
             self._inspector.switch_off(
                 audit, step, f"{lost[0]}, its first tensor, does not repeat on most devices"
@@ -93,9 +111,8 @@ class Calibration:
         if not (rulings := hearing.rulings()):
             # What an earlier hearing of this step has learned may explain this finding too.
             if self._hearings_in_step:
-                self._void(audit, attempt.step, outcome)
-            is_explained = has_widened or audit.is_calibrating or self._hearings_in_step
-            return [] if is_explained else [judge.unexplained(audit.name)]
+                return self._void(audit, attempt.step, outcome, may_switch_off=has_widened)
+            return [] if has_widened or audit.is_calibrating else [judge.unexplained(audit.name)]
         rulings = self._linears.on_appeal(rulings, attempt, audit)
         if any(ruling.remedy is not Action.NONE for ruling in rulings):
             return [ruling for ruling in rulings if ruling.remedy is not Action.NONE]
@@ -103,17 +120,21 @@ class Calibration:
         news = [ruling for ruling in rulings if not noise.odd_ranks.issuperset(ruling.parties)]
         for other in self._audits:
             other.noise.odd_ranks.update(rank for ruling in rulings for rank in ruling.parties)
-        noise.widen(hearing.widest_distances())
+        noise.widen_for_a_few(hearing.widest_distances())
         if noise.kernels.routers and not self._shards.interval and audit is not self._shards:
             self._shards.interval = audit.interval
             self._reporter.notice(attempt.step, self._shards.name, _PAST_THE_ROUTER)
-        self._void(audit, attempt.step, outcome)
-        return news
+        return news + self._void(audit, attempt.step, outcome, may_switch_off=False)
 
-    def _void(self, audit: Audit, step: int, outcome: Outcome) -> None:
+    def _void(self, audit: Audit, step: int, outcome: Outcome, *, may_switch_off: bool) -> list[Ruling]:
+        """Asks for an attempt that does not count. After too many, it returns a ruling, so that one does."""
         outcome.is_void = True
         self._hearings_in_step[audit] += 1
-        if self._hearings_in_step[audit] >= _MOST_HEARINGS_IN_A_STEP:
-            self._inspector.switch_off(
-                audit, step, "its results keep changing by more than it has learned to expect"
-            )
+        if self._hearings_in_step[audit] < _MOST_HEARINGS_IN_A_STEP:
+            return []
+        why = "its results keep changing by more than it has learned to expect"
+        if not may_switch_off:
+            reason = f"On some devices, {why}."
+            return [Ruling(verdict=Verdict.SOFTWARE, check=audit.name, reason=reason)]
+        self._inspector.switch_off(audit, step, why)
+        return []

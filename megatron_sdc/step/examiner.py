@@ -89,6 +89,7 @@ class Examiner:
             return
         if hearings and self.examine_values(outcome):
             return
+        hearings = {check: hearing for check, hearing in hearings.items() if check in findings}
         with contextlib.ExitStack() as stack:
             if self._observe and any(check.uses_gradient_buffer for check in findings):
                 stack.enter_context(self._weights.job.parked_gradients())
@@ -127,11 +128,11 @@ class Examiner:
         """A peer that gets another result from a slice says more than the NaN itself does."""
         self.examine_update([c for c in findings if isinstance(c, OptimizerCheck)], attempt, outcome)
         if outcome.stands:
-            rulings = self.finite.rulings(is_explained=False)
+            rulings = self.finite.rulings()
             outcome.rulings += self._windows.dated(rulings, self.finite.dating_check)
             outcome.is_void = not rulings
         elif self._observe:
-            self.finite.rulings(is_explained=True)
+            self.finite.is_reported = True
 
     def examine_update(self, findings: Sequence[Check], attempt: Attempt, outcome: Outcome) -> None:
         for check in findings:
@@ -161,7 +162,8 @@ class Examiner:
     ) -> list[Ruling]:
         match check:
             case Audit():
-                return self._calibration.rulings(check, attempt, outcome)
+                non_finite = {rank for hearing in hearings.values() for rank in hearing.ranks}
+                return self._calibration.rulings(check, attempt, outcome, non_finite)
             case RecomputeAudit():
                 return self._hear_recompute(check, attempt, outcome)
             case GradientCheck():
@@ -179,15 +181,21 @@ class Examiner:
         if self._inspector.report_failure(check, attempt.step):
             return judge.judge_cut_short(check.name, rulings or []) if check.has_passed_a_slice else []
         if rulings is None:
-            self._inspector.switch_off(check, attempt.step, "most devices do not repeat their own update")
+            if attempt.agreed.is_finite:
+                self._inspector.switch_off(check, attempt.step, "most devices do not repeat their own update")
             return []
         check.is_asked = not self._observe
         return rulings or [judge.unexplained(check.name)]
 
     def _hear_recompute(self, check: RecomputeAudit, attempt: Attempt, outcome: Outcome) -> list[Ruling]:
         step, hearing = attempt.step, RecomputeHearing(check)
+        # Only an alert check knows the size of a difference.
+        is_again = check in outcome.held or (self._observe and step <= check.alert_until)
         check.alert_until = step + _STEPS_OF_TRACING
-        if hearing.is_rounding or (hearing.is_widespread and (self._observe or check in outcome.held)):
+        if hearing.is_widespread and is_again and not hearing.is_finite:
+            outcome.held[check] = []
+            return [judge.not_finite_on_most(check.name, hearing.rulings[0].tensor)]
+        if (hearing.is_rounding and hearing.is_finite) or (hearing.is_widespread and is_again):
             self._inspector.switch_off(check, step, "the forward does not repeat on most devices")
             outcome.held[check] = []
         elif hearing.is_widespread:

@@ -81,6 +81,8 @@ class Guard:
         self.transaction: Transaction | None = None
         self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
         """It may narrow the incident's window."""
+        self.after_letting_through: Callable[[Incident], None] = lambda incident: None
+        """In observe mode."""
         self._is_quiet = False
         self.caveat = ""
         """Why the state cannot be vouched for, if it cannot."""
@@ -96,6 +98,11 @@ class Guard:
 
     def strikes_by_device(self) -> dict[str, int]:
         return self._strikes.tally(lambda rank: self._history.devices[rank].place)
+
+    def window_of_strikes(self) -> list[int]:
+        """The first step that would be in doubt if a device were convicted on its strikes, if any has one."""
+        ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
+        return sorted(map(self._strikes.window_start, ranks))[:1]
 
     def last_clean_audit(self) -> int:
         """Or the step before this launch's first, if no audit has passed."""
@@ -183,6 +190,8 @@ class Guard:
         incidents = [] if self._is_quiet else docket.incidents()
         if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
             self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
+            for incident in incidents:
+                self.after_letting_through(incident)
         elif incidents and incidents[-1].action is Action.STOP:
             incidents[-1] = self.before_stop(incidents[-1])
         # The ledger goes first, so that whatever acts on the verdict finds it there.

@@ -13,7 +13,7 @@ from megatron_sdc.report.reporter import Reporter
 from megatron_sdc.step.outcome import Outcome
 from megatron_sdc.step.poll import Poll
 
-_FAILURES_TO_SWITCH_OFF = 3
+_LASTING_FAILURES = 3
 
 
 class Inspector:
@@ -63,10 +63,14 @@ class Inspector:
         for check in flags:
             if check in failed:
                 self.report_failure(check, attempt.step)
-                continue
-            # A check that looks both before and after the update has run once.
-            self.runs[check.name] += self._counted.get(check) != attempt.key
-            self._counted[check] = attempt.key
+                # Or one rank's lasting trouble would leave all later steps in doubt. Its own work is still
+                # compared, and the device whose work it misses is compared as a witness.
+                if self._failures[check] < _LASTING_FAILURES or not check.is_on:
+                    continue
+            else:
+                # A check that looks both before and after the update has run once.
+                self.runs[check.name] += self._counted.get(check) != attempt.key
+                self._counted[check] = attempt.key
             if may_pass and check not in found:
                 check.last_passes[check.subject] = attempt.step
         # A check that broke on one rank may still have found something on another.
@@ -83,20 +87,23 @@ class Inspector:
         return [check for check, has_found in flags.items() if has_found]
 
     def report_failure(self, check: Check, step: int) -> bool:
-        """True if the check broke on any rank. That switches it off only if it looks like this job's way."""
-        failures = {rank: why for rank, why in self.world.gather(check.failure).items() if why}
+        """Says whether the check raised an error on any rank. If it did on most, it is switched off."""
+        said = self.world.gather([check.failure, check.has_compared()])
+        failures = {rank: why for rank, (why, _) in said.items() if why}
         check.failure = None
-        if failures:
-            rank, why = next(iter(failures.items()))
-            self._failures[check] += 1
-            is_rare = 2 * len(failures) <= len(self.world) and self._failures[check] < _FAILURES_TO_SWITCH_OFF
-            if is_rare and check.last_passes:
-                self._reporter.notice(
-                    step, check.name, f"{check.name} misses this step (rank {rank}: {why})."
-                )
-            else:
-                self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
-        return bool(failures)
+        if not failures:
+            return False
+        rank, why = next(iter(failures.items()))
+        self._failures[check] += 1
+        is_lasting = self._failures[check] >= _LASTING_FAILURES
+        # One rank that cannot record its work keeps all from replaying.
+        idle = {rank for rank, (_, has_compared) in said.items() if is_lasting and not has_compared}
+        if check.peers.layout.are_most_of_a_stage(idle.union(failures)):
+            self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
+        elif (count := self._failures[check]).bit_count() == 1:
+            text = f"{check.name} misses this step (rank {rank}: {why})."
+            self._reporter.notice(step, check.name, text + f" It has failed {count} times." * (count > 1))
+        return True
 
     def switch_off(self, check: Check, step: int, why: str) -> None:
         if isinstance(check, WeightsCheck):

@@ -128,7 +128,7 @@ class Transaction:
         update = norms.agreed(self.latest_update, poll.tally[of_norms], attempt.step, outcome)
         attempt.agreed.update = update
         if update and update.is_applied:
-            is_finite = finite.holds(update, poll.tally[of_state])
+            is_finite = attempt.agreed.is_finite = finite.holds(update, poll.tally[of_state])
             findings, passed = inspector.findings(poll, attempt, outcome, may_pass=is_finite)
             if is_finite:
                 self._release(passed)

@@ -41,6 +41,11 @@ def unexplained(check: str) -> Ruling:
     return Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason)
 
 
+def not_finite_on_most(check: str, tensor: str | None) -> Ruling:
+    reason = "On most devices, the same work gives NaN or Inf in one run and not in another."
+    return Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)
+
+
 def judge_non_finite(check: str, trials: Sequence[Trial]) -> list[Ruling]:
     """Rule on work that gave NaN or Inf. A finite result is never outvoted."""
     vote, everywhere = Vote(), []

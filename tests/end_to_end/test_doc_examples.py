@@ -1,5 +1,6 @@
 """The docs' examples run."""
 
+import functools
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from helpers import ROOT, jobs
 from helpers.docs import DOCS, blocks, page
-from helpers.processes import ENVIRONMENT, run_command
+from helpers.processes import ENVIRONMENT, fork, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +52,11 @@ train.train_gpt.main([train.History()])
 """
     (script := tmp_path / "script.py").write_text(example + listing)
     fault = "rank=1,layer=1,step=3,pattern=bits:0x8"
-    job = train(f"{jobs.PLAIN} {jobs.protect()}", faults=[fault], script=script, with_plugin=False)
+    # The usual fork server has imported the modules that read the list.
+    start = functools.partial(fork, preload="megatron_sdc.adapters.preload")
+    job = train(
+        f"{jobs.PLAIN} {jobs.protect()}", faults=[fault], script=script, with_plugin=False, start=start
+    )
     assert job.first_strikes == [(1, 3)]
     assert job.outcomes == [(3, "transient", [1], "recompute")]
     assert job.incidents[0]["check"] == "last_layer_audit"

@@ -25,6 +25,8 @@ STEPS = 30
 
 PLAIN = "--bf16 --no-gradient-accumulation-fusion"
 SHARDED = f"--bf16 {OVERLAPS}"
+# An optimizer whose state gets no seals and no snapshot, and that needs no GPU.
+UNSEALED = "--use-distributed-optimizer --untie-embeddings-and-output-weights --embedding-min-norm 0.1"
 
 
 def protect(layer=0, microbatch=0, weights=0):

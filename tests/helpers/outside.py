@@ -57,9 +57,9 @@ def installed(*requirements, with_dependencies=()):
 
     def install(folder):
         if requirements:
-            pip("install", "--target", folder, *requirements)
+            pip("install", "--no-compile", "--target", folder, *requirements)
         if with_dependencies:
-            pip("install", "--target", folder, *with_dependencies, with_dependencies=True)
+            pip("install", "--no-compile", "--target", folder, *with_dependencies, with_dependencies=True)
         # The folder may come first on the path, and torch must keep the NumPy that it was built for.
         for path in folder.glob("numpy*"):
             shutil.rmtree(path)

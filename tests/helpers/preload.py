@@ -1,6 +1,7 @@
 """What the tests' fork server does once, so that no rank has to."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import importlib
@@ -8,8 +9,15 @@ import importlib
 import megatron_sdc.adapters.preload  # noqa: F401
 
 # Every job would import these as it runs.
-for name in ("numpy.ma", "megatron.core.datasets.helpers", "megatron.core.tokenizers.text"):
+_LIBRARIES = ("numpy.ma", "megatron.core.datasets.helpers", "megatron.core.tokenizers.text", "helpers.pool")
+_OURS = ("cli", "adapters.cpu_mode", "adapters.protection", "adapters.injection", "adapters.evidence")
+for name in (*_LIBRARIES, *(f"megatron_sdc.{own}" for own in _OURS)):
     importlib.import_module(name)
+
+# Before 0.21, a rank's first save spawns a process for this queue, which imports everything again.
+with contextlib.suppress(ImportError, AttributeError):
+    writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    writer.get_write_results_queue.__defaults__ = ("fork",)
 
 
 def _parse_help_texts_once():

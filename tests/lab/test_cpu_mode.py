@@ -77,7 +77,8 @@ def test_each_gloo_group_has_one_worker(train, tmp_path):
     assert "workers: 1" in train("", ranks=1, script=script).log
 
 
-def test_fp16_matmuls_are_exact_but_for_one_rounding(train, tmp_path):
+@pytest.mark.parametrize("dtype", ["half", "bfloat16"])
+def test_half_precision_matmuls_are_exact_but_for_one_rounding(train, tmp_path, dtype):
     script = tmp_path / "matmuls.py"
     script.write_text(
         "import torch\n"
@@ -85,7 +86,8 @@ def test_fp16_matmuls_are_exact_but_for_one_rounding(train, tmp_path):
         "def products(a, b, c):\n"
         "    yield from (a[0] @ b[0].t(), a @ b, torch.addmm(c[0, 0], a[0], b[0], beta=2))\n"
         "    yield torch.baddbmm(c * torch.nan, a, b, beta=0, alpha=0.25)\n"
-        "pairs = zip(products(a.half(), b.half(), c.half()), products(a, b, c))\n"
-        "print([got.dtype is torch.float16 and got.equal(exact.half()) for got, exact in pairs])\n"
+        f"rounded = torch.Tensor.{dtype}\n"
+        "pairs = zip(products(*map(rounded, (a, b, c))), products(a, b, c))\n"
+        "print([got.itemsize == 2 and got.equal(rounded(exact)) for got, exact in pairs])\n"
     )
     assert str([True] * 4) in train("", ranks=1, script=script).log

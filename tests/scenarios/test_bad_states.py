@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.jobs import PLAIN, SHARDED, protect
+from helpers.jobs import PLAIN, SHARDED, UNSEALED, protect
 from helpers.layouts import INTERLEAVED, PP2, TP2
 
 GATHERED_AT_ONCE = "--bf16 --use-distributed-optimizer"
@@ -51,6 +51,13 @@ def test_without_a_snapshot_it_stops_at_once_and_says_why(train):
     job = train(f"{SHARDED} {protect()} --sdc-snapshot off", quirks="second_moment_overflows_once")
     assert job.outcomes == [(4, "inconclusive", [1], "stop")]
     assert "cannot be undone without a snapshot" in job.log
+
+
+def test_so_it_does_with_an_optimizer_whose_state_cannot_be_put_back(train):
+    job = train(f"{SHARDED} {protect()} {UNSEALED}", quirks="second_moment_overflows_once")
+    assert "--embedding-min-norm keeps state that cannot be put back" in job.log
+    assert job.outcomes == [(4, "inconclusive", [1], "stop")]
+    assert job.verdict["tensor"].endswith("exp_avg_sq")
 
 
 def test_a_nan_that_the_optimizers_settings_make_blames_no_device(train):

@@ -3,6 +3,7 @@
 import pytest
 
 from helpers.jobs import PLAIN, SHARDED, protect
+from helpers.layouts import FULL_RECOMPUTE
 
 
 def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
@@ -50,10 +51,50 @@ def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
     job.assert_same_as(clean(PLAIN), 6)
 
 
-def test_an_audit_that_keeps_failing_on_one_rank_is_switched_off_the_third_time(train, clean):
+def test_an_audit_that_one_rank_keeps_all_from_running_is_switched_off_the_third_time(train, clean):
     job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="objects_in_one_ranks_batches")
     assert ["is switched off" in notice for notice in job.notices] == [False, False, True]
     job.assert_same_as(clean(PLAIN), 6)
+
+
+def test_one_rank_that_can_never_replay_neither_hides_anothers_fault_nor_widens_its_window(train):
+    fault = "rank=0,layer=all,step=7,mode=permanent,pattern=scale:1000"
+    flags = f"{PLAIN} {protect(layer=1)}"
+    job = train(flags, ranks=4, steps=8, faults=[fault], quirks="rank_3_can_never_replay")
+    assert all("layer_audit misses this step (rank 3" in notice for notice in job.notices)
+    assert [notice["step"] for notice in job.events("notice")][:3] == [1, 2, 4]
+    assert (job.outcomes, job.verdict["suspect_from"]) == ([(7, "hardware", [0], "stop")], 5)
+
+
+def test_nor_does_it_stop_a_job_whose_kernels_do_not_repeat(train):
+    quirks = "rank_3_can_never_replay noisy_attention_backward"
+    job = train(f"{PLAIN} {protect(layer=1)}", ranks=4, steps=2, quirks=quirks)
+    job.assert_exit(0)
+    assert (job.incidents, "layer_audit is switched off" in job.notices[-1]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "quirk", "check"),
+    [
+        (protect(layer=1), "half_of_all_replays_are_infinite", "layer_audit"),
+        (f"{protect()} {FULL_RECOMPUTE}", "half_of_all_recomputations_are_infinite", "recompute_audit"),
+    ],
+    ids=["replay", "recomputation"],
+)
+def test_inf_on_most_devices_is_not_learned_as_noise(train, flags, quirk, check):
+    job = train(f"{PLAIN} {flags} --sdc-checks {check}", quirks=quirk)
+    assert all("the fault struck" in log for log in job.logs)
+    assert {(verdict, *ranks) for _, verdict, ranks, _ in job.outcomes} == {("software",)}
+    assert job.notices == []
+    assert "NaN or Inf in one run and not in another" in job.log
+
+
+def test_a_lone_devices_one_off_in_a_replay_is_not_learned_as_noise(train, clean):
+    job = train(
+        f"{PLAIN} {protect(microbatch=1)}", ranks=1, faults=["rank=0,step=2,call=1,pattern=scale:1000"]
+    )
+    assert (job.outcomes, job.notices) == ([(2, "transient", [0], "recompute")], [])
+    job.assert_same_as(clean(PLAIN, ranks=1), 6)
 
 
 def test_audits_that_cannot_repeat_anything_are_switched_off(train):

@@ -3,6 +3,7 @@
 import pytest
 
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, protect
+from helpers.layouts import TP2
 
 
 @pytest.mark.also_on_gpu
@@ -36,6 +37,23 @@ def test_the_order_of_the_reduction_may_vary(train, precision):
     job.assert_exit(0)
     assert len({line for line in job.logs[0].splitlines() if "summed in the order" in line}) > 2
     assert (job.incidents, job.notices, job.checks["collective"]) == ([], [], 12)
+
+
+def test_one_groups_rounding_raises_no_other_groups_tolerance(train):
+    flags = f"{PLAIN} {TP2} {protect()} --sdc-checks collective"
+    job = train(flags, ranks=4, quirks="one_group_rounds_more_and_the_other_errs_once")
+    job.assert_exit(0)
+    assert [(n["step"], "of 1 group(s) rounds more" in n["text"]) for n in job.events("notice")] == [
+        (2, True)
+    ]
+    assert job.outcomes == [(4, "transport", [], "recompute")]
+    assert job.incidents[0]["candidates"] == [1, 3]
+
+
+def test_a_lasting_near_miss_on_one_rank_is_not_taken_for_rounding(train):
+    job = train(f"{PLAIN} {protect()} --sdc-checks collective", quirks="rank_1_receives_slightly_wrong_sums")
+    assert job.logs[1].count("the fault struck") == 3
+    assert (job.outcomes, job.notices) == ([(4, "transport", [], "stop")], [])
 
 
 def test_damage_in_the_reduction_is_recomputed(train, clean):

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from helpers.outside import require
 from megatron_sdc.checks.integer_test import multiplies_exactly
+from megatron_sdc.fingerprint import compiled
 from megatron_sdc.fingerprint.sketch import MOST_BUCKETS, distance, sketch
 
 BF16_TOLERANCE = 2**-5
@@ -25,6 +27,19 @@ def test_rounding_stays_within_the_tolerance_at_any_size_and_scale(size, scale):
     exact = draw(size) * scale
     assert gap(exact.bfloat16(), exact.bfloat16()) == 0
     assert gap(exact.bfloat16(), (exact * (1 + 2**-9 * draw(size, 1))).bfloat16()) < BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [0, 7, 1000, 9 * MOST_BUCKETS + 5])
+def test_the_compiled_sketch_is_torchs(monkeypatch, size, dtype):
+    require("numba")
+    values, sketches = draw((size, 2)).to(dtype)[:, 0], []
+    values[3:4], values[500:501], values[-1:] = torch.nan, -torch.inf, 0
+    for is_wanted in (False, True):
+        monkeypatch.setattr(compiled, "is_wanted", is_wanted)
+        sketches.append(sketch(values))
+    assert compiled.loops()
+    torch.testing.assert_close(*sketches, equal_nan=True)
 
 
 @pytest.mark.parametrize("position", [0, 54_321, -1])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from megatron_sdc.checks.audit import Audit
 from megatron_sdc.checks.base import Attempt
@@ -27,7 +27,10 @@ class AuditHearing:
         self._runs = [(0, audit.original and audit.original.on_host())]
         for offset in (0, *audit.ring.offsets):
             parcel = audit.send(offset, recording=True, readings=False)
-            replays = [audit.replay(attempt, parcel, sketch_all=True) for _ in range(REPEATS)]
+            replays = [
+                audit.replay(attempt, parcel, audit.new_taps(attempt, sketch_all=True))
+                for _ in range(REPEATS)
+            ]
             replays += [audit.replayed] * (offset == audit.offset) + [audit.self_replayed] * (offset == 0)
             self._runs += [(offset, readings) for readings in self._sent_back(offset, replays)]
         self._pairs: dict[tuple[int, int], Comparison] = {}
@@ -65,17 +68,19 @@ class AuditHearing:
             ruling for case in self._cases for ruling in judge.judge_replays(name, case.trials, case.blame)
         ]
 
-    def look_for_rare_noise(self) -> None:
-        """If a device has failed to repeat itself by what may be rounding, see whether the others do too."""
-        unsteady = [
-            found for case in self._cases for found in case.unsteady(counting_originals=True).values()
-        ]
-        if all(found.size == Size.LARGE for found in unsteady):
+    def look_for_rare_noise(self, non_finite: Set[int]) -> None:
+        """If a device has failed to repeat itself by what may be rounding, see whether the others do too.
+
+        It cannot be rounding on the ranks whose pass was not finite.
+        """
+        unsteady = (pair for case in self._cases for pair in case.unsteady(counting_originals=True).items())
+        if all(found.size == Size.LARGE or rank in non_finite for rank, found in unsteady):
             return
         audit, reference = self._audit, self._runs[1][1]
         parcel = audit.send(0, recording=True, readings=False)
         for run in range(len(self._runs), len(self._runs) + REPEATS_FOR_RARE_NOISE):
-            readings = audit.replay(self._attempt, parcel, sketch_all=True)
+            taps = audit.new_taps(self._attempt, sketch_all=True, reference=reference)
+            readings = audit.replay(self._attempt, parcel, taps)
             if (
                 reference
                 and readings

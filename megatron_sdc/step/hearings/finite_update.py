@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.finite import first_non_finite
+from megatron_sdc.checks.finite import are_finite, first_non_finite
 from megatron_sdc.checks.gradient import GradientCheck
 from megatron_sdc.checks.update import UpdateCheck
 from megatron_sdc.optimizer import Update
@@ -30,7 +30,8 @@ class FiniteUpdateHearing:
         self._is_on = bool(running)
         self.dating_check = running[0] if running else update
         """The check whose last pass dates a finding."""
-        self._is_reported = False
+        self.is_reported = False
+        """In observe mode, what is left in the state would be found again on every step."""
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -41,17 +42,19 @@ class FiniteUpdateHearing:
         """For the tally after the update: whether this rank's masters or moments are not finite."""
         if not self._is_on:
             return torch.zeros((), dtype=torch.bool, device=self._job.device)
+        if self._job.optimizer.hindrance:
+            # Reading what is offloaded to the host would slow every step, so that waits for a save.
+            return ~are_finite(self._job.optimizer.readable_state(on=self._job.device), self._job.device)
         return ~self._update.written.is_finite()
 
     def holds(self, update: Update, total: Tensor) -> bool:
         """`update` is the one that all ranks agree on, and `total` that of their shares."""
         return not self._is_on or (not total and math.isfinite(update.gradient_norm or 0))
 
-    def rulings(self, *, is_explained: bool) -> list[Ruling]:
+    def rulings(self) -> list[Ruling]:
         """For an update that is not finite. There are none if it is to be tried once more."""
         if self._observe:
-            # What is left in the state would be found again on every step.
-            is_known, self._is_reported = self._is_reported or is_explained, True
+            is_known, self.is_reported = self.is_reported, True
             return (
                 [] if is_known else [state.non_finite_update(self._update.name, self._blame(), "is applied")]
             )
@@ -74,14 +77,14 @@ class FiniteUpdateHearing:
         return [replace(ruling, is_remedied=True, last_pass=self._last_pass) for ruling in rulings]
 
     def _blame(self) -> Blame:
-        said = self._world.gather(first_non_finite(self._job.optimizer.tensors()))
+        said = self._world.gather(first_non_finite(self._job.optimizer.readable_state()))
         struck = {rank: name for rank, name in said.items() if name}
         # Only the gradient check shows that the NaN did not come from another rank's gradient.
         is_certain = len(struck) == 1 and bool(self._gradient.interval)
         return Blame(tuple(struck or said), next(iter(struck.values()), _NORM), is_certain=is_certain)
 
     def _is_the_formula(self, blame: Blame) -> bool:
-        """Whether each struck rank had finite gradients at a place for which a peer got the same result."""
+        """Whether each struck rank had finite gradients in the slice that a peer has just not disputed."""
         slices = self._keeper.check
         given = slices.recording["given"]["gradient"] if slices.shard else None
         said = self._world.gather(given is not None and bool(given.isfinite().all()))

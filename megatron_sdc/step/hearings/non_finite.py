@@ -33,13 +33,17 @@ class NonFiniteHearing:
         self._scaling = check.job.loss_scaling
         loss = non_finite_loss(attempt.work.losses)
         # Under loss scaling, gradients may overflow anywhere, and say nothing about a bad forward.
-        self._forward_only = bool(self._scaling) and any(self._world.gather(loss).values())
-        self._is_overflow = bool(self._scaling) and not self._forward_only
-        self.is_skipped_by_the_scaler = self._forward_only
-        """Without the plugin, Megatron would take such a loss for an overflow, and skip the step."""
+        self.is_skipped_by_the_scaler = bool(self._scaling) and any(self._world.gather(loss).values())
+        """The loss is not finite. Without the plugin, Megatron would take that for an overflow."""
+        self._is_overflow = bool(self._scaling) and not self.is_skipped_by_the_scaler
         self._originals = self._departures(check.trail, check.local_failure(attempt.work.losses))
         self._microbatches = non_finite_microbatches(attempt.work.losses)
         self._after_reduction = None if self._scaling else check.first_non_finite([])
+
+    @property
+    def ranks(self) -> set[int]:
+        """Those whose own pass has given NaN or Inf."""
+        return set(self._originals)
 
     def is_routine_overflow(self, watch: OverflowWatch) -> bool:
         if not (self._scaling and self._is_overflow):
@@ -93,14 +97,16 @@ class NonFiniteHearing:
     def _redo(self, offset: int, recording: Tree) -> list[Trial]:
         observers = Observers()
         trail = Trail(self._check.job, observers, is_traced=True)
-        factor = 0 if self._forward_only else _SHARE_OF_SCALE if self._is_overflow else 1
+        factor = 0 if self.is_skipped_by_the_scaler else _SHARE_OF_SCALE if self._is_overflow else 1
         self._work.replay_step(recording, observers, factor)
         return self._trials(offset, self._departures(trail, self._check.first_non_finite(self._work.losses)))
 
     def _departures(self, trail: Trail, failure: str | None) -> dict[int, Departure]:
-        if self._forward_only:
+        if self.is_skipped_by_the_scaler:
             failure = non_finite_loss(self._work.losses)
-        return gather_departures(self._world, trail.departure(failure, forward_only=self._forward_only))
+        return gather_departures(
+            self._world, trail.departure(failure, forward_only=self.is_skipped_by_the_scaler)
+        )
 
     def _trials(self, offset: int, found: Mapping[int, Departure], is_original: bool = False) -> list[Trial]:
         replicas, trials = list(zip(*self._layout.stages, strict=True)), []

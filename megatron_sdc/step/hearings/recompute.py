@@ -15,6 +15,7 @@ class RecomputeHearing:
         """Most devices of a stage have just differed."""
         self.is_rounding = False
         """Most have by now differed, by no more than rounding."""
+        self.is_finite = not any(check.peers.world.gather(check.departs_by_nan_or_inf()).values())
         for stage in check.peers.layout.stages:
             teams = {team: {rank: found[rank] for rank in team if rank in found} for team in stage}
             blames = [trace(departures, team) for team, departures in teams.items() if departures]

@@ -92,9 +92,7 @@ class SpikeHearing:
 
     def _hear_strays(self, strays: dict[int, list[Tree]], attempt: Attempt, outcome: Outcome) -> list[Ruling]:
         check, slices = self._check, self._keeper.check
-        layout = check.peers.layout
-        stages = (set(layout.stage_ranks(stage)) for stage in range(len(layout.stages)))
-        is_on_most = any(2 * len(stage & strays.keys()) > len(stage) for stage in stages)
+        is_on_most = check.peers.layout.are_most_of_a_stage(strays)
         is_widespread = is_on_most and (len(strays) > 1 or strays == self._strays)
         if is_widespread and (self._strays or self._observe):
             check.watches_masters = False

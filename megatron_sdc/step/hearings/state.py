@@ -38,15 +38,15 @@ class StateHearing:
         """Both only in observe mode, which repairs nothing."""
         self._last_changes: dict[str, int] = {}
         """For each of this rank's tensors, the step on which its seal was last found broken."""
-        layout = weights.peers.layout
-        self._stages = [set(layout.stage_ranks(stage)) for stage in range(len(layout.stages))]
+        self._layout = weights.peers.layout
 
     def rulings(self, findings: Sequence[Check], occasion: Occasion, outcome: Outcome) -> list[Ruling]:
         """If there are any, they explain all other findings."""
-        # With no other rank that runs the same layers, nothing tells a script's change from a fault.
-        alone = [tuple(stage) for stage in self._stages if len(stage) == 1]
         rulings = self._damage(findings, occasion, outcome)
-        return [replace(ruling, is_strike=False) if ruling.ranks in alone else ruling for ruling in rulings]
+        # With no other rank that runs the same layers, nothing tells a script's change from a fault.
+        if self._layout.replicas == self._layout.team_size == 1:
+            return [replace(r, is_strike=False) if len(r.ranks) == 1 else r for r in rulings]
+        return rulings
 
     def non_finite(self, outcome: Outcome) -> list[Ruling]:
         """Reads every value, so it is for incidents and saves."""
@@ -54,7 +54,7 @@ class StateHearing:
             return []
         optimizer, name = self._job.optimizer, self._weights.name
         said = self._world.gather(
-            [first_non_finite(optimizer.tensors()), first_non_finite(trained_weights(self._job))]
+            [first_non_finite(optimizer.readable_state()), first_non_finite(trained_weights(self._job))]
         )
         of_state, of_weights = ({rank: row[i] for rank, row in said.items() if row[i]} for i in (0, 1))
         self.has_lasting_non_finite = self._observe and bool(of_state or of_weights)
@@ -116,8 +116,7 @@ class StateHearing:
         said = self._world.gather([own_state[:1], own_weights[:1], is_damage, is_broad, is_repeat])
         of_state, of_weights = ({rank: s[i][0] for rank, s in said.items() if s[i]} for i in (0, 1))
         changed = {*of_state, *of_weights}
-        is_on_most = any(2 * len(changed & stage) > len(stage) for stage in self._stages)
-        if not is_on_most or any(said[rank][2] for rank in changed):
+        if not self._layout.are_most_of_a_stage(changed) or any(said[rank][2] for rank in changed):
             return of_state, of_weights, False
         *_, is_broad, is_repeat = said[min(changed)]
         is_the_scripts_doing = len(changed) > 1 or is_broad or is_repeat

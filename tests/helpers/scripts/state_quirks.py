@@ -1,9 +1,12 @@
 """Faults between the reduction and the next forward, and around saves, of which the plugin knows nothing."""
 
 import errno
+import io
+import itertools
 import math
 import os
 import sys
+import traceback
 
 import torch
 import torch.distributed as dist
@@ -59,11 +62,89 @@ def nan_after_the_reduction_for_good(context):
     _nan_after_the_reduction(context, math.inf)
 
 
+def nan_from_step_5(context):
+    context.model[0].module.register_forward_hook(lambda *call: call[2] * (math.nan if step() >= 5 else 1))
+
+
+def dies_in_step_4(context):
+    context.model[0].module.register_forward_pre_hook(lambda *_: os._exit(9) if step() == 4 else None)
+
+
 def second_moment_overflows_once(context):
     def damage():
         _set(_part(context).optimizer.state[_master(context)]["exp_avg_sq"], math.inf)
 
     _after(_part(context), "step_with_ready_grads", damage)
+
+
+def moment_overflows_before_the_save_of_step_4(context):
+    def damage(done):
+        if done == 4:
+            _set(_part(context).optimizer.state[_master(context)]["exp_avg_sq"], math.inf)
+
+    after_step(context, damage)
+
+
+def _every_other_call_is_infinite(context, is_struck):
+    calls = itertools.count()
+
+    def corrupt(_, inputs, outputs):
+        if step() >= 3 and is_struck() and next(calls) % 2:
+            print("the fault struck")
+            return outputs[0] * math.inf, outputs[1]
+
+    for layer in context.model[0].module.module.decoder.layers:
+        layer.mlp.linear_fc2.register_forward_hook(corrupt)
+
+
+def _is_replay():
+    return any(frame.f_code.co_name == "replay_layer" for frame, _ in traceback.walk_stack(None))
+
+
+def half_of_all_replays_are_infinite(context):
+    _every_other_call_is_infinite(context, _is_replay)
+
+
+def rank_3_can_never_replay(context):
+    def fail(*_):
+        if dist.get_rank() == 3 and _is_replay():
+            raise torch.OutOfMemoryError("no memory left")
+
+    for layer in context.model[0].module.module.decoder.layers:
+        layer.mlp.register_forward_pre_hook(fail)
+
+
+def half_of_all_recomputations_are_infinite(context):
+    _every_other_call_is_infinite(context, torch.is_grad_enabled)
+
+
+def _scale_sums(context, error):
+    """The gradient reduction is off by a few times its tolerance, wherever `error()` holds."""
+    ddp = context.model[0]
+    finish = ddp.finish_grad_sync
+
+    def slightly_wrong(**options):
+        finish(**options)
+        if error():
+            print("the fault struck")
+            ddp.buffers[0].grad_data.mul_(1 + 2e-5)
+
+    ddp.finish_grad_sync = slightly_wrong
+
+
+def one_group_rounds_more_and_the_other_errs_once(context):
+    pending = [None]
+
+    def error():
+        if dist.get_rank() % 2 == 0:
+            return step() >= 2
+        return step() == 4 and pending and not pending.pop()
+
+    _scale_sums(context, error)
+
+
+def rank_1_receives_slightly_wrong_sums(context):
+    _scale_sums(context, lambda: dist.get_rank() == 1 and step() >= 4)
 
 
 def norm_is_infinite_on_all_ranks(context):
@@ -173,15 +254,31 @@ def save_folder_read_only_from_step_10(context):
     _refuse_from_step_10({"open", "os.rename"})
 
 
-def writer_damages_the_embedding(context):
+def _damage_in_the_writer(name, damaged):
     """What reaches the file is not what the device holds."""
     write = filesystem._write_item
 
     def wrong(transforms, stream, data, item, *args, **kwargs):
-        if item.index.fqn == "embedding.word_embeddings.weight":
-            data = data.clone()
-            data.view(torch.uint8).view(-1)[0] ^= 1
+        if item.index.fqn.startswith(name):
+            data = damaged(data)
             print("the fault struck")
         return write(transforms, stream, data, item, *args, **kwargs)
 
     filesystem._write_item = wrong
+
+
+def writer_damages_the_embedding(context):
+    def damaged(data):
+        (data := data.clone()).view(torch.uint8).view(-1)[0] ^= 1
+        return data
+
+    _damage_in_the_writer("embedding.word_embeddings.weight", damaged)
+
+
+def writer_damages_the_rng(context):
+    def damaged(data):
+        content, state = bytearray(data.getvalue()), torch.get_rng_state().numpy().tobytes()
+        content[content.index(state) + 100] ^= 1
+        return io.BytesIO(content)
+
+    _damage_in_the_writer("rng_state", damaged)

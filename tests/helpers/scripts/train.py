@@ -17,6 +17,7 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.utils import unwrap_model
 
+from megatron_sdc.adapters import cpu_mode
 from megatron_sdc.adapters.releases.state import steps_done
 from megatron_sdc.demo import train_gpt
 
@@ -105,6 +106,10 @@ def adapt_to_flags():
         position = sys.argv.index("--global-batch-size")
         del sys.argv[position : position + 2]
 
+
+# The worker for asynchronous saves is spawned, so it imports this file and has no CPU mode yet.
+if __name__ == "__mp_main__" and not torch.cuda.is_available():
+    cpu_mode.enable()
 
 if __name__ == "__main__":
     adapt_to_flags()
