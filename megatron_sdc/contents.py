@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 
 from megatron_sdc.checkpoints.records import Contents
@@ -27,17 +26,19 @@ class Items:
     def __init__(self, key: int) -> None:
         self._key = key
         self._fingerprints: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._objects: set[str] = set()
 
     def add(self, index: MetadataIndex, data: Tensor | io.BytesIO) -> None:
         if isinstance(data, io.BytesIO):
+            self._objects.add(index.fqn)
             data = torch.from_numpy(np.frombuffer(data.getvalue(), np.uint8).copy())
         # A writer may convert other kinds of tensor. They are left out, which the count then shows.
         if type(data) in (Tensor, torch.nn.Parameter):
             self._fingerprints[index.fqn, tuple(index.offset or ())] = fingerprint(data, self._key)
 
-    def contents(self) -> Contents:
-        values = [derive_key(repr(place), int(value)) for place, value in self._fingerprints.items()]
-        return total(Contents(1, value) for value in values)
+    def contents(self, *, only_objects: bool = False) -> Contents:
+        places = (place for place in self._fingerprints if place[0] in self._objects or not only_objects)
+        return total(Contents(1, derive_key(repr(place), int(self._fingerprints[place]))) for place in places)
 
 
 def total(parts: Iterable[Contents]) -> Contents:
@@ -52,7 +53,13 @@ class BrokenFileError(Exception):
 
 
 def read_contents(
-    checkpoint: Path, key: int, *, part: int = 0, parts: int = 1, on_read: Callable[[int], Any] = int
+    checkpoint: Path,
+    key: int,
+    *,
+    part: int = 0,
+    parts: int = 1,
+    only_objects: bool = False,
+    on_read: Callable[[int], Any] = int,
 ) -> Contents:
     """Of every `parts`-th file, one item at a time. `on_read` gets their sizes.
 
@@ -61,13 +68,17 @@ def read_contents(
     items = Items(key)
     try:
         metadata = _metadata(checkpoint)
-        for name, places in list(_by_file(metadata.storage_data))[part::parts]:
+        kinds = metadata.state_dict_metadata
+        objects = {name for name, kind in kinds.items() if isinstance(kind, BytesStorageMetadata)}
+        wanted = {
+            i: place for i, place in metadata.storage_data.items() if i.fqn in objects or not only_objects
+        }
+        for name, places in list(_by_file(wanted))[part::parts]:
             with (checkpoint / name).open("rb") as file:
                 for index, place in places:
                     file.seek(place.offset)
                     data = io.BytesIO(file.read(place.length))
-                    is_raw = isinstance(metadata.state_dict_metadata[index.fqn], BytesStorageMetadata)
-                    items.add(index, data if is_raw else _tensor(data, name))
+                    items.add(index, data if index.fqn in objects else _tensor(data, name))
                     on_read(place.length)
     except BrokenFileError:
         raise
@@ -80,7 +91,8 @@ def read_contents(
 
 def _metadata(checkpoint: Path) -> Any:
     try:
-        return FileSystemReader(checkpoint).read_metadata()
+        with (checkpoint / ".metadata").open("rb") as file:
+            return pickle.load(file)
     except (pickle.UnpicklingError, EOFError) as error:
         raise BrokenFileError(".metadata is broken") from error
 

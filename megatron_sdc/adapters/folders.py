@@ -1,14 +1,18 @@
 """A job's access to folders of checkpoints, which only rank 0 has."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from megatron_sdc.adapters import object_storage
+from megatron.core.msc_utils import MultiStorageClientFeature
+
 from megatron_sdc.adapters.hosts.base import Storage
 from megatron_sdc.adapters.startup import on_all_ranks_or_none
 from megatron_sdc.checkpoints.catalog import Catalog, mirror_of
+from megatron_sdc.checkpoints.non_persistent import LATEST_RECORD, NonPersistent, set_aside_local
+from megatron_sdc.checkpoints.object_storage import Mirror
+from megatron_sdc.checkpoints.records import Record
 from megatron_sdc.errors import SDCError
 from megatron_sdc.peers.group import Group
 from megatron_sdc.report.reporter import Reporter
@@ -24,7 +28,7 @@ class Folders:
     records: Path
     """The job's `--sdc-dir`."""
     is_drill: bool
-    mirrors: dict[Path, object_storage.Mirror] = field(default_factory=dict)
+    mirrors: dict[Path, Mirror] = field(default_factory=dict)
     """By the folders that stand in for object storage."""
 
     @property
@@ -33,9 +37,14 @@ class Folders:
 
     def of(self, path: str | None) -> Path | None:
         """The folder in which to look at the checkpoints that a setting names, if they can be looked at."""
-        if path and "://" in path and object_storage.is_enabled() and not self.storage.has_own_layout():
+        if (
+            path
+            and "://" in path
+            and MultiStorageClientFeature.is_enabled()
+            and not self.storage.has_own_layout()
+        ):
             folder = mirror_of(path, self.records)
-            self.mirrors[folder] = object_storage.Mirror(path, folder)
+            self.mirrors[folder] = Mirror(path, folder)
             return folder
         return self.storage.folder(path)
 
@@ -61,9 +70,49 @@ class Folders:
         """As the user gave it."""
         return self.mirrors[folder].url if folder in self.mirrors else str(folder)
 
+    def catalog(self, folder: Path) -> Catalog:
+        """With the non-persistent checkpoints that a launch with this job's flags would find."""
+        catalog = Catalog(folder, self.records)
+        local_step = catalog.non_persistent.local_step if self.storage.local_checkpoints() else 0
+        catalog.non_persistent = NonPersistent(self.storage.non_persistent_folder(), local_step)
+        return catalog
+
+    def note_non_persistent(self, step: int, saved: Record | None) -> None:
+        """Says in the save folder where these checkpoints are: at start-up, and when one is `saved`."""
+        if saved and self.save and self.world.rank == 0:
+            # Their marks go there too.
+            with contextlib.suppress(OSError):
+                self.save.mkdir(parents=True, exist_ok=True)
+        with self.on_rank_0(step, "note the non-persistent checkpoints", self.save) as catalog:
+            if catalog:
+                own, noted = catalog.non_persistent, NonPersistent.read(catalog.folder)
+                if saved:
+                    saved.write(catalog.folder, LATEST_RECORD)
+                    own = replace(own, local_step=step if self.storage.local_checkpoints() else 0)
+                has_some = own.folder or own.local_step
+                had_some = noted.local_step or (noted.folder and (catalog.folder / noted.folder).exists())
+                if own != noted and (has_some or had_some):
+                    own.write(catalog.folder)
+
+    def set_aside_local(self, step: int, is_suspect: Callable[[int], bool]) -> None:
+        """On all ranks, for their local checkpoints."""
+        if not (folder := self.storage.local_checkpoints()):
+            return
+        cause = None
+        try:
+            set_aside_local(folder / str(self.world.rank), is_suspect)
+        except OSError as error:
+            cause = error.strerror
+        for rank, why in self.world.gather(cause).items():
+            if why:
+                self.reporter.notice(
+                    step, CHECK, f"Cannot rename rank {rank}'s suspect local checkpoint: {why}."
+                )
+                return
+
     def settle(self, catalog: Catalog) -> None:
         """See `Catalog.settle`."""
-        catalog.settle(self.storage.non_persistent_folder(catalog.folder))
+        catalog.settle()
         self.try_to_synchronize(catalog.tracked or 0, catalog.folder)
 
     def is_save_folder(self, folder: Path) -> bool:
@@ -79,7 +128,7 @@ class Folders:
         catalog = None
         try:
             if self.world.rank == 0 and folder and folder.exists():
-                catalog = Catalog(folder, self.records)
+                catalog = self.catalog(folder)
         except OSError as error:
             self._give_up(step, task, error)
         try:

@@ -15,7 +15,7 @@ import torch
 from megatron.training import arguments
 
 from megatron_sdc.adapters import flags, kernels, survey
-from megatron_sdc.adapters.hosts.base import Settings, local_folder
+from megatron_sdc.adapters.hosts.base import Settings
 from megatron_sdc.adapters.optimizer import hindrance_of
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.protection import sdc_folder
@@ -192,7 +192,7 @@ def _workload(args: Any, *, is_on_cpu: bool) -> Workload:
         snapshot_bytes=int(state),
         optimizer_hindrance=hindrance_of(args),
         rescue_hindrance=why_no_rescue(
-            args.save, local_folder(args.save), bool(getattr(args, "dataloader_save", None))
+            args.save, bool(getattr(args, "enable_msc", False)), bool(getattr(args, "dataloader_save", None))
         ),
         recomputed_bytes=bool(args.recompute_granularity) * recomputed / parameters,
         team_size=math.lcm(shards * slices, _expert_team(args) if args.num_experts else 1),

@@ -15,12 +15,12 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from megatron_sdc.adapters import engine, names
 from megatron_sdc.adapters.folders import CHECK, Folders
-from megatron_sdc.adapters.optimizer import MegatronOptimizer
+from megatron_sdc.adapters.optimizer import MegatronOptimizer, hindrance_of
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.startup import on_all_ranks_or_none
 from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
-from megatron_sdc.checkpoints.catalog import LATEST_STATE, Catalog, path_of, step_of
-from megatron_sdc.checkpoints.choice import Choice, choose, choose_single
+from megatron_sdc.checkpoints.catalog import LATEST_STATE, path_of, step_of
+from megatron_sdc.checkpoints.choice import Choice, choose, choose_single, or_from_the_nodes, resume_point
 from megatron_sdc.checkpoints.marks import DAMAGED, Mark
 from megatron_sdc.checkpoints.records import Contents, Record
 from megatron_sdc.checks.finite import first_non_finite
@@ -71,6 +71,8 @@ class Loads:
         storage, settings = self._storage, self._storage.settings
         self._choose(None if is_elsewhere else settings.load, is_pretrained=False)
         starts_afresh, marked = self._choice.starts_afresh, self._choice.marked
+        if not self._observe:
+            self._folders.set_aside_local(0, marked.__contains__)
         has_own = is_elsewhere or self._has_own_checkpoint()
         if settings.pretrained_checkpoint and (starts_afresh or not has_own):
             self._choose(settings.pretrained_checkpoint, is_pretrained=True)
@@ -84,8 +86,12 @@ class Loads:
                 # Bridge has found something else to resume from, such as a non-persistent checkpoint.
                 choice, record, self._is_pretrained = Choice(), None, False
             is_resumed = not (storage.is_finetune() or is_renumbered)
+            if (noted := choice.non_persistent_record) and noted["step"] == self._temporary_step > (
+                choice.step or 0
+            ):
+                choice.step, choice.record, record = noted["step"], noted, Record(**noted)
             if not choice.step or self._temporary_step > choice.step:
-                # A non-persistent checkpoint has no record, but descends from the one before it.
+                # A non-persistent checkpoint without a record descends from the regular one before it.
                 self._is_verified = False
                 break
             with_state = optimizer is not None and storage.loads_optimizer() and not storage.is_finetune()
@@ -171,6 +177,8 @@ class Loads:
         def temporary(*args: Any, **kwargs: Any) -> int:
             step: int = -1 if hides_load else find_temporary(*args, **kwargs)
             self._temporary_step = -1 if step in marked and not self._observe else step
+            if step != self._temporary_step:
+                _forget_local_checkpoint(*args, *kwargs.values())
             return self._temporary_step
 
         with contextlib.ExitStack() as stack:
@@ -208,6 +216,9 @@ class Loads:
             else None
             for name, tensors in parts.items()
         }
+        if hindrance_of(self._settings):
+            # The record has no fingerprint of such an optimizer's state, nor of quantized weights.
+            own["optimizer state"] = None
         said = self._world.gather(own)
         damage = {
             rank: f"the {_PARTS[part]} of rank {rank} do not match its record"
@@ -221,6 +232,9 @@ class Loads:
             damage, self._is_verified = self._read_back(record)
             rest = f", but for its {' and '.join(unknown)}, which could not be read back"
             rest = ", as its files were read back" if self._is_verified else rest
+        elif not damage and self._folder not in self._folders.mirrors:
+            # They are small, but object storage would send whole files.
+            damage, _ = self._read_back(record, only_objects=True)
         if not (damage or is_quiet):
             is_compared = self._is_verified or any(True in row.values() for row in said.values())
             result = (
@@ -231,16 +245,20 @@ class Loads:
             self._reporter.say(f"the checkpoint of step {record.step} {result}")
         return damage
 
-    def _read_back(self, record: Record) -> tuple[dict[int, str], bool]:
+    def _read_back(self, record: Record, *, only_objects: bool = False) -> tuple[dict[int, str], bool]:
         """The ranks share the files out. Returns the damage, and whether all values have proved right."""
-        if not (saved := record.saved_contents()):
+        if not (saved := record.saved_contents(only_objects=only_objects)):
             return {}, False
         assert self._folder and self._choice.step
         path = self._folder if self._choice.is_single else path_of(self._folder, self._choice.step)
+        if mirror := self._folders.mirrors.get(self._folder):
+            path = mirror.path_of(self._choice.step)
         world = self._world
         own: Contents | str | None
         try:
-            own = read_contents(path, record.key, part=world.position, parts=len(world))
+            own = read_contents(
+                path, record.key, part=world.position, parts=len(world), only_objects=only_objects
+            )
         except BrokenFileError as error:
             own = str(error)
         except UnreadableError:
@@ -258,10 +276,14 @@ class Loads:
     def _non_finite(self, chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -> dict[int, str]:
         parameters = names.parameters_of(unwrap_model(list(chunks)))
         tensors = {name: engine.stored_values(p) for name, p in parameters.items() if p.requires_grad}
-        said = self._world.gather(first_non_finite({**tensors, **(optimizer.tensors() if optimizer else {})}))
+        said = self._world.gather(
+            first_non_finite({**tensors, **(optimizer.readable_state() if optimizer else {})})
+        )
         return {rank: f"{name} holds NaN or Inf" for rank, name in said.items() if name}
 
     def _name_of(self, folder: Path, step: int) -> str:
+        if step == self._temporary_step:
+            return f"The non-persistent checkpoint of step {step}"
         return self._folders.name_of(folder) + f"/{path_of(Path(), step)}" * (not self._choice.is_single)
 
     def _report_second_try(self, ranks: list[int], step: int) -> None:
@@ -300,7 +322,7 @@ class Loads:
     def _report(self, damage: str, reporter: Reporter, *, is_certain: bool) -> None:
         step, folder = self._choice.step, self._folder
         assert step and folder
-        catalog, is_marked = Catalog(folder, self._folders.records), False
+        catalog, is_marked = self._folders.catalog(folder), False
         older = catalog.newest_usable(before=step)
         # A checkpoint that cannot be read now may be fine once the storage is.
         is_foreign = self._is_pretrained or self._choice.is_single or not self._folders.may_change(folder)
@@ -309,6 +331,7 @@ class Loads:
                 catalog.mark({step: Mark(DAMAGED, damage)})
                 is_marked = True
                 self._folders.settle(catalog)
+                older = resume_point(catalog)
         advice = (
             f"The newest good one is that of step {older.step}." if older else "There is no older good one."
         )
@@ -317,7 +340,7 @@ class Loads:
         reporter.incidents([Incident.before_training(step, [ruling])])
         if not self._observe:
             how = (
-                "a restart resumes from step {}"
+                "a restart resumes from step {}" + or_from_the_nodes(catalog)
                 if is_marked
                 else "to resume from the older one, pass --ckpt-step {}"
             )
@@ -338,6 +361,13 @@ def _comes_from_reading(error: BaseException) -> bool:
         for cause, frames in failures
         if not isinstance(cause, MemoryError | torch.OutOfMemoryError)
     )
+
+
+def _forget_local_checkpoint(*arguments: Any) -> None:
+    """The manager may have seen it before it was set aside, and would refuse to save an earlier step."""
+    for context in arguments:
+        if isinstance(context, dict) and "local_checkpoint_manager" in context:
+            context["local_checkpoint_manager"].latest_iteration = -1
 
 
 def _latest_step(folder: Path) -> int | None:

@@ -107,6 +107,7 @@ class Protection:
                 job, guard, self._folders, [device.place for device in self._devices], loads.origin
             )
             self._stopping = Stopping(job, scheduler, guard, self._folders, loads, self._saves)
+            guard.after_letting_through = self._stopping.add_caveats
         if (sealed := guard.keeper.check).interval:
             self._watches.enter_context(job.buffers.watching_forced_gathers(sealed.watching_forced_gather))
         guard.before_stop = self._before_stop

@@ -33,13 +33,18 @@ type Write = Callable[[Callable[[], None] | None], Any]
 def rescue_hindrance(storage: Storage | None) -> str:
     if not storage:
         return "the loop saves its own checkpoints"
-    save = storage.settings.save
-    return why_no_rescue(save, storage.folder(save), storage.saves_data_loader())
+    if storage.has_own_layout():
+        return "the script has a checkpoint manager of its own"
+    return why_no_rescue(
+        storage.settings.save, MultiStorageClientFeature.is_enabled(), storage.saves_data_loader()
+    )
 
 
-def why_no_rescue(save: str | None, folder: Path | None, saves_data_loader: bool) -> str:
-    if not folder:
-        return "--save is not a local folder" if save else "there is no --save"
+def why_no_rescue(save: str | None, has_storage_client: bool, saves_data_loader: bool) -> str:
+    if not save:
+        return "there is no --save"
+    if "://" in save and not has_storage_client:
+        return "--save is not a local folder"
     return "the data loader's state cannot be taken back" * saves_data_loader
 
 
@@ -57,7 +62,10 @@ class Saves:
         self.steps: set[int] = set()
         """Of all that this launch has saved."""
         self._retention, self._mirror = None, folders.mirrors.get(self._folder) if self._folder else None
-        if self._folder and guard.protects:
+        self.doubted: tuple[int, str] | None = None
+        """In observe mode: the first step that a fault may have reached, and the caveat from there on."""
+        folders.note_non_persistent(0, None)
+        if self._folder:
             self._retention = Retention(self._folder, folders.records, folders.reporter.say)
             # Every trainer and release deletes in its own way, but all through these two names.
             with_ours = vars(shutil) | {"rmtree": self._retention.guarding(shutil.rmtree)}
@@ -67,7 +75,7 @@ class Saves:
                 client.delete = self._retention.guarding(client.delete)
 
     def save(self, step: int, write: Write, *, is_regular: bool, rescued: Standing | None = None) -> Any:
-        """Only a regular checkpoint, which goes into the folder for good, gets a record."""
+        """A regular checkpoint is one that goes into the folder for good."""
         if not self._guard.check_before_save(step):
             raise UnsafeStateError
         self.steps.add(step)
@@ -79,11 +87,14 @@ class Saves:
                 if is_regular and self._storage.keeps_highest_steps() and not self._mirror:
                     catalog.set_aside_marked(after=step)
         if not (self._folder and is_regular):
+            if self._folder and self._storage.settings.non_persistent_ckpt_type:
+                self._folders.note_non_persistent(step, Record(**self._describe(step, None), files={}))
             return write(None)
         # Its collectives also keep the other ranks from writing before there is room.
         fields = self._describe(step, rescued)
         if self._retention:
-            self._retention.doubt_from, self._retention.latest_save = fields["doubt_from"], step
+            self._retention.window_starts = {fields["doubt_from"], *self._guard.window_of_strikes()}
+            self._retention.latest_save = step
         with self._noting_contents(fields):
             return write(functools.partial(self._record, fields))
 
@@ -104,9 +115,9 @@ class Saves:
                 return save(state, folder, *args, **kwargs)
             with overridden(DefaultSavePlanner, resolve_data=noting):
                 result = save(state, folder, *args, **kwargs)
-            fields["contents"] = [
-                *total(Contents(*own) for own in self._world.gather(items.contents()).values())
-            ]
+            said = self._world.gather([items.contents(), items.contents(only_objects=True)]).values()
+            for position, name in enumerate(("contents", "objects")):
+                fields[name] = [*total(Contents(*own[position]) for own in said)]
             return result
 
         with overridden(dist_checkpointing, save=save_and_add_up):
@@ -141,4 +152,6 @@ class Saves:
                 path = path_of(catalog.folder, fields["step"])
                 if self._mirror:
                     self._mirror.add(fields["step"])
+                if self.doubted and fields["step"] >= self.doubted[0]:
+                    fields["caveat"] = fields["caveat"] or self.doubted[1]
                 Record(**fields, files=data_files(path)).write(path)

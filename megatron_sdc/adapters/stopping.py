@@ -16,7 +16,7 @@ from megatron_sdc.adapters.model import MegatronJob
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.saving import Saves, UnsafeStateError
 from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint
-from megatron_sdc.checkpoints.choice import resume_point, without_a_checkpoint
+from megatron_sdc.checkpoints.choice import or_from_the_nodes, resume_point, without_a_checkpoint
 from megatron_sdc.checkpoints.marks import SUSPECT, Mark
 from megatron_sdc.job import Tree
 from megatron_sdc.step.guard import Guard, Standing
@@ -63,9 +63,32 @@ class Stopping:
         self.incident = incident = self._within_earlier_stops(incident)
         if (start := incident.suspect_from) is None:
             return incident
+        mark = Mark(SUSPECT, self._reason(incident), start == 1 and self._loads.can_start_afresh)
+        self._change_reached(incident, lambda catalog, steps: catalog.mark(dict.fromkeys(steps, mark)))
+        return incident
+
+    def add_caveats(self, incident: Incident) -> None:
+        """In observe mode, which steers no load, the checkpoints in a fault's window become unverified."""
+        incident = self._within_earlier_stops(incident)
+        start, earlier, reason = incident.suspect_from, self._saves.doubted, self._reason(incident)
+        if start is None or (earlier and earlier[0] <= start):
+            return
+        self._saves.doubted = start, reason
+
+        def add(catalog: Catalog, steps: set[int]) -> None:
+            for step in steps:
+                catalog.add_caveat(step, reason)
+
+        self._change_reached(incident, add)
+
+    def _reason(self, incident: Incident) -> str:
+        start = incident.suspect_from
         reason = f"{incident.verdict} at step {incident.step} puts the steps from {start} on in doubt"
-        reason += ", in a drill" * self._folders.is_drill
-        mark = Mark(SUSPECT, reason, allows_fresh_start=start == 1 and self._loads.can_start_afresh)
+        return reason + ", in a drill" * self._folders.is_drill
+
+    def _change_reached(self, incident: Incident, change: Callable[[Catalog, set[int]], None]) -> None:
+        """On rank 0, `change` gets each folder with those of its steps that lie in the incident's window."""
+        start = incident.suspect_from or incident.step
         for folder in filter(self._folders.may_change, self._own_folders()):
             task = f"mark the checkpoints from step {start} on in {self._folders.name_of(folder)} as suspect"
             with self._folders.on_rank_0(incident.step, task, folder) as catalog:
@@ -74,14 +97,15 @@ class Stopping:
                     if folder != self._earlier:
                         # Non-persistent ones have no folder here, and the one that was loaded may be such.
                         steps |= {*self._saves.steps, self._first_step - 1}
-                    catalog.mark({step: mark for step in steps if step >= start})
-        return incident
+                    change(catalog, {step for step in steps if step >= start})
 
     def finish(self) -> None:
         """Once all saves under way are complete."""
         if not ((incident := self.incident) and self._own_folders()):
             return
         self._settle(incident)
+        if start := incident.suspect_from:
+            self._folders.set_aside_local(incident.step, lambda step: step >= start)
         newest = self._first(incident, functools.partial(self._newest_good, incident))
         rescue = self._guard.keeper.rescue_before(incident.suspect_from or incident.step)
         if rescue and rescue.step > max(
@@ -97,7 +121,8 @@ class Stopping:
                 if catalog:
                     catalog.note_spared(newest.step, self._parties(incident))
         forecast = self._first(incident, functools.partial(self._forecast, newest))
-        self._reporter.resume_point(newest.step if newest else None, forecast or _NO_CHECKPOINT)
+        local = self._first(incident, or_from_the_nodes) or ""
+        self._reporter.resume_point(newest.step if newest else None, (forecast or _NO_CHECKPOINT) + local)
 
     def _own_folders(self) -> list[Path]:
         return [folder for folder in (self._folders.save, self._earlier) if folder]
@@ -145,16 +170,13 @@ class Stopping:
         """It does not rely on the marks, which may not have been written."""
         end = incident.suspect_from or incident.step + 1
         end = min(end, self._first_step) if catalog.folder == self._earlier else end
-        found = resume_point(catalog, self._storage.non_persistent_folder(catalog.folder))
+        found = resume_point(catalog)
         return found if found and found.step < end else catalog.newest_usable(before=end)
 
     def _forecast(self, good: Checkpoint | None, catalog: Catalog) -> str | None:
         """What a restart from this folder does, or else what it takes to make it load `good`."""
-        temporary, is_read = (
-            self._storage.non_persistent_folder(catalog.folder),
-            self._loads.reads(catalog.folder),
-        )
-        by_itself = resume_point(catalog, temporary)
+        temporaries, is_read = catalog.of_non_persistent(), self._loads.reads(catalog.folder)
+        temporary, by_itself = temporaries.folder if temporaries else None, resume_point(catalog)
         if not good:
             ending = f"so a restart {without_a_checkpoint(catalog)}"
             return f"{_NO_CHECKPOINT}, {ending}" if is_read and not by_itself else None

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from megatron_sdc.checkpoints import marks
 from megatron_sdc.checkpoints.marks import Mark
+from megatron_sdc.checkpoints.non_persistent import LATEST_RECORD, NonPersistent, latest_record
 from megatron_sdc.checkpoints.records import RECORD, Record
 from megatron_sdc.files import write_atomically
 from megatron_sdc.records import UnreadableError
@@ -21,7 +22,6 @@ from megatron_sdc.records import UnreadableError
 LATEST_STEP = "latest_checkpointed_iteration.txt"
 LATEST_STATE = "latest_train_state.pt"
 STATE = "train_state.pt"
-NON_PERSISTENT = "non_persistent"
 # Megatron ends with an error on this step. With no tracker at all, it would train from scratch.
 _NO_STEP = -1
 SET_ASIDE = "sdc_set_aside"
@@ -87,6 +87,8 @@ class Catalog:
 
     def __init__(self, folder: Path, records: Path | None = None) -> None:
         self.folder = folder = mirror_of(folder, records) if records and is_url(folder) else folder
+        self.non_persistent = NonPersistent.read(folder)
+        """A job replaces it by what its own flags say."""
         steps = (step_of(path) for path in folder.iterdir() if path.is_dir())
         self.steps = sorted(step for step in steps if step is not None)
         self.has_latest = any((folder / name).exists() for name in (LATEST_STEP, LATEST_STATE))
@@ -112,6 +114,13 @@ class Catalog:
         return any(
             mark.allows_fresh_start for step, mark in self.marks.items() if self.latest in (None, step)
         )
+
+    def of_non_persistent(self) -> "Catalog | None":
+        """The non-persistent checkpoints of the type `global`, if any. This catalog has their marks."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.non_persistent.folder:
+                return Catalog(self.folder / self.non_persistent.folder)
+        return None
 
     def checkpoint(self, step: int) -> Checkpoint:
         found = self._unmarked(step)
@@ -158,15 +167,15 @@ class Catalog:
         if failure and not all(marks.read_mark(path_of(self.folder, step)) for step in new):
             raise failure
 
-    def settle(self, non_persistent: Path | None = None) -> None:
+    def settle(self) -> None:
         """Puts each mark inside its checkpoint, and keeps a launch without the plugin from loading one."""
         self.mark(self.marks)
         with contextlib.suppress(UnreadableError):
             for spare in self._lists[1:]:
                 marks.change_marks(spare, add={}, remove=marks.read_marks(self.folder))
-        if non_persistent and non_persistent.is_dir() and Catalog(non_persistent).tracked in self.marks:
+        if (temporary := self.of_non_persistent()) and temporary.tracked in self.marks:
             for name in (LATEST_STATE, LATEST_STEP):
-                (non_persistent / name).unlink(missing_ok=True)
+                (temporary.folder / name).unlink(missing_ok=True)
         if {self.tracked, self._stated}.isdisjoint(self.marks):
             return
         if usable := self.newest_usable():
@@ -191,6 +200,8 @@ class Catalog:
         """Makes a checkpoint unverified, and all that descends from it."""
         if record := self._unmarked(step).record:
             replace(record, caveat=caveat).write(path_of(self.folder, step))
+        elif step not in self.steps and (record := latest_record(self.folder)) and record.step == step:
+            replace(record, caveat=caveat).write(self.folder, LATEST_RECORD)
 
     def note_spared(self, step: int, devices: Set[str]) -> None:
         if step in self.steps:

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog, Checkpoint, Status, is_rewritten
+from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, Status, is_rewritten
 from megatron_sdc.checkpoints.marks import MARK, read_mark
+from megatron_sdc.checkpoints.non_persistent import latest_record
 from megatron_sdc.checkpoints.records import Record
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError
@@ -18,6 +19,8 @@ class Choice:
 
     step: int | None = None
     record: dict[str, Any] | None = None
+    non_persistent_record: dict[str, Any] | None = None
+    """For the case that the trainer takes a newer non-persistent checkpoint."""
     damage: str = ""
     """What is wrong with it, if nobody has known so far."""
     doubt: str = ""
@@ -30,20 +33,37 @@ class Choice:
     notices: list[str] = field(default_factory=list)
 
 
-def resume_point(catalog: Catalog, non_persistent: Path | None) -> Checkpoint | None:
-    """The checkpoint from which a restart trains on. `non_persistent` is the folder of those, if any."""
-    regular = catalog.newest_usable() if catalog.has_latest and catalog.latest != 0 else None
+def resume_point(catalog: Catalog) -> Checkpoint | None:
+    """The checkpoint from which a restart trains on, unless it finds a newer one on its nodes."""
+    regular = _regular_resume_point(catalog)
     if catalog.has_latest and not regular:
         return None
-    with contextlib.suppress(OSError):
-        temporary = Catalog(non_persistent).newest_usable() if non_persistent else None
-        if (
-            temporary
-            and temporary.step not in catalog.marks
-            and temporary.step > (regular.step if regular else 0)
-        ):
-            return temporary
+    temporaries = catalog.of_non_persistent()
+    temporary = temporaries.newest_usable() if temporaries and temporaries.has_latest else None
+    if (
+        temporary
+        and temporary.step not in catalog.marks
+        and temporary.step > (regular.step if regular else 0)
+    ):
+        return temporary
     return regular
+
+
+def local_resume_step(catalog: Catalog) -> int | None:
+    """That of the local checkpoint which a restart takes instead, if its nodes still have it."""
+    step, other = catalog.non_persistent.local_step, resume_point(catalog)
+    is_refused = catalog.has_latest and not other
+    return None if is_refused or step in catalog.marks or step <= (other.step if other else 0) else step
+
+
+def or_from_the_nodes(catalog: Catalog) -> str:
+    """The end of a sentence on where a restart resumes."""
+    step = local_resume_step(catalog)
+    return f"; if its nodes still have the local checkpoint of step {step}, it resumes from that" * bool(step)
+
+
+def _regular_resume_point(catalog: Catalog) -> Checkpoint | None:
+    return catalog.newest_usable() if catalog.has_latest and catalog.latest != 0 else None
 
 
 def without_a_checkpoint(catalog: Catalog) -> str:
@@ -67,7 +87,9 @@ def choose(
     except OSError:
         return Choice(is_empty=True)
     choice = Choice(marked=list(catalog.marks), is_empty=not (catalog.has_latest or asked_for))
-    if choice.is_empty and catalog.allows_fresh_start and not resume_point(catalog, folder / NON_PERSISTENT):
+    if record := latest_record(catalog.folder):
+        choice.non_persistent_record = asdict(record)
+    if choice.is_empty and catalog.allows_fresh_start and not resume_point(catalog):
         return _starting_afresh(choice)
     if choice.is_empty or (0 in (latest, catalog.latest) and not asked_for):
         return choice
@@ -77,7 +99,7 @@ def choose(
     if not catalog.steps:
         return choice
     choice.notices += filter(None, [catalog.trouble_with_latest()])
-    usable = resume_point(catalog, None)
+    usable = _regular_resume_point(catalog)
     newer = [
         step for step in catalog.steps if (usable.step if usable else 0) < step <= (catalog.latest or step)
     ]

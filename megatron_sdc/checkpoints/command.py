@@ -4,8 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog, Checkpoint, Status, is_url
-from megatron_sdc.checkpoints.choice import resume_point, without_a_checkpoint
+from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, Status, is_url
+from megatron_sdc.checkpoints.choice import (
+    local_resume_step,
+    or_from_the_nodes,
+    resume_point,
+    without_a_checkpoint,
+)
 from megatron_sdc.checkpoints.records import SCHEMA
 from megatron_sdc.checkpoints.verification import verify_checkpoints
 from megatron_sdc.errors import SDCError
@@ -26,14 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     """Exits 1 if no checkpoint can be resumed from, or with `--verify` if any is not proved whole."""
     folder, records = options.dir, options.sdc_dir or options.dir / "sdc"
-    if is_url(folder) and (options.verify or not options.sdc_dir):
-        raise SDCError(
-            "checkpoints in object storage are listed from the job's --sdc-dir, and verified in a copy"
-        )
+    if is_url(folder) and not options.sdc_dir:
+        raise SDCError("for checkpoints in object storage, give the job's --sdc-dir, which has their records")
     try:
         if options.verify:
             return verify_checkpoints(folder, records, as_json=options.json)
-        if not (catalog := Catalog(folder, records)).steps:
+        catalog = Catalog(folder, records)
+        if not (catalog.steps or resume_point(catalog) or local_resume_step(catalog)):
             raise SDCError(f"{str(folder)!r} holds no iter_* folder; give the folder of Megatron's --save")
         if options.lift is not None:
             risk = _lift(catalog, options.lift)
@@ -59,13 +63,15 @@ def _lift(catalog: Catalog, step: int) -> str:
 
 def _list(catalog: Catalog, *, as_json: bool) -> int:
     checkpoints = [catalog.checkpoint(step) for step in catalog.steps]
-    chosen = resume_point(catalog, catalog.folder / NON_PERSISTENT)
+    chosen = resume_point(catalog)
     safe = max((c.step for c in checkpoints if c.status is Status.SAFE), default=None)
     if as_json:
         rows = [
             {"step": c.step, "status": c.status, "path": str(c.path), "note": _note(c)} for c in checkpoints
         ]
         summary = {"newest_safe": safe, "resume_from": chosen and chosen.step}
+        if local_step := local_resume_step(catalog):
+            summary["local_step"] = local_step
         print(json.dumps({"schema": SCHEMA, **summary, "checkpoints": rows}, indent=2))
         return int(chosen is None)
     print(f"{'step':>9}  {'status':<11} note")
@@ -74,9 +80,10 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
     print(f"\nnewest safe checkpoint: {'none' if safe is None else f'step {safe}'}")
     if chosen:
         kind = chosen.status if chosen.path.parent == catalog.folder else "non-persistent"
-        print(f"a restart resumes from: step {chosen.step} ({kind})")
+        print(f"a restart resumes from: step {chosen.step} ({kind}){or_from_the_nodes(catalog)}")
     else:
-        print(f"a restart resumes from: none of them; it {without_a_checkpoint(catalog)}")
+        instead = without_a_checkpoint(catalog) + or_from_the_nodes(catalog)
+        print(f"a restart resumes from: none of them; it {instead}")
     return int(chosen is None)
 
 

@@ -34,15 +34,18 @@ class Record:
     """Why the checkpoint is not vouched for, if it is not."""
     is_rescue: bool
     contents: list[int] = field(default_factory=list)
+    objects: list[int] = field(default_factory=list)
+    """Like `contents`, of the items that are no tensors: RNG, counters and FP8 scales."""
     origin: str = ""
     """That it descends from a load which could not be verified, if it does."""
     is_drill: bool = False
 
-    def saved_contents(self) -> Contents | None:
-        return Contents(*self.contents) if len(self.contents) == len(Contents._fields) else None
+    def saved_contents(self, *, only_objects: bool = False) -> Contents | None:
+        values = self.objects if only_objects else self.contents
+        return Contents(*values) if len(values) == len(Contents._fields) else None
 
-    def write(self, checkpoint: Path) -> None:
-        write_record(checkpoint / RECORD, SCHEMA, asdict(self))
+    def write(self, checkpoint: Path, name: str = RECORD) -> None:
+        write_record(checkpoint / name, SCHEMA, asdict(self))
 
     @staticmethod
     def read(checkpoint: Path, name: str = RECORD) -> "Record":
@@ -66,6 +69,7 @@ _RECORD_FIELDS: dict[str, tuple[type, ...]] = {
 }
 _OPTIONAL_FIELDS: dict[str, tuple[type, ...]] = {
     "contents": (list, int),
+    "objects": (list, int),
     "origin": (str,),
     "is_drill": (bool,),
 }

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.checkpoints.catalog import HELD_BACK, Catalog, is_url, mirror_of, path_of, step_of
+from megatron_sdc.checkpoints.catalog import HELD_BACK, Catalog, Status, is_url, mirror_of, path_of, step_of
 
 
 class Retention:
-    """It keeps at most two that the trainer would not: the newest beyond doubt, and the next to become so."""
+    """It keeps the newest checkpoint beyond doubt, and the next to become so."""
 
     def __init__(self, folder: Path, records: Path, say: Callable[[str], None]) -> None:
         self._folder, self._records, self._say = folder, records, say
-        self.doubt_from = 1
-        """The first step that a fault which is found from now on may reach."""
+        self.window_starts = {1}
+        """How far back a fault that is found from now on may reach, if it is lasting or has strikes."""
         self.latest_save = 0
 
     def guarding(self, delete: Callable[..., None]) -> Callable[..., None]:
@@ -55,8 +55,16 @@ class Retention:
             remove(step)
 
     def _needed(self) -> set[int]:
-        catalog, doubt_from = Catalog(self._folder, self._records), self.doubt_from
-        later = (catalog.checkpoint(step) for step in catalog.steps if step >= doubt_from)
-        found = catalog.newest_usable(before=doubt_from), next((c for c in later if c.is_usable), None)
+        catalog = Catalog(self._folder, self._records)
         # A trainer that keeps the highest steps would give up the latest for a suspect.
-        return {self.latest_save, *(checkpoint.step for checkpoint in found if checkpoint)}
+        needed = {self.latest_save}
+        for start in self.window_starts:
+            earlier = (catalog.checkpoint(step) for step in reversed(catalog.steps) if step < start)
+            later = (catalog.checkpoint(step) for step in catalog.steps if step >= start)
+            found = (
+                catalog.newest_usable(before=start),
+                next((checkpoint for checkpoint in earlier if checkpoint.status is Status.SAFE), None),
+                next((checkpoint for checkpoint in later if checkpoint.is_usable), None),
+            )
+            needed |= {checkpoint.step for checkpoint in found if checkpoint}
+        return needed

@@ -5,8 +5,17 @@ import json
 import sys
 from pathlib import Path
 
-from megatron_sdc.checkpoints.catalog import Catalog, is_rewritten, path_of, wrong_files
+from megatron_sdc.checkpoints.catalog import (
+    Catalog,
+    is_rewritten,
+    is_url,
+    mirror_of,
+    path_of,
+    step_of,
+    wrong_files,
+)
 from megatron_sdc.checkpoints.marks import DAMAGED, Mark, read_mark, write_mark
+from megatron_sdc.checkpoints.object_storage import Mirror
 from megatron_sdc.checkpoints.records import RECORD, SCHEMA, Record
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError, printable
@@ -16,13 +25,21 @@ WHOLE, UNKNOWN = "whole", "unknown"
 
 def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
     """Marks those that are damaged. Returns the exit code: 0 only if all are whole."""
+    wanted, mirror = None, None
+    if is_url(folder):
+        wanted = step_of(folder)
+        folder = folder.parent if wanted else folder
+        mirror = Mirror(str(folder).replace(":/", "://", 1), mirror_of(folder, records))
+        mirror.synchronize()
     catalog = Catalog(folder, records)
-    steps: dict[Path, int | None] = {path_of(folder, step): step for step in catalog.steps}
+    steps: dict[Path, int | None] = {
+        path_of(catalog.folder, step): step for step in catalog.steps if wanted in (None, step)
+    }
     if not steps and not any((folder / name).exists() for name in (RECORD, ".metadata")):
         raise SDCError(f"{str(folder)!r} is no checkpoint and holds no iter_* folder")
     rows = []
     for path, step in (steps or {folder: None}).items():
-        result, note = _verify(path)
+        result, note = _verify(path, mirror.path_of(step) if mirror and step else path)
         mark = catalog.marks.get(step or -1) or read_mark(path)
         if result == DAMAGED and not mark:
             with contextlib.suppress(OSError):
@@ -30,6 +47,8 @@ def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
                 # A launch without the plugin must not load it either.
                 if step is not None:
                     Catalog(folder, records).settle()
+                if mirror:
+                    mirror.synchronize()
         elif result == WHOLE and mark:
             note = f"as it was saved, but marked {mark.status}: {mark.reason}"
         rows.append({"path": str(path), "result": result, "note": note})
@@ -40,21 +59,22 @@ def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
     return int(any(row["result"] != WHOLE for row in rows))
 
 
-def _verify(path: Path) -> tuple[str, str]:
+def _verify(path: Path, files: Path) -> tuple[str, str]:
+    """`path` has the record. It has the files too, unless those are in object storage."""
     try:
         record = Record.read(path)
     except UnreadableError as error:
         return UNKNOWN, str(error)
-    result, note = _compare(path, record)
+    result, note = _compare(path, files, record)
     if result == DAMAGED:
         # The first reading may have been wrong, and not the files.
-        result, note = _compare(path, record)
+        result, note = _compare(path, files, record)
     if result == DAMAGED and is_rewritten(path):
         return UNKNOWN, f"{note}, but its files are newer: a job without --sdc may have saved it again"
     return result, note
 
 
-def _compare(path: Path, record: Record) -> tuple[str, str]:
+def _compare(path: Path, files: Path, record: Record) -> tuple[str, str]:
     if damage := wrong_files(path, record):
         return DAMAGED, damage
     if not (saved := record.saved_contents()):
@@ -70,7 +90,7 @@ def _compare(path: Path, record: Record) -> tuple[str, str]:
     size, name = sum(record.files.values()), printable(path.resolve().name)
     try:
         with tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, mininterval=pace) as bar:
-            found = read_contents(path, record.key, on_read=bar.update)
+            found = read_contents(files, record.key, on_read=bar.update)
     except BrokenFileError as error:
         return DAMAGED, str(error)
     except UnreadableError as error:

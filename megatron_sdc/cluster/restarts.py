@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog
+from megatron_sdc.checkpoints.catalog import Catalog
 from megatron_sdc.checkpoints.choice import resume_point
 from megatron_sdc.checkpoints.marks import SUSPECT, Mark
 from megatron_sdc.cluster.stops import LEDGER_CHECK, Stop
@@ -79,7 +79,7 @@ class Restarts:
 def saved_step(checkpoints: Path, records: Path | None = None) -> int:
     """The step that a restart resumes from."""
     try:
-        newest = resume_point(Catalog(checkpoints, records), checkpoints / NON_PERSISTENT)
+        newest = resume_point(Catalog(checkpoints, records))
     except OSError:
         return 0
     return newest.step if newest else 0
@@ -107,8 +107,10 @@ def distrust_checkpoints(stop: Stop, checkpoints: Path, records: Path | None = N
             *(step for step in catalog.steps if start <= step <= newest.step),
             saved_step(checkpoints, records),
         }
+        if catalog.non_persistent.local_step >= start:
+            steps.add(catalog.non_persistent.local_step)
         catalog.mark(dict.fromkeys(steps, Mark(SUSPECT, reason)))
-        catalog.settle(checkpoints / NON_PERSISTENT)
+        catalog.settle()
         catalog.note_spared(older.step, places)
     except OSError:
         return ""

@@ -117,6 +117,21 @@ def test_retention_spares_the_newest_checkpoint_beyond_doubt_and_no_more(train, 
     assert statuses(tmp_path) == {8: "safe", 10: "safe", 12: "safe"}
 
 
+def test_retention_spares_one_from_before_a_strike(train, tmp_path):
+    flags = f"{PLAIN} {protect()} --sdc-checks gradient {saving(1)} --save-retain-interval 100"
+    job = train(flags, ranks=1, steps=8, faults=["rank=0,step=4,pattern=nan"])
+    assert job.outcomes == [(4, "transient", [0], "recompute")]
+    assert list(statuses(tmp_path)) == [2, 3, 7, 8]
+
+
+def test_observe_mode_vouches_for_nothing_in_a_faults_window_and_spares_the_last_before(train, tmp_path):
+    job = train(f"{FLAGS} --sdc-mode observe --save-retain-interval 6", steps=14, quirks=FAULT)
+    assert job.outcomes == [(10, "hardware", [1], "none")]
+    found = statuses(tmp_path)
+    assert (found.pop(4), found[6], set(found.values())) == ("safe", "unverified", {"unverified"})
+    assert (tmp_path / "saved" / "latest_checkpointed_iteration.txt").read_text() == "14"
+
+
 def test_an_early_fault_in_a_fine_tune_starts_it_again_from_the_pretrained_checkpoint(train, stopped):
     flags = f"{AUDITED} --pretrained-checkpoint saved --save tuned --load tuned --save-interval 2"
     job = train(flags, quirks="rank_1_is_wrong_from_step_2")
@@ -140,11 +155,22 @@ def test_with_no_good_checkpoint_left_a_launch_without_the_plugin_fails(train, s
     assert "lm loss" not in plain.log
 
 
-def test_a_non_persistent_suspect_is_loaded_by_no_launch(train, tmp_path, capsys):
-    temporary = "--non-persistent-ckpt-type global --non-persistent-save-interval 3"
+@pytest.mark.parametrize("place", ["", "--non-persistent-global-ckpt-dir fast"], ids=["default", "elsewhere"])
+def test_a_non_persistent_suspect_is_loaded_by_no_launch(train, tmp_path, capsys, place):
+    temporary = f"--non-persistent-ckpt-type global --non-persistent-save-interval 3 {place}"
     job = train(f"{AUDITED} {saving(4)} {temporary}", steps=12, quirks=FAULT)
     assert job.verdict["resume_from"] == listing(tmp_path / "saved", capsys)["resume_from"] == 4
     assert list(train(f"{PLAIN} --load saved {temporary}", steps=5, with_plugin=False).history) == [5]
+
+
+def test_all_know_of_a_non_persistent_checkpoint_in_a_folder_of_its_own(train, tmp_path, capsys):
+    temporary = "--non-persistent-ckpt-type global --non-persistent-save-interval 3"
+    flags = f"{PLAIN} {protect()} {saving(100)} {temporary} --non-persistent-global-ckpt-dir fast"
+    flags += " --sdc-snapshot off"
+    job = train(flags, ranks=1, quirks="nan_from_step_5")
+    assert "a restart resumes from the non-persistent checkpoint of step 3" in job.log
+    assert listing(tmp_path / "saved", capsys)["resume_from"] == saved_step(tmp_path / "saved") == 3
+    assert list(train(flags, ranks=1, steps=4).history) == [4]
 
 
 def test_a_fresh_start_works_beside_non_persistent_checkpoints(train):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from helpers.checkpoints import listing, saving, statuses
-from helpers.jobs import PLAIN, launch, protect
+from helpers.jobs import PLAIN, UNSEALED, launch, protect
 from helpers.layouts import TP2
 from helpers.outside import require
 from helpers.released import unpacked
@@ -15,6 +15,7 @@ from megatron_sdc import cli
 pytestmark = pytest.mark.slow
 
 BATCH = f"{PLAIN} --global-batch-size 8"
+NON_PERSISTENT = "--non-persistent-ckpt-type global --non-persistent-save-interval 3"
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,32 @@ def test_no_launch_trains_on_a_damaged_checkpoint(train, saved, flags):
     assert "lm loss" not in job.log
 
 
+def test_nor_on_one_with_a_damaged_rng(train):
+    flags = f"{PLAIN} {protect()} {saving(2)}"
+    assert "the fault struck" in train(flags, ranks=1, steps=2, quirks="writer_damages_the_rng").log
+    assert train(flags, ranks=1).outcomes == [(2, "checkpoint", [], "stop")]
+
+
+def test_nor_on_a_non_persistent_one_which_is_then_passed_over(train):
+    flags = f"{PLAIN} {protect()} {saving(2)} {NON_PERSISTENT}"
+    train(flags, ranks=1, steps=2).assert_exit(0)
+    job = train(f"{flags} --save-interval 100", ranks=1, quirks="writer_damages_the_embedding dies_in_step_4")
+    assert "the fault struck" in job.log
+    job = train(flags, ranks=1)
+    assert (job.outcomes, job.verdict["resume_from"]) == ([(3, "checkpoint", [], "stop")], 2)
+    assert "The non-persistent checkpoint of step 3 cannot be trained on" in job.log
+    assert list(train(flags, ranks=1, steps=3).history) == [3]
+
+
+def test_a_caveat_outlasts_a_restart_from_a_non_persistent_checkpoint(train, tmp_path):
+    flags = f"{PLAIN} {protect(microbatch=1)} {saving(4)} {NON_PERSISTENT}"
+    fault = "rank=0,layer=all,step=2,call=2,pattern=scale:2"
+    job = train(f"{flags} --sdc-mode observe", ranks=1, faults=[fault], quirks="dies_in_step_4")
+    assert (job.exit_codes, job.outcomes) == ([9], [(2, "transient", [0], "none")])
+    assert "the checkpoint of step 3 matches its record\n" in train(flags, ranks=1, steps=4).log
+    assert statuses(tmp_path) == {4: "unverified"}
+
+
 def test_what_descends_from_an_unverified_load_says_so(train, saved, tmp_path, capsys):
     (saved / "iter_0000004" / "sdc_record.json").unlink()
     for steps in (5, 6):
@@ -74,6 +101,14 @@ def test_a_nan_in_all_replicas_weights_is_repaired_before_a_save(train, clean):
     job = train(f"{flags} {protect()} --sdc-dir sdc", steps=4, quirks="cast_gives_nan_on_all_ranks_once")
     assert (job.outcomes, job.incidents[0]["moment"]) == ([(4, "transient", [], "repair")], "save")
     train(flags, with_plugin=False).assert_same_as(clean(PLAIN), 6)
+
+
+def test_an_optimizer_without_seals_is_read_back_after_a_load_and_read_before_a_save(train, tmp_path):
+    flags = f"{PLAIN} {protect()} {saving(2)} {UNSEALED}"
+    train(flags, ranks=1, steps=2).assert_exit(0)
+    job = train(flags, ranks=1, quirks="moment_overflows_before_the_save_of_step_4")
+    assert "step 2 matches its record, as its files were read back" in job.log
+    assert (job.outcomes, statuses(tmp_path)) == ([(4, "software", [], "stop")], {2: "safe"})
 
 
 @pytest.mark.quick

@@ -11,6 +11,7 @@ from megatron_sdc.checkpoints import marks
 from megatron_sdc.checkpoints.catalog import Catalog, mirror_of, path_of
 from megatron_sdc.checkpoints.choice import choose
 from megatron_sdc.checkpoints.marks import Mark
+from megatron_sdc.checkpoints.non_persistent import NonPersistent
 from megatron_sdc.checkpoints.retention import Retention
 from megatron_sdc.cluster.restarts import saved_step
 
@@ -131,19 +132,27 @@ def test_a_newer_non_persistent_checkpoint_counts_unless_it_is_marked(folder, ca
     assert listing(folder, capsys)["resume_from"] == saved_step(folder) == 30
 
 
+def test_a_note_says_where_else_the_non_persistent_checkpoints_are(folder, tmp_path_factory, capsys):
+    save(folder / "non_persistent", 31, recorded=False)
+    save(elsewhere := tmp_path_factory.mktemp("fast disk"), 33, recorded=False)
+    for note, step in ((NonPersistent(str(elsewhere)), 33), (NonPersistent(""), 30)):
+        note.write(folder)
+        assert listing(folder, capsys)["resume_from"] == saved_step(folder) == step
+
+
 @pytest.mark.parametrize("round_of_audits", [1, 15, 45, 500])
 def test_retention_always_leaves_a_checkpoint_beyond_doubt_and_at_most_two_more(tmp_path, round_of_audits):
     retention = Retention(tmp_path, tmp_path / "sdc", print)
     save(tmp_path, 10)
     for step in range(20, 200, 10):
         save(tmp_path, step)
-        retention.doubt_from = max(1, step - round_of_audits)
-        before = Catalog(tmp_path).newest_usable(before=retention.doubt_from)
+        retention.window_starts = {start := max(1, step - round_of_audits)}
+        before = Catalog(tmp_path).newest_usable(before=start)
         retention.guarding(shutil.rmtree)(path_of(tmp_path, step - 10))
         catalog = Catalog(tmp_path)
-        assert catalog.newest_usable(before=retention.doubt_from) == before
+        assert catalog.newest_usable(before=start) == before
         assert len(catalog.steps) <= 3
-    assert catalog.steps[0] >= retention.doubt_from - round_of_audits - 10
+    assert catalog.steps[0] >= start - round_of_audits - 10
 
 
 def test_retention_holds_back_a_deletion_in_object_storage_too(tmp_path):
@@ -152,7 +161,7 @@ def test_retention_holds_back_a_deletion_in_object_storage_too(tmp_path):
     delete = retention.guarding(lambda url, recursive: deleted.append(url))
     for step in (10, 20, 30):
         save(mirror, step)
-        retention.doubt_from = step - 5
+        retention.window_starts = {step - 5}
         if step > 10:
             delete(f"msc://bucket/run/iter_{step - 10:07d}", recursive=True)
     assert (deleted, Catalog(mirror).steps) == (["msc://bucket/run/iter_0000010"], [20, 30])

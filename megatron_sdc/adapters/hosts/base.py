@@ -12,7 +12,7 @@ from megatron.core.num_microbatches_calculator import get_current_global_batch_s
 
 from megatron_sdc.adapters import releases
 from megatron_sdc.adapters.overrides import overridden
-from megatron_sdc.checkpoints.catalog import NON_PERSISTENT
+from megatron_sdc.checkpoints.non_persistent import DEFAULT_FOLDER
 
 
 def local_folder(path: str | None) -> Path | None:
@@ -62,11 +62,18 @@ class Storage(abc.ABC):
         """The script lays its files out in a way of its own."""
         return False
 
-    def non_persistent_folder(self, folder: Path) -> Path | None:
-        """Where a job that loads or saves in this folder has its non-persistent checkpoints, if in files."""
+    def non_persistent_folder(self) -> str:
+        """As in `NonPersistent`."""
         if self.settings.non_persistent_ckpt_type != "global":
-            return None
-        return self.folder(self.settings.non_persistent_global_ckpt_dir or str(folder / NON_PERSISTENT))
+            return ""
+        if not (given := self.settings.non_persistent_global_ckpt_dir):
+            return DEFAULT_FOLDER
+        return str(folder.absolute()) if (folder := self.folder(given)) else ""
+
+    def local_checkpoints(self) -> Path | None:
+        """The folder with those of this node's ranks, if the non-persistent checkpoints are of that type."""
+        is_local = self.settings.non_persistent_ckpt_type == "local"
+        return Path(self.settings.non_persistent_local_ckpt_dir) if is_local else None
 
     def keeps_highest_steps(self) -> bool:
         """A save deletes all but the checkpoints of the highest steps, which may not include its own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_sdc.checkpoints.catalog import NON_PERSISTENT, Catalog, Checkpoint
+from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint
 from megatron_sdc.checkpoints.choice import resume_point
 from megatron_sdc.cluster import stops
 from megatron_sdc.cluster.runs import EVENTS_FILE, latest_events
@@ -150,7 +150,7 @@ def _add_checkpoints(history: History, folder: Path, given: Path | None) -> None
             if catalog.steps or given:
                 history.checkpoints = [catalog.checkpoint(step) for step in catalog.steps]
                 history.checkpoint_folder = place
-                history.resume_from = resume_point(catalog, place / NON_PERSISTENT)
+                history.resume_from = resume_point(catalog)
                 return
         except OSError as error:
             if given:

@@ -6,17 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron.core.msc_utils import MultiStorageClientFeature
-
 from megatron_sdc.checkpoints.catalog import (
     LATEST_STATE,
     LATEST_STEP,
-    NON_PERSISTENT,
     STATE,
     Catalog,
     path_of,
     step_of,
 )
+from megatron_sdc.checkpoints.non_persistent import DEFAULT_FOLDER
 from megatron_sdc.checkpoints.records import RECORD
 from megatron_sdc.files import write_atomically
 
@@ -25,12 +23,8 @@ _SAVED_AT = "saved_at.txt"
 _LAST_SEEN = "tracker_in_storage.txt"
 
 
-def is_enabled() -> bool:
-    return bool(MultiStorageClientFeature.is_enabled())
-
-
 class Mirror:
-    """For rank 0. Its methods raise OSError if the storage fails."""
+    """Only rank 0 changes it. Its methods raise OSError if the storage fails."""
 
     def __init__(self, url: str, folder: Path) -> None:
         self.url, self._folder = url.rstrip("/"), folder
@@ -55,14 +49,19 @@ class Mirror:
                 own.mkdir(exist_ok=True)
             if (own / _SAVED_AT).exists() and (own / _SAVED_AT).read_text() != saved_at:
                 (own / RECORD).unlink(missing_ok=True)
-        if NON_PERSISTENT in names:
-            Mirror(f"{self.url}/{NON_PERSISTENT}", self._folder / NON_PERSISTENT).synchronize()
+        if DEFAULT_FOLDER in names:
+            Mirror(f"{self.url}/{DEFAULT_FOLDER}", self._folder / DEFAULT_FOLDER).synchronize()
 
     def add(self, step: int) -> None:
         """Once Megatron has completed that checkpoint."""
         path_of(self._folder, step).mkdir(exist_ok=True)
         self._take_tracker(str(step).encode())
         write_atomically(path_of(self._folder, step) / _SAVED_AT, self._saved_at(step).encode())
+
+    def path_of(self, step: int) -> Any:
+        """Of a checkpoint in the storage. It can be read like a `Path`."""
+        with _client() as msc:
+            return msc.Path(f"{self.url}/{path_of(Path(), step)}")
 
     def _take_tracker(self, content: bytes) -> None:
         if content:
@@ -99,7 +98,9 @@ class Mirror:
 def _client() -> Iterator[Any]:
     """Each of the client's providers raises errors of its own."""
     try:
-        yield MultiStorageClientFeature.import_package()
+        import multistorageclient
+
+        yield multistorageclient
     except Exception as error:
         raise OSError(
             getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)
