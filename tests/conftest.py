@@ -1,6 +1,5 @@
 """The tiers, and the fixtures that several of them use. docs/contributing.md describes both."""
 
-import contextlib
 import functools
 import os
 
@@ -9,7 +8,7 @@ import torch
 
 pytest.register_assert_rewrite("helpers")
 
-from helpers import jobs, outside
+from helpers import jobs, outside, processes
 from helpers.controller_site import site_fixture  # noqa: F401
 from helpers.matrix import support_table
 from megatron_sdc.adapters.releases import TESTED_BRIDGE
@@ -80,10 +79,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # Every process of the tests inherits it. With more ranks than cores, gloo's threads would otherwise
-    # interrupt their own rank and then spin on a lock that it holds.
-    with contextlib.suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    processes.schedule_in_long_slices()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -91,6 +91,7 @@ class _Hearing(AuditHearing):
             replayed=True,
             self_replayed=None,
             send=lambda *_, **__: None,
+            new_taps=lambda *_, **__: None,
             replay=lambda *_, **__: True,
             comparison=_Comparison,
         )

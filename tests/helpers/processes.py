@@ -3,11 +3,14 @@
 Importing Megatron is most of a launch, so a server process imports it once and ranks are forked from there.
 """
 
+import ctypes
 import functools
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import platform
+import struct
 import subprocess
 import sys
 import time
@@ -19,6 +22,18 @@ from helpers import SCRIPTS
 TIME_LIMIT = 300
 SECONDS_AFTER_A_FAILURE = 30
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def schedule_in_long_slices():
+    """All later children inherit it. Where Linux refuses, the tests are only slower.
+
+    With more ranks than cores, they would empty each other's caches at every switch. And gloo's threads would
+    interrupt their own rank, and then spin on a lock that it holds.
+    """
+    if sched_setattr := {"x86_64": 314, "aarch64": 274}.get(platform.machine()):
+        size, nice, nanoseconds = 48, os.nice(0), 50_000_000
+        attributes = struct.pack("IIQiIQQQ", size, os.SCHED_BATCH, 0, nice, 0, nanoseconds, 0, 0)
+        ctypes.CDLL(None).syscall(sched_setattr, 0, attributes, 0)
 
 
 def python_path(*folders):

@@ -1,10 +1,12 @@
 """Replacement on HyperPod with Slurm: approval, the cap, stale verdicts and crashes."""
 
+import functools
 import json
 import shlex
 import shutil
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -15,6 +17,7 @@ from megatron_sdc.cluster.controller_state import StateFolder
 
 require("boto3")
 
+import botocore.session
 
 APPLY = (*HYPERPOD, "--apply")
 AUTO = (*APPLY, "--auto-replace")
@@ -22,6 +25,12 @@ BY_REASON = "--replace-by=scheduler"
 REPLACE = "BatchReplaceClusterNodes"
 # It is on the second page of the list.
 THIRD = instance_id(3)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def service_models_are_read_once():
+    with mock.patch("botocore.session.create_loader", functools.cache(botocore.session.create_loader)):
+        yield
 
 
 def give_name_to_a_fresh_instance(site, *, is_old_listed=False):
