@@ -15,11 +15,12 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from megatron_sdc.adapters import engine, names
 from megatron_sdc.adapters.folders import CHECK, Folders
+from megatron_sdc.adapters.hosts.base import local_folder
 from megatron_sdc.adapters.optimizer import MegatronOptimizer, hindrance_of
 from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.adapters.startup import on_all_ranks_or_none
 from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
-from megatron_sdc.checkpoints.catalog import LATEST_STATE, path_of, step_of
+from megatron_sdc.checkpoints.catalog import LATEST_STATE, Catalog, path_of, step_of
 from megatron_sdc.checkpoints.choice import Choice, choose, choose_single, or_from_the_nodes, resume_point
 from megatron_sdc.checkpoints.marks import DAMAGED, Mark
 from megatron_sdc.checkpoints.records import Contents, Record
@@ -44,6 +45,7 @@ class Loads:
         self._choice, self._is_pretrained, self._is_verified = Choice(), False, False
         self._temporary_step = -1
         """That of the non-persistent checkpoint which the trainer has found."""
+        self._temporary_folder: Path | None = None
         self.record: Record | None = None
         """Of the checkpoint that training goes on from."""
         self.resumed_from: Path | None = None
@@ -86,12 +88,9 @@ class Loads:
                 # Bridge has found something else to resume from, such as a non-persistent checkpoint.
                 choice, record, self._is_pretrained = Choice(), None, False
             is_resumed = not (storage.is_finetune() or is_renumbered)
-            if (noted := choice.non_persistent_record) and noted["step"] == self._temporary_step > (
-                choice.step or 0
-            ):
-                choice.step, choice.record, record = noted["step"], noted, Record(**noted)
+            if self._temporary_step > (choice.step or 0) and self._take_non_persistent(choice):
+                record = Record(**choice.record) if choice.record else None
             if not choice.step or self._temporary_step > choice.step:
-                # A non-persistent checkpoint without a record descends from the regular one before it.
                 self._is_verified = False
                 break
             with_state = optimizer is not None and storage.loads_optimizer() and not storage.is_finetune()
@@ -114,12 +113,30 @@ class Loads:
         self.resumed_from = self._folder if is_resumed and choice.step and not choice.is_single else None
         self.record = record if is_resumed and result[0] == choice.step else None
         self.caveat, self.origin = (record.caveat, record.origin) if record else ("", "")
+        self.caveat = self.caveat or choice.inherited_caveat
         if choice.doubt:
             self.caveat = f"it descends from a checkpoint that was {choice.doubt}"
         if has_loaded and not (record and self._is_verified):
             step = result[0] or choice.step
             self.origin = "descends from an unverified load" + f" of step {step}" * bool(step)
         return result
+
+    def _take_non_persistent(self, choice: Choice) -> bool:
+        """The trainer has loaded a newer non-persistent checkpoint, which becomes the choice if it can."""
+        step, folder, noted = self._temporary_step, self._temporary_folder, choice.non_persistent_record
+        record = noted if noted and noted["step"] == step and self._storage.local_checkpoints() else None
+        can_be_marked = self._world.rank == 0 and self._folder is not None and self._folder.is_dir()
+        if can_be_marked and folder:
+            with contextlib.suppress(OSError):
+                found = Catalog(folder).checkpoint(step).record
+                record = asdict(found) if found else None
+        can_be_marked, record = self._world.share([can_be_marked, record])
+        if can_be_marked:
+            # Without a record of its own, it descends from the regular one. A caveat may also be newer.
+            earlier = [noted, None if record else choice.record]
+            choice.inherited_caveat = next((own["caveat"] for own in earlier if own and own["caveat"]), "")
+            choice.step, choice.record, choice.is_non_persistent = step, record, True
+        return bool(can_be_marked)
 
     def _has_own_checkpoint(self) -> bool:
         """Otherwise the trainer takes the pretrained one."""
@@ -174,12 +191,20 @@ class Loads:
         storage, choice = self._storage, self._choice
         find_temporary = storage.module._get_non_persistent_iteration
 
-        def temporary(*args: Any, **kwargs: Any) -> int:
-            step: int = -1 if hides_load else find_temporary(*args, **kwargs)
-            self._temporary_step = -1 if step in marked and not self._observe else step
-            if step != self._temporary_step:
+        def temporary(folder: str | None, *args: Any, **kwargs: Any) -> int:
+            """Bridge asks for several folders, and takes the highest step."""
+            step: int = -1 if hides_load else find_temporary(folder, *args, **kwargs)
+            has_twin = step == choice.step and not choice.is_non_persistent
+            if (step in marked or has_twin) and not self._observe:
                 _forget_local_checkpoint(*args, *kwargs.values())
-            return self._temporary_step
+                return -1
+            if step > self._temporary_step:
+                is_global = not storage.local_checkpoints()
+                self._temporary_step, self._temporary_folder = (
+                    step,
+                    local_folder(folder) if is_global else None,
+                )
+            return step
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(overridden(storage.module, _get_non_persistent_iteration=temporary))
@@ -203,6 +228,8 @@ class Loads:
             if self._observe or not (is_known and _comes_from_reading(error)):
                 raise
             traceback.print_exception(error)
+            if self._temporary_step > (self._choice.step or 0):
+                self._choice.step, self._choice.is_non_persistent = self._temporary_step, True
             self._unreadable(error)
 
     def _verify(
@@ -251,7 +278,9 @@ class Loads:
             return {}, False
         assert self._folder and self._choice.step
         path = self._folder if self._choice.is_single else path_of(self._folder, self._choice.step)
-        if mirror := self._folders.mirrors.get(self._folder):
+        if self._choice.is_non_persistent and self._temporary_folder:
+            path = path_of(self._temporary_folder, self._choice.step)
+        elif mirror := self._folders.mirrors.get(self._folder):
             path = mirror.path_of(self._choice.step)
         world = self._world
         own: Contents | str | None
@@ -282,7 +311,7 @@ class Loads:
         return {rank: f"{name} holds NaN or Inf" for rank, name in said.items() if name}
 
     def _name_of(self, folder: Path, step: int) -> str:
-        if step == self._temporary_step:
+        if self._choice.is_non_persistent:
             return f"The non-persistent checkpoint of step {step}"
         return self._folders.name_of(folder) + f"/{path_of(Path(), step)}" * (not self._choice.is_single)
 
@@ -339,11 +368,12 @@ class Loads:
         ruling = Ruling(verdict=Verdict.CHECKPOINT, check=CHECK, reason=reason, remedy=Action.STOP)
         reporter.incidents([Incident.before_training(step, [ruling])])
         if not self._observe:
-            how = (
-                "a restart resumes from step {}" + or_from_the_nodes(catalog)
-                if is_marked
-                else "to resume from the older one, pass --ckpt-step {}"
-            )
+            if is_marked:
+                how = "a restart resumes from step {}" + or_from_the_nodes(catalog)
+            elif self._choice.is_non_persistent:
+                how = "to resume from step {}, move the non-persistent checkpoints away"
+            else:
+                how = "to resume from the older one, pass --ckpt-step {}"
             reporter.resume_point(
                 older.step if older else None,
                 how.format(older.step) if older else "there is no checkpoint to resume from",

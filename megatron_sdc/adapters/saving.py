@@ -61,7 +61,7 @@ class Saves:
         self.devices = devices
         self.steps: set[int] = set()
         """Of all that this launch has saved."""
-        self._retention, self._mirror = None, folders.mirrors.get(self._folder) if self._folder else None
+        self._is_in_object_storage = self._folder in folders.mirrors
         self.doubted: tuple[int, str] | None = None
         """In observe mode: the first step that a fault may have reached, and the caveat from there on."""
         folders.note_non_persistent(0, None)
@@ -84,19 +84,23 @@ class Saves:
         ) as catalog:
             if catalog and self._guard.protects and (is_regular or step not in catalog.steps):
                 catalog.make_room(step)
-                if is_regular and self._storage.keeps_highest_steps() and not self._mirror:
+                if is_regular and self._storage.keeps_highest_steps() and not self._is_in_object_storage:
                     catalog.set_aside_marked(after=step)
-        if not (self._folder and is_regular):
-            if self._folder and self._storage.settings.non_persistent_ckpt_type:
-                self._folders.note_non_persistent(step, Record(**self._describe(step, None), files={}))
+        if not (self._folder and (is_regular or self._storage.settings.non_persistent_ckpt_type)):
             return write(None)
         # Its collectives also keep the other ranks from writing before there is room.
-        fields = self._describe(step, rescued)
-        if self._retention:
-            self._retention.window_starts = {fields["doubt_from"], *self._guard.window_of_strikes()}
+        fields, folder = self._describe(step, rescued), self._folder
+        self._retention.window_starts = {fields["doubt_from"], *self._guard.window_of_strikes()}
+        if is_regular:
             self._retention.latest_save = step
+        else:
+            self._folders.note_non_persistent(step, Record(**fields, files={}))
+            folder = folder / self._storage.non_persistent_folder()
+            # Those on the nodes or in object storage have only that copy of the record.
+            if folder == self._folder or (self._is_in_object_storage and folder.parent == self._folder):
+                return write(None)
         with self._noting_contents(fields):
-            return write(functools.partial(self._record, fields))
+            return write(functools.partial(self._record, folder, fields))
 
     @contextlib.contextmanager
     def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
@@ -145,13 +149,13 @@ class Saves:
             **asdict(rescued or self._guard.standing()),
         }
 
-    def _record(self, fields: dict[str, Any]) -> None:
+    def _record(self, folder: Path, fields: dict[str, Any]) -> None:
         task = "write the record, so this checkpoint stays unverified"
-        with self._folders.on_rank_0(fields["step"], task, self._folder) as catalog:
+        with self._folders.on_rank_0(fields["step"], task, folder) as catalog:
             if catalog:
                 path = path_of(catalog.folder, fields["step"])
-                if self._mirror:
-                    self._mirror.add(fields["step"])
+                if mirror := self._folders.mirrors.get(folder):
+                    mirror.add(fields["step"])
                 if self.doubted and fields["step"] >= self.doubted[0]:
                     fields["caveat"] = fields["caveat"] or self.doubted[1]
                 Record(**fields, files=data_files(path)).write(path)

@@ -21,6 +21,9 @@ class Choice:
     record: dict[str, Any] | None = None
     non_persistent_record: dict[str, Any] | None = None
     """For the case that the trainer takes a newer non-persistent checkpoint."""
+    is_non_persistent: bool = False
+    inherited_caveat: str = ""
+    """Both are set once it has."""
     damage: str = ""
     """What is wrong with it, if nobody has known so far."""
     doubt: str = ""
@@ -39,13 +42,10 @@ def resume_point(catalog: Catalog) -> Checkpoint | None:
     if catalog.has_latest and not regular:
         return None
     temporaries = catalog.of_non_persistent()
-    temporary = temporaries.newest_usable() if temporaries and temporaries.has_latest else None
-    if (
-        temporary
-        and temporary.step not in catalog.marks
-        and temporary.step > (regular.step if regular else 0)
-    ):
-        return temporary
+    if temporaries and (step := temporaries.tracked) and step > (regular.step if regular else 0):
+        temporary = temporaries.checkpoint(step)
+        if step in temporaries.steps and temporary.is_usable and step not in catalog.marks:
+            return temporary
     return regular
 
 

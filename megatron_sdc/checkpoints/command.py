@@ -77,6 +77,8 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
     print(f"{'step':>9}  {'status':<11} note")
     for checkpoint in checkpoints:
         print(f"{checkpoint.step:>9}  {checkpoint.status:<11} {printable(_note(checkpoint))}")
+    if trouble := catalog.trouble_with_latest():
+        print(f"\n{trouble}")
     print(f"\nnewest safe checkpoint: {'none' if safe is None else f'step {safe}'}")
     if chosen:
         kind = chosen.status if chosen.path.parent == catalog.folder else "non-persistent"

@@ -49,8 +49,8 @@ class Audit(Check):
         self.begin(0)
         self.is_calibrating = False
 
-    def has_compared(self) -> bool:
-        return self.replayed is not None
+    def witness(self) -> int:
+        return self.ring.neighbour(self.offset)
 
     def compares_everything(self) -> bool:
         return self.noise.is_exact()
@@ -123,6 +123,7 @@ class Audit(Check):
             if with_recording:
                 self.replayed = self._replay(attempt, opened) if opened else None
             theirs = opened()[1] if opened and self.replayed else None
+            self.has_compared = bool(theirs)
             return self._finding(attempt, theirs and Readings.from_tree(theirs))
 
         handover = self._first_handover if self.is_calibrating else self._handover

@@ -69,6 +69,8 @@ class Check(ABC):
         self.peers = peers
         self.ring = peers.replicas
         self.interval = interval
+        self.has_compared = True
+        """False if this rank had nothing of a peer's to compare with, in the latest run."""
         self.uses_gradient_buffer = False
         """Whether its hearing overwrites the step's gradients."""
         self.subject = ""
@@ -111,14 +113,9 @@ class Check(ABC):
         """All that it takes turns with."""
         return [""]
 
-    @property
-    def is_on(self) -> bool:
-        """Whether the part that may raise an error still runs."""
-        return bool(self.interval)
-
-    def has_compared(self) -> bool:
-        """Whether this rank had something to compare in the current attempt."""
-        return True
+    def witness(self) -> int | None:
+        """The rank that redoes this one's work in the current attempt, if any does."""
+        return None
 
     def release(self) -> None:  # noqa: B027
         """Let go of the attempt's tensors."""

@@ -40,7 +40,7 @@ class OptimizerCheck(Check):
         self.recording: Tree = None
         self.shard: str | None = None
         """Whose slice the recording holds."""
-        self._start = 0
+        self._start = self.offset = 0
         self._handover = Handover(self, _SLICES)
         self._next_key = derive_key(self.name)
         self._written: dict[str, Tensor] = {}
@@ -57,16 +57,15 @@ class OptimizerCheck(Check):
         return cost_of_reading(2 * workload.state_bytes, workload)
 
     @property
-    def is_on(self) -> bool:
-        return self.audits_slices
-
-    @property
     def has_passed_a_slice(self) -> bool:
         return _SLICES in self.last_passes
 
     @property
     def last_passed_slice(self) -> int | None:
         return self.last_passes.get(_SLICES)
+
+    def witness(self) -> int:
+        return self.ring.neighbour(self.offset)
 
     def subjects(self) -> Iterable[str]:
         return [_SEALS, *[_SLICES] * self.audits_slices]
@@ -146,6 +145,7 @@ class OptimizerCheck(Check):
         self.offset = offsets[attempt.step // STEPS_BETWEEN_SLICES % len(offsets)]
 
         def look(opener: Opener | None) -> Tensor:
+            self.has_compared = opener is not None
             self.disputed = self._disputes(opener() if opener else None)
             return self.disputed
 

@@ -22,6 +22,8 @@ class Inspector:
         self.runs: Counter[str] = Counter()
         self._counted: dict[Check, int] = {}
         self._failures: Counter[Check] = Counter()
+        self._passing_in_part: set[Check] = set()
+        """Those whose latest run counts although it failed on some ranks."""
         self._keys = 0
         self._opening_step = 0
 
@@ -63,9 +65,7 @@ class Inspector:
         for check in flags:
             if check in failed:
                 self.report_failure(check, attempt.step)
-                # Or one rank's lasting trouble would leave all later steps in doubt. Its own work is still
-                # compared, and the device whose work it misses is compared as a witness.
-                if self._failures[check] < _LASTING_FAILURES or not check.is_on:
+                if check not in self._passing_in_part:
                     continue
             else:
                 # A check that looks both before and after the update has run once.
@@ -88,21 +88,30 @@ class Inspector:
 
     def report_failure(self, check: Check, step: int) -> bool:
         """Says whether the check raised an error on any rank. If it did on most, it is switched off."""
-        said = self.world.gather([check.failure, check.has_compared()])
-        failures = {rank: why for rank, (why, _) in said.items() if why}
+        said = self.world.gather([check.failure, check.has_compared, check.witness()])
+        failures = {rank: why for rank, (why, *_) in said.items() if why}
         check.failure = None
+        self._passing_in_part.discard(check)
         if not failures:
             return False
         rank, why = next(iter(failures.items()))
         self._failures[check] += 1
-        is_lasting = self._failures[check] >= _LASTING_FAILURES
-        # One rank that cannot record its work keeps all from replaying.
-        idle = {rank for rank, (_, has_compared) in said.items() if is_lasting and not has_compared}
-        if check.peers.layout.are_most_of_a_stage(idle.union(failures)):
+        count, is_on_most = self._failures[check], check.peers.layout.are_most_of_a_stage
+        is_lasting = count >= _LASTING_FAILURES
+        # One rank that cannot record its work keeps all from comparing.
+        idle = {*failures, *(rank for rank, (_, has_compared, _) in said.items() if not has_compared)}
+        # On a stage of one rank, one error is no proof.
+        may_be_rare = len(failures) == 1 < len(self.world) and bool(check.last_passes)
+        if (is_on_most(failures) and not may_be_rare) or (is_lasting and is_on_most(idle)):
             self.switch_off(check, step, f"it cannot work on this stack (rank {rank}: {why})")
-        elif (count := self._failures[check]).bit_count() == 1:
+            return True
+        if count.bit_count() == 1:
             text = f"{check.name} misses this step (rank {rank}: {why})."
             self._reporter.notice(step, check.name, text + f" It has failed {count} times." * (count > 1))
+        # Or lasting trouble on one rank would leave all later steps in doubt. Each device must still have
+        # been compared: as a witness, or by its own witness.
+        if is_lasting and idle.isdisjoint(said[rank][2] for rank in idle):
+            self._passing_in_part.add(check)
         return True
 
     def switch_off(self, check: Check, step: int, why: str) -> None:

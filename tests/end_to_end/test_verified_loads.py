@@ -68,6 +68,25 @@ def test_nor_on_a_non_persistent_one_which_is_then_passed_over(train):
     assert list(train(flags, ranks=1, steps=3).history) == [3]
 
 
+def test_a_non_persistent_one_that_cannot_be_read_is_not_blamed_on_the_regular_one(train, tmp_path):
+    flags = f"{PLAIN} {protect()} {saving(2)} {NON_PERSISTENT}"
+    train(flags, ranks=1, quirks="dies_in_step_4").assert_exit(9)
+    (file := tmp_path / "saved/non_persistent/iter_0000003/__0_0.distcp").write_bytes(
+        bytes(file.stat().st_size)
+    )
+    job = train(flags, ranks=1)
+    assert (job.outcomes, statuses(tmp_path)) == ([(3, "checkpoint", [], "stop")], {2: "safe"})
+    assert "to resume from step 2, move the non-persistent checkpoints away" in job.log
+
+
+def test_a_non_persistent_one_that_a_plain_job_has_saved_again_is_not_held_to_the_old_record(train):
+    megatron = f"{PLAIN} --save saved --save-interval 100 {NON_PERSISTENT}"
+    for flags in (f"{protect()} --sdc-dir sdc", "--seed 5"):
+        train(f"{megatron} {flags}", ranks=1, quirks="dies_in_step_4").assert_exit(9)
+    job = train(f"{megatron} {protect()} --sdc-dir sdc --load saved", ranks=1, steps=4)
+    assert (list(job.history), job.incidents) == ([4], [])
+
+
 def test_a_caveat_outlasts_a_restart_from_a_non_persistent_checkpoint(train, tmp_path):
     flags = f"{PLAIN} {protect(microbatch=1)} {saving(4)} {NON_PERSISTENT}"
     fault = "rank=0,layer=all,step=2,call=2,pattern=scale:2"

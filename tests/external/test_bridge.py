@@ -121,6 +121,16 @@ def test_most_recent_k_spares_a_good_checkpoint_and_a_fine_tune_verifies_it(brid
         assert list(tuned.history) == [1]
 
 
+def test_a_non_persistent_checkpoint_beside_another_save_folder_is_resumed_from(bridge, tmp_path):
+    bridge(tmp_path, ranks=1, sdc={}, cfg={"train.exit_interval": 2}).assert_exit(0)
+    settings = {"save": "elsewhere", "non_persistent_ckpt_type": "global", "non_persistent_save_interval": 3}
+    cfg = {f"checkpoint.{name}": value for name, value in settings.items()}
+    bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 3}).assert_exit(0)
+    resumed = bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 4})
+    assert (list(resumed.history), resumed.incidents) == ([4], [])
+    assert "the checkpoint of step 3 matches its record\n" in resumed.log
+
+
 def test_tensor_and_pipeline_parallelism(bridge, tmp_path):
     cfg = {"model.tensor_model_parallel_size": 2, "model.pipeline_model_parallel_size": 2}
     fault = "rank=3,layer=1,step=3,mode=permanent,pattern=scale:4"

@@ -3,7 +3,7 @@
 import pytest
 
 from helpers.jobs import PLAIN, SHARDED, protect
-from helpers.layouts import FULL_RECOMPUTE
+from helpers.layouts import FULL_RECOMPUTE, PP2
 
 
 def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
@@ -66,7 +66,24 @@ def test_one_rank_that_can_never_replay_neither_hides_anothers_fault_nor_widens_
     assert (job.outcomes, job.verdict["suspect_from"]) == ([(7, "hardware", [0], "stop")], 5)
 
 
-def test_nor_does_it_stop_a_job_whose_kernels_do_not_repeat(train):
+def test_one_error_on_a_stage_of_one_rank_costs_one_audit(train):
+    job = train(
+        f"{PLAIN} {PP2} --global-batch-size 4 {protect(layer=1)}", ranks=2, quirks="no_memory_for_replay"
+    )
+    job.assert_exit(0)
+    assert (["misses this step" in notice for notice in job.notices], job.checks["layer_audit"]) == (
+        [True],
+        5,
+    )
+
+
+def test_an_audit_that_gets_no_readings_to_compare_does_not_pass(train):
+    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="rank_1_cannot_read_its_own_pass")
+    assert ["is switched off" in notice for notice in job.notices] == [False, False, True]
+    assert job.checks["microbatch_audit"] == 2
+
+
+def test_a_rank_that_can_never_replay_does_not_stop_a_job_whose_kernels_do_not_repeat(train):
     quirks = "rank_3_can_never_replay noisy_attention_backward"
     job = train(f"{PLAIN} {protect(layer=1)}", ranks=4, steps=2, quirks=quirks)
     job.assert_exit(0)

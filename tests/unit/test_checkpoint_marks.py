@@ -132,6 +132,12 @@ def test_a_newer_non_persistent_checkpoint_counts_unless_it_is_marked(folder, ca
     assert listing(folder, capsys)["resume_from"] == saved_step(folder) == 30
 
 
+def test_the_listing_says_that_it_leaves_out_an_empty_tracker(folder, capsys):
+    (folder / TRACKER).write_text("")
+    assert cli.main(["checkpoints", str(folder)]) == 0
+    assert f"{TRACKER} holds no step" in capsys.readouterr().out
+
+
 def test_a_note_says_where_else_the_non_persistent_checkpoints_are(folder, tmp_path_factory, capsys):
     save(folder / "non_persistent", 31, recorded=False)
     save(elsewhere := tmp_path_factory.mktemp("fast disk"), 33, recorded=False)

@@ -15,6 +15,8 @@ from megatron.core.rerun_state_machine import RerunDataIterator
 from torch.distributed.checkpoint import filesystem
 from update_quirks import after_step, step
 
+from megatron_sdc.checks.taps import Taps
+
 
 def _after(owner, name, damage, *, ranks=(1,), times=1):
     """From step 4 on, `damage` follows so many calls of a method on these ranks."""
@@ -103,6 +105,17 @@ def _is_replay():
 
 def half_of_all_replays_are_infinite(context):
     _every_other_call_is_infinite(context, _is_replay)
+
+
+def rank_1_cannot_read_its_own_pass(context):
+    readings = Taps.readings
+
+    def failing(taps):
+        if dist.get_rank() == 1 and step() >= 3 and sys._getframe(1).f_code.co_name == "keep_original":
+            raise torch.OutOfMemoryError("no memory left")
+        return readings(taps)
+
+    Taps.readings = failing
 
 
 def rank_3_can_never_replay(context):
