@@ -5,9 +5,10 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import re
+import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,19 @@ def _starter(device: str) -> Any:
     return forks
 
 
+@contextlib.contextmanager
+def _interrupted_only_afterwards() -> Iterator[None]:
+    """Or Ctrl-C would lose a run that has been received and is not stored yet."""
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
 class _Crew:
     def __init__(self, orders: Orders, part: int, on_run: Callable[[Run], None]) -> None:
         self._orders, self._on_run = orders, on_run
@@ -79,6 +93,15 @@ class _Crew:
                 processes.append(process)
                 pipes.append(pipe)
             failure = self._listen(pipes, processes)
+        except KeyboardInterrupt:
+            # The ranks do not wait for this process, so they may have reported runs that are not stored yet.
+            for process in processes:
+                process.kill()
+            for pipe in pipes:
+                with contextlib.suppress(EOFError, OSError):
+                    while pipe.poll():
+                        self._hear(*pipe.recv())
+            raise
         finally:
             for process in processes:
                 process.kill()
@@ -95,12 +118,13 @@ class _Crew:
                 return "hang", f"no step ended for {self._seconds_of_patience:g} seconds"
             # What a rank said comes before its end.
             for pipe in (speaking := [pipe for pipe in pipes if pipe in ready]):
-                try:
-                    message = pipe.recv()
-                except (EOFError, OSError):
-                    pipes.remove(pipe)
-                else:
-                    self._hear(*message)
+                with _interrupted_only_afterwards():
+                    try:
+                        message = pipe.recv()
+                    except (EOFError, OSError):
+                        pipes.remove(pipe)
+                    else:
+                        self._hear(*message)
             for rank in [] if speaking else [alive.pop(sentinel) for sentinel in ready]:
                 processes[rank].join()
                 if code := processes[rank].exitcode:
