@@ -1,6 +1,7 @@
 """The tiers, and the fixtures that several of them use. docs/contributing.md describes both."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -80,6 +81,8 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     processes.schedule_in_long_slices()
+    # Each full collection walks all of torch's and Megatron's objects.
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, pretrain
@@ -81,19 +80,6 @@ def gpu_flags(precision: str, ranks: int) -> list[str]:
     # NCCL refuses two ranks on one GPU. A twin is of use only if kernels repeat.
     backend = "--distributed-backend gloo" * (torch.cuda.device_count() < ranks)
     return f"--deterministic-mode {backend} {_WITHOUT_ENGINE * (not has_engine)}".split()
-
-
-def skip_lone_reductions() -> None:
-    """Most of a small step's all-reduces are in groups of one rank, and gloo wakes a thread for each."""
-    all_reduce = dist.all_reduce
-
-    def unless_alone(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
-        is_alone = group is not None and group.size() == 1 and not async_op
-        return None if is_alone else all_reduce(tensor, op, group, async_op)
-
-    setattr(dist, "all_reduce", unless_alone)  # noqa: B010
 
 
 def with_megatron(flags: list[str], work: Callable[[Any], None]) -> None:

@@ -183,6 +183,23 @@ def _adapt_collectives() -> None:
     _replace(dist, all_to_all_single=all_to_all)
 
 
+def _skip_collectives_of_one_rank() -> None:
+    """Megatron makes a dozen in each microbatch, and gloo would hand each to a thread."""
+    all_reduce, broadcast = dist.all_reduce, dist.broadcast
+
+    def is_needless(group: Any, async_op: bool) -> bool:
+        is_alone = isinstance(group, dist.ProcessGroup) and group.size() == 1
+        return is_alone and not async_op and group not in dist.distributed_c10d._world.pg_coalesce_state
+
+    def reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        return None if is_needless(group, async_op) else all_reduce(tensor, op, group, async_op)
+
+    def send(tensor: Tensor, src: Any = None, group: Any = None, async_op: bool = False, **more: Any) -> Any:
+        return None if is_needless(group, async_op) else broadcast(tensor, src, group, async_op, **more)
+
+    _replace(dist, all_reduce=reduce, broadcast=send)
+
+
 def _give_gloo_one_worker() -> None:
     """A group's two workers write its status with no lock, and may corrupt the heap if both finish at once.
 
@@ -317,6 +334,7 @@ def enable() -> None:
         _multiply_halves_in_fp32()
     _answer_cuda_calls()
     _adapt_collectives()
+    _skip_collectives_of_one_rank()
     _give_gloo_one_worker()
     _allow_uneven_gathers()
     _skip_gpu_set_up()

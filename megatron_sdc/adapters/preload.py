@@ -20,5 +20,7 @@ setattr(inspect, "getsource", functools.cache(inspect.getsource))  # noqa: B010
 arguments.add_megatron_arguments(argparse.ArgumentParser())
 compiled.load()
 gc.freeze()
+# A step makes thousands of short-lived objects, which need not be collected often.
+gc.set_threshold(50_000)
 # Or Triton reports its frozen objects as leaks.
 atexit.register(gc.unfreeze)

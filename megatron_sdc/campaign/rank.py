@@ -96,6 +96,4 @@ def _train(orders: Orders, rank: int, messages: Connection) -> None:
     flags = campaign_launch.megatron_flags(study.model, precision, study.ranks, study.steps + study.follow)
     if study.device == "cuda":
         flags += campaign_launch.gpu_flags(precision, study.ranks)
-    else:
-        campaign_launch.skip_lone_reductions()
     campaign_launch.with_megatron(flags, work)

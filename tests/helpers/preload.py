@@ -32,5 +32,3 @@ def _parse_help_texts_once():
 
 _parse_help_texts_once()
 gc.freeze()
-# A step makes thousands of short-lived objects, and a job is too short to need them collected often.
-gc.set_threshold(50_000)
