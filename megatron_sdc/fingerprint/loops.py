@@ -152,10 +152,9 @@ def column_sums(rows: NDArray[np.float32], totals: NDArray[np.float64]) -> None:
                 totals[1, band, column] += squares[column]
 
 
-@numba.njit("float32[:, ::1](float32[::1], int64, float32)", **_OPTIONS)
-def sketch(values: NDArray[np.float32], width: int, floor: float) -> NDArray[np.float32]:
-    result = np.zeros((2, width), np.float32)
-    sums, norms = result[0], result[1]
+@numba.njit("void(float32[::1], float32, float32[:, ::1])", **_OPTIONS)
+def sketch(values: NDArray[np.float32], floor: float, result: NDArray[np.float32]) -> None:
+    sums, norms, width = result[0], result[1], result.shape[1]
     for start in range(0, len(values), width):
         row = values[start : start + width]
         for bucket in range(len(row)):
@@ -163,4 +162,3 @@ def sketch(values: NDArray[np.float32], width: int, floor: float) -> NDArray[np.
             norms[bucket] += row[bucket] * row[bucket]
     for bucket in range(width):
         norms[bucket] = np.sqrt(norms[bucket]) + floor
-    return result

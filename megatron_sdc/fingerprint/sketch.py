@@ -24,7 +24,10 @@ def sketch(tensor: Tensor) -> Tensor:
     # Below the smallest normal number, rounding errors stop shrinking with the values.
     floor = torch.finfo(values.dtype).smallest_normal
     if values.is_cpu and (loops := compiled.loops()):
-        return torch.from_numpy(loops.sketch(values.float().contiguous().numpy(), width, floor))
+        # Made by torch, so that the benchmark counts its memory.
+        result = values.new_zeros(2, width, dtype=torch.float32)
+        loops.sketch(values.float().contiguous().numpy(), floor, result.numpy())
+        return result
     rest = len(values) % width
     rows, tail = values[: len(values) - rest].view(-1, width), values[len(values) - rest :].float()
     sums = rows.sum(0, dtype=torch.float32)
