@@ -91,7 +91,7 @@ class Folders:
                     own = replace(own, local_step=step if self.storage.local_checkpoints() else 0)
                 has_some = own.folder or own.local_step
                 had_some = noted.local_step or (noted.folder and (catalog.folder / noted.folder).exists())
-                if own != noted and (has_some or had_some):
+                if own != noted and (has_some or had_some or noted.problem):
                     own.write(catalog.folder)
 
     def set_aside_local(self, step: int, is_suspect: Callable[[int], bool]) -> None:

@@ -23,7 +23,7 @@ from megatron_sdc.adapters.stored import stored_fingerprint, stored_tensors
 from megatron_sdc.checkpoints.catalog import LATEST_STATE, Catalog, path_of, step_of
 from megatron_sdc.checkpoints.choice import Choice, choose, choose_single, or_from_the_nodes, resume_point
 from megatron_sdc.checkpoints.marks import DAMAGED, Mark
-from megatron_sdc.checkpoints.records import Contents, Record
+from megatron_sdc.checkpoints.records import Contents, Record, inherited_caveat
 from megatron_sdc.checks.finite import first_non_finite
 from megatron_sdc.contents import BrokenFileError, read_contents, total
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
@@ -76,6 +76,7 @@ class Loads:
         if not self._observe:
             self._folders.set_aside_local(0, marked.__contains__)
         has_own = is_elsewhere or self._has_own_checkpoint()
+        of_this_run = self._choice, self._folder, self._named_step
         if settings.pretrained_checkpoint and (starts_afresh or not has_own):
             self._choose(settings.pretrained_checkpoint, is_pretrained=True)
         choice, wrong = self._choice, list[int]()
@@ -86,7 +87,8 @@ class Loads:
             is_renumbered = getattr(settings, "override_ckpt_iteration", None) is not None
             if self._is_pretrained and not storage.is_finetune():
                 # Bridge has found something else to resume from, such as a non-persistent checkpoint.
-                choice, record, self._is_pretrained = Choice(), None, False
+                self._choice, self._folder, self._named_step = of_this_run
+                choice, record, self._is_pretrained = self._choice, None, False
             is_resumed = not (storage.is_finetune() or is_renumbered)
             if self._temporary_step > (choice.step or 0) and self._take_non_persistent(choice):
                 record = Record(**choice.record) if choice.record else None
@@ -126,15 +128,16 @@ class Loads:
         step, folder, noted = self._temporary_step, self._temporary_folder, choice.non_persistent_record
         record = noted if noted and noted["step"] == step and self._storage.local_checkpoints() else None
         can_be_marked = self._world.rank == 0 and self._folder is not None and self._folder.is_dir()
+        caveat = choice.non_persistent_caveat
         if can_be_marked and folder:
+            caveat = caveat or inherited_caveat(path_of(folder, step))
             with contextlib.suppress(OSError):
                 found = Catalog(folder).checkpoint(step).record
                 record = asdict(found) if found else None
-        can_be_marked, record = self._world.share([can_be_marked, record])
+        can_be_marked, record, caveat = self._world.share([can_be_marked, record, caveat])
         if can_be_marked:
-            # Without a record of its own, it descends from the regular one. A caveat may also be newer.
-            earlier = [noted, None if record else choice.record]
-            choice.inherited_caveat = next((own["caveat"] for own in earlier if own and own["caveat"]), "")
+            # Without a record of its own, it descends from the regular one.
+            choice.inherited_caveat = caveat or ("" if record else choice.inherited_caveat)
             choice.step, choice.record, choice.is_non_persistent = step, record, True
         return bool(can_be_marked)
 
@@ -259,9 +262,12 @@ class Loads:
             damage, self._is_verified = self._read_back(record)
             rest = f", but for its {' and '.join(unknown)}, which could not be read back"
             rest = ", as its files were read back" if self._is_verified else rest
-        elif not damage and self._folder not in self._folders.mirrors:
+        elif not damage and record.objects and self._folder in self._folders.mirrors:
             # They are small, but object storage would send whole files.
-            damage, _ = self._read_back(record, only_objects=True)
+            rest = ", but its RNG and counters are not read back from object storage"
+        elif not damage and record.objects:
+            damage, self._is_verified = self._read_back(record, only_objects=True)
+            rest = "" if self._is_verified else ", but for its RNG and counters, which could not be read back"
         if not (damage or is_quiet):
             is_compared = self._is_verified or any(True in row.values() for row in said.values())
             result = (

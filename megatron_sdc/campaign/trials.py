@@ -118,6 +118,8 @@ class Trials:
                 self._advance(defence, task.fault.onset - 1)
                 began = time.monotonic()
                 self._tell("begin", task.id)
+                # Or a rank could crash in this run before rank 0 has reported the end of the last.
+                self._world.gather(None)
                 with self._branch(defence, task) as go_back:
                     with self._trainer.injecting(task.fault.spec) as injector:
                         self._advance(defence, study.steps, injector)

@@ -7,8 +7,8 @@ from typing import Any
 
 from megatron_sdc.checkpoints.catalog import Catalog, Checkpoint, Status, is_rewritten
 from megatron_sdc.checkpoints.marks import MARK, read_mark
-from megatron_sdc.checkpoints.non_persistent import latest_record
-from megatron_sdc.checkpoints.records import Record
+from megatron_sdc.checkpoints.non_persistent import LATEST_RECORD, latest_record
+from megatron_sdc.checkpoints.records import Record, inherited_caveat
 from megatron_sdc.errors import SDCError
 from megatron_sdc.records import UnreadableError
 
@@ -21,9 +21,11 @@ class Choice:
     record: dict[str, Any] | None = None
     non_persistent_record: dict[str, Any] | None = None
     """For the case that the trainer takes a newer non-persistent checkpoint."""
+    non_persistent_caveat: str = ""
     is_non_persistent: bool = False
+    """The trainer has taken a newer non-persistent checkpoint."""
     inherited_caveat: str = ""
-    """Both are set once it has."""
+    """The caveat of the checkpoint, if `record` does not hold it."""
     damage: str = ""
     """What is wrong with it, if nobody has known so far."""
     doubt: str = ""
@@ -89,6 +91,7 @@ def choose(
     choice = Choice(marked=list(catalog.marks), is_empty=not (catalog.has_latest or asked_for))
     if record := latest_record(catalog.folder):
         choice.non_persistent_record = asdict(record)
+    choice.non_persistent_caveat = inherited_caveat(catalog.folder, LATEST_RECORD)
     if choice.is_empty and catalog.allows_fresh_start and not resume_point(catalog):
         return _starting_afresh(choice)
     if choice.is_empty or (0 in (latest, catalog.latest) and not asked_for):
@@ -122,6 +125,7 @@ def choose_single(path: Path, *, observe: bool) -> Choice:
     if (mark := read_mark(path)) and not observe:
         raise SDCError(f"{str(path)!r} is {mark.status}: {mark.reason}. Its {MARK} says so")
     choice = Choice(is_single=True, doubt=f"{mark.status}: {mark.reason}" if mark else "")
+    choice.inherited_caveat = inherited_caveat(path)
     with contextlib.suppress(UnreadableError):
         if not is_rewritten(path):
             record = Record.read(path)
@@ -137,6 +141,7 @@ def _starting_afresh(choice: Choice) -> Choice:
 
 def _taking(checkpoint: Checkpoint, catalog: Catalog, choice: Choice) -> Choice:
     choice.step, choice.record = checkpoint.step, asdict(checkpoint.record) if checkpoint.record else None
+    choice.inherited_caveat = inherited_caveat(checkpoint.path)
     if _is_news(checkpoint, catalog):
         choice.damage = checkpoint.reason
     elif checkpoint.reason:

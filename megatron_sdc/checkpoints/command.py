@@ -69,9 +69,11 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
         rows = [
             {"step": c.step, "status": c.status, "path": str(c.path), "note": _note(c)} for c in checkpoints
         ]
-        summary = {"newest_safe": safe, "resume_from": chosen and chosen.step}
+        summary: dict[str, object] = {"newest_safe": safe, "resume_from": chosen and chosen.step}
         if local_step := local_resume_step(catalog):
             summary["local_step"] = local_step
+        if problem := catalog.non_persistent.problem:
+            summary["non_persistent_problem"] = problem
         print(json.dumps({"schema": SCHEMA, **summary, "checkpoints": rows}, indent=2))
         return int(chosen is None)
     print(f"{'step':>9}  {'status':<11} note")
@@ -79,6 +81,8 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
         print(f"{checkpoint.step:>9}  {checkpoint.status:<11} {printable(_note(checkpoint))}")
     if trouble := catalog.trouble_with_latest():
         print(f"\n{trouble}")
+    if problem := catalog.non_persistent.problem:
+        print(f"\n{printable(problem)}, so a restart may find a newer non-persistent checkpoint.")
     print(f"\nnewest safe checkpoint: {'none' if safe is None else f'step {safe}'}")
     if chosen:
         kind = chosen.status if chosen.path.parent == catalog.folder else "non-persistent"

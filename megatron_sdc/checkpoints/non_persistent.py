@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_sdc.checkpoints.records import SCHEMA, Record
@@ -19,17 +19,22 @@ class NonPersistent:
     """Of those of the type `global`, seen from the save folder. It is empty if the run has none."""
     local_step: int = 0
     """Of the latest of the type `local`, which lies on the nodes."""
+    problem: str = ""
+    """Why the note cannot be read. The other fields are then guesses."""
 
     @staticmethod
     def read(save_folder: Path) -> "NonPersistent":
+        if not (save_folder / NOTE).exists():
+            return NonPersistent()
         try:
             found = read_record(save_folder / NOTE, SCHEMA, {"folder": (str,), "local_step": (int,)})
-        except UnreadableError:
-            return NonPersistent()
+        except UnreadableError as error:
+            latest = latest_record(save_folder)
+            return NonPersistent(local_step=latest.step if latest else 0, problem=str(error))
         return NonPersistent(found["folder"], found["local_step"])
 
     def write(self, save_folder: Path) -> None:
-        write_record(save_folder / NOTE, SCHEMA, asdict(self))
+        write_record(save_folder / NOTE, SCHEMA, {"folder": self.folder, "local_step": self.local_step})
 
 
 def latest_record(save_folder: Path) -> Record | None:

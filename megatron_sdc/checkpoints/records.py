@@ -57,6 +57,14 @@ class Record:
         return Record(**{key: found[key] for key in (*_RECORD_FIELDS, *given)})
 
 
+def inherited_caveat(checkpoint: Path, name: str = RECORD) -> str:
+    """Returns the caveat of all that descends from a checkpoint. A damaged record may have held one."""
+    try:
+        return Record.read(checkpoint, name).caveat
+    except UnreadableError as error:
+        return f"it descends from a checkpoint whose {error}" if (checkpoint / name).exists() else ""
+
+
 # The type of each field, and the types of what it holds.
 _RECORD_FIELDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("step", "key", "doubt_from"), (int,)),

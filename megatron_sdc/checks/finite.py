@@ -32,6 +32,7 @@ def _finite_flags(tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Te
         if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
             kinds[tensor.device, tensor.dtype].append(name)
     for names in kinds.values():
+        # The maximum passes NaN on, in torch's CUDA kernel too.
         largest = torch._foreach_norm([tensors[name].detach() for name in names], math.inf)
         yield names, torch.stack(largest).isfinite()
 

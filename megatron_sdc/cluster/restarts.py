@@ -112,8 +112,10 @@ def distrust_checkpoints(stop: Stop, checkpoints: Path, records: Path | None = N
         catalog.mark(dict.fromkeys(steps, Mark(SUSPECT, reason)))
         catalog.settle()
         catalog.note_spared(older.step, places)
-    except OSError:
+    except FileNotFoundError:
         return ""
+    except OSError as error:
+        return f"checkpoints from before the failed preflight cannot be marked: {error.strerror}"
     return f"{reason}; training goes back to step {older.step}"
 
 

@@ -96,6 +96,35 @@ def test_a_caveat_outlasts_a_restart_from_a_non_persistent_checkpoint(train, tmp
     assert statuses(tmp_path) == {4: "unverified"}
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        "sdc_non_persistent_record.json",
+        "non_persistent/iter_0000003/sdc_record.json",
+        "iter_0000002/sdc_record.json",
+    ],
+)
+def test_a_record_that_is_cut_short_may_have_held_a_caveat(train, tmp_path, capsys, record):
+    flags = f"{PLAIN} {protect()} {saving(2)} {NON_PERSISTENT if 'non_persistent' in record else ''}"
+    train(flags, ranks=1, quirks="dies_in_step_4").assert_exit(9)
+    (tmp_path / "saved" / record).write_text('{"schema": 1, "ste')
+    train(flags, ranks=1, steps=4).assert_exit(0)
+    newest = listing(tmp_path / "saved", capsys)["checkpoints"][-1]
+    assert (newest["step"], newest["status"], "is cut short" in newest["note"]) == (4, "unverified", True)
+
+
+def test_a_load_whose_rng_cannot_be_read_back_is_unverified(train, tmp_path, capsys):
+    flags = f"{PLAIN} {protect()} {saving(2)}"
+    train(flags, ranks=1, steps=2).assert_exit(0)
+    record = json.loads((path := tmp_path / "saved/iter_0000002/sdc_record.json").read_text())
+    # The files then give fewer items than were saved, as when they cannot be read.
+    record["objects"][0] += 1
+    path.write_text(json.dumps(record))
+    job = train(flags, ranks=1, steps=4)
+    assert "but for its RNG and counters, which could not be read back" in job.log
+    assert "an unverified load of step 2" in listing(tmp_path / "saved", capsys)["checkpoints"][-1]["note"]
+
+
 def test_what_descends_from_an_unverified_load_says_so(train, saved, tmp_path, capsys):
     (saved / "iter_0000004" / "sdc_record.json").unlink()
     for steps in (5, 6):

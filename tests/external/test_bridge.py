@@ -10,6 +10,7 @@ import pytest
 from helpers import SCRIPTS, jobs, processes
 from helpers.checkpoints import statuses
 from megatron_sdc import cli
+from megatron_sdc.checkpoints.catalog import Catalog
 
 SCRIPT = SCRIPTS / "bridge_train.py"
 EVERYTHING = {"layer_audit_interval": 1, "microbatch_audit_interval": 1, "weight_check_interval": 1}
@@ -128,6 +129,20 @@ def test_a_non_persistent_checkpoint_beside_another_save_folder_is_resumed_from(
     bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 3}).assert_exit(0)
     resumed = bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 4})
     assert (list(resumed.history), resumed.incidents) == ([4], [])
+    assert "the checkpoint of step 3 matches its record\n" in resumed.log
+
+
+def test_a_fine_tune_inherits_the_caveat_of_its_non_persistent_checkpoint(bridge, tmp_path):
+    bridge(tmp_path, ranks=1, sdc={}, cfg={"train.exit_interval": 2}).assert_exit(0)
+    (tmp_path / "saved").rename(tmp_path / "base")
+    settings = {"non_persistent_ckpt_type": "global", "non_persistent_save_interval": 3}
+    cfg = {
+        f"checkpoint.{name}": value for name, value in (settings | {"pretrained_checkpoint": "base"}).items()
+    }
+    bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 3}).assert_exit(0)
+    Catalog(tmp_path / "saved").add_caveat(3, "a fault may have reached it")
+    resumed = bridge(tmp_path, ranks=1, sdc={}, cfg=cfg | {"train.exit_interval": 4})
+    assert (list(resumed.history), statuses(tmp_path)) == ([4], {4: "unverified"})
     assert "the checkpoint of step 3 matches its record\n" in resumed.log
 
 

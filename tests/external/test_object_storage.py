@@ -77,7 +77,10 @@ def test_marks_in_the_sdc_dir_steer_every_restart(train, clean, bucket, tmp_path
     (bucket / "run" / "iter_0000005" / "__0_0.distcp").write_text("cut short")
     (bucket / "run" / "latest_checkpointed_iteration.txt").write_text("8")
     resumed = train(f"{FLAGS} --sdc-ledger another")
-    assert "the checkpoint of step 4 matches its record\n" in resumed.log
+    assert (
+        "the checkpoint of step 4 matches its record, but its RNG and counters are not read back"
+        in resumed.log
+    )
     resumed.assert_same_as(clean(PLAIN), 6)
     assert saved_step(Path(URL), tmp_path / "sdc") == 6
 

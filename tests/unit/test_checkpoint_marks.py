@@ -146,6 +146,13 @@ def test_a_note_says_where_else_the_non_persistent_checkpoints_are(folder, tmp_p
         assert listing(folder, capsys)["resume_from"] == saved_step(folder) == step
 
 
+def test_the_listing_says_that_it_cannot_tell_where_the_non_persistent_checkpoints_are(folder, capsys):
+    (folder / "sdc_non_persistent.json").write_text('{"schema": 1, "fol')
+    assert "is cut short" in listing(folder, capsys)["non_persistent_problem"]
+    cli.main(["checkpoints", str(folder)])
+    assert "a restart may find a newer non-persistent checkpoint" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("round_of_audits", [1, 15, 45, 500])
 def test_retention_always_leaves_a_checkpoint_beyond_doubt_and_at_most_two_more(tmp_path, round_of_audits):
     retention = Retention(tmp_path, tmp_path / "sdc", print)
