@@ -10,7 +10,7 @@ setup(
     package_dir=SHIPPED,
     package_data={
         "megatron_sdc": ["py.typed"],
-        "megatron_sdc.report.page": ["templates/*"],
+        "megatron_sdc.ops.html": ["templates/*"],
         **{package: ["*", ".gitattributes"] for package in SHIPPED},
     },
     include_package_data=False,

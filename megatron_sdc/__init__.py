@@ -3,10 +3,9 @@
 The public API is what `__all__` lists. Importing this package imports neither torch nor Megatron.
 """
 
-from megatron_sdc.callback import SDCCallback
+from megatron_sdc.api import SDCCallback, SDCLoop, StepResult
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError, SDCStop
-from megatron_sdc.loop import SDCLoop, StepResult
 
 __version__ = "0.1.0"
 __all__ = ["SDCCallback", "SDCConfig", "SDCError", "SDCLoop", "SDCStop", "StepResult", "install"]
@@ -17,6 +16,6 @@ def install() -> None:
 
     Training changes only when those flags are given. A second call does nothing.
     """
-    from megatron_sdc.adapters import install as install_in_megatron
+    from megatron_sdc.mcore.install import install as install_in_megatron
 
     install_in_megatron()

@@ -10,27 +10,27 @@ from typing import NoReturn
 
 import megatron_sdc
 from megatron_sdc.errors import SDCError, exit_with
-from megatron_sdc.patching import Script
+from megatron_sdc.ops.patch_script import Script
 
 # Each module has `add_arguments(parser)` and `main(options)`. It is imported only for its own command.
 _COMMAND_MODULES = {
-    "doctor": ("doctor", "check this installation, and show a job's checks without starting it"),
-    "unpack": ("unpack", "copy the launch scripts, the patch and the examples to a folder"),
-    "status": ("cluster.status", "show how a run's checks stand"),
+    "doctor": ("ops.doctor", "check this installation, and show a job's checks without starting it"),
+    "unpack": ("ops.unpack", "copy the launch scripts, the patch and the examples to a folder"),
+    "status": ("ops.status", "show how a run's checks stand"),
     "checkpoints": (
-        "checkpoints.command",
+        "ops.checkpoints",
         "list, verify or unmark checkpoints, and say where a restart resumes",
     ),
-    "report": ("report.page.command", "write an HTML page and CSV for a training run or a campaign"),
-    "pause": ("cluster.pause", "pause or resume the checks of a running job"),
-    "ledger": ("cluster.ledger_command", "list or clear devices' strikes and quarantines"),
-    "supervise": ("cluster.supervisor", "run training, and restart it without a bad node"),
-    "controller": ("cluster.controller", "drain or replace the node of a hardware verdict"),
-    "approve": ("cluster.approval", "allow the controller to replace a node"),
-    "preflight": ("diagnosis.preflight", "under torchrun: compare all devices on the same work"),
-    "diagnose": ("diagnosis.diagnose", "under torchrun: replay saved evidence, and say who is wrong"),
-    "campaign": ("campaign.command", "measure what faults do to a model, and what protections buy"),
-    "bench": ("bench.command", "measure what protection costs, against plain steps of the same run"),
+    "report": ("ops.html.command", "write an HTML page and CSV for a training run or a campaign"),
+    "pause": ("ops.pause", "pause or resume the checks of a running job"),
+    "ledger": ("ops.ledger", "list or clear devices' strikes and quarantines"),
+    "supervise": ("ops.supervisor.command", "run training, and restart it without a bad node"),
+    "controller": ("ops.controller.command", "drain or replace the node of a hardware verdict"),
+    "approve": ("ops.controller.approve", "allow the controller to replace a node"),
+    "preflight": ("ops.diagnosis.preflight", "under torchrun: compare all devices on the same work"),
+    "diagnose": ("ops.diagnosis.diagnose", "under torchrun: replay saved evidence, and say who is wrong"),
+    "campaign": ("lab.campaign.command", "measure what faults do to a model, and what protections buy"),
+    "bench": ("lab.bench.command", "measure what protection costs, against plain steps of the same run"),
 }
 
 
@@ -49,7 +49,7 @@ def _run(options: argparse.Namespace) -> int:
     sys.argv = options.command
     sys.path.insert(0, str(script.resolve().parent))
     if options.cpu:
-        from megatron_sdc.adapters import cpu_mode
+        from megatron_sdc.lab.cpu import mode as cpu_mode
 
         cpu_mode.enable()
     megatron_sdc.install()
@@ -70,7 +70,7 @@ def _patch(options: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    from megatron_sdc.demo.tour import run_demo
+    from megatron_sdc.lab.demo.tour import run_demo
 
     return run_demo(options.dir)
 

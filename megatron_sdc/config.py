@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from megatron_sdc.errors import SDCError, suggest
-from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.lab.faults.spec import parse_fault
 
 MODES = ("protect", "observe")
 CHECK_NAMES = (

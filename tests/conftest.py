@@ -12,8 +12,8 @@ pytest.register_assert_rewrite("helpers")
 from helpers import jobs, outside, processes
 from helpers.controller_site import site_fixture  # noqa: F401
 from helpers.matrix import support_table
-from megatron_sdc.adapters.releases import TESTED_BRIDGE
-from megatron_sdc.ports import held_port
+from megatron_sdc.lab.ports import held_port
+from megatron_sdc.mcore.compat import TESTED_BRIDGE
 
 _MARKS_OF_FOLDERS = {"external": "slow", "gpu": "gpu"}
 _CELL_MARKS = pytest.StashKey[dict]()
@@ -58,10 +58,10 @@ def emulated(monkeypatch):
     """The FP8 emulation without CPU mode, which would change torch for the tests that follow."""
     from megatron.core import fp8_utils
 
-    from megatron_sdc.adapters import engine_api
-    from megatron_sdc.adapters.emulation import float8, float8_state
+    from megatron_sdc.lab.cpu.emulation import float8, float8_state
+    from megatron_sdc.mcore.te import api
 
-    monkeypatch.setattr(engine_api, "stand_in", float8.ENGINE)
+    monkeypatch.setattr(api, "stand_in", float8.ENGINE)
     monkeypatch.setattr(fp8_utils, "get_fp8_context", float8.get_fp8_context)
     monkeypatch.setattr(float8_state.FP8GlobalStateManager, "quantization_state", float8_state.GlobalState())
     torch.manual_seed(0)

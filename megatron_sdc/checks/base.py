@@ -8,13 +8,12 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from megatron_sdc.job import Job, Observers, Work, Workload
-from megatron_sdc.optimizer import Update
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Observers, ReplayableStep, Update, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Occasion:
+class Inspection:
     step: int
     key: int
     """For its fingerprints. The same on all ranks, and never used again."""
@@ -27,21 +26,21 @@ class Agreed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt(Occasion):
+class Attempt(Inspection):
     """One run of a step's real pass, and of the update after it."""
 
-    work: Work
+    work: ReplayableStep
     observers: Observers
     agreed: Agreed = field(default_factory=Agreed)
     """The update as all ranks see it, by the time that the shares of `inspect_update` are judged."""
 
 
 @dataclass(frozen=True)
-class Share:
+class Contribution:
     """What a check puts into the step's tally, if a flag will not do. It has the same shape on all ranks."""
 
     values: Tensor
-    judge: Callable[[Tensor], "bool | Tensor | Share"]
+    judge: Callable[[Tensor], "bool | Tensor | Contribution"]
     """Given the totals over all ranks, on the host: whether there is a finding. Or, after a closer look that
     all ranks take together, a flag or share for another tally."""
 
@@ -64,7 +63,7 @@ class Check(ABC):
     sees_only_gross_faults: ClassVar[bool] = False
     """Passing it then says little about when a lasting fault began."""
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         self.job = job
         self.peers = peers
         self.ring = peers.replicas
@@ -95,17 +94,17 @@ class Check(ABC):
         """Before the real pass: ask to observe it."""
 
     @abstractmethod
-    def inspect(self, attempt: Attempt) -> Tensor | Share | None:
+    def inspect(self, attempt: Attempt) -> Tensor | Contribution | None:
         """After the real pass: a boolean scalar on the device, true for a finding on this rank.
 
         None, on all ranks alike, if it has nothing to look at now. On a healthy step it holds no collective
-        and does not wait for the device: what it needs to know of other ranks goes into a `Share`.
+        and does not wait for the device: what it needs to know of other ranks goes into a `Contribution`.
         """
 
     def before_kernels(self, attempt: Attempt) -> None:  # noqa: B027
         """The gradients are clipped, and the optimizer's state is still the old one."""
 
-    def inspect_update(self, attempt: Attempt) -> Tensor | Share | None:
+    def inspect_update(self, attempt: Attempt) -> Tensor | Contribution | None:
         """Also after an overflow, on which the ranks have not yet agreed. The result is then dropped."""
         return None
 
@@ -113,7 +112,7 @@ class Check(ABC):
         """All that it takes turns with."""
         return [""]
 
-    def witness(self) -> int | None:
+    def replaying_peer(self) -> int | None:
         """The rank that redoes this one's work in the current attempt, if any does."""
         return None
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, get_process_group_ranks
 
-from megatron_sdc.checks.base import Attempt, Check, Share
+from megatron_sdc.checks.base import Attempt, Check, Contribution
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.checks.sizes import Summed, summed_reductions
-from megatron_sdc.fingerprint import fingerprint
-from megatron_sdc.fingerprint.columns import BANDS, COLUMNS, SQUARES, SUMS
-from megatron_sdc.job import Job, Workload
-from megatron_sdc.peers.group import Group
-from megatron_sdc.peers.ring import Peers
-from megatron_sdc.peers.tally import cancelling
-from megatron_sdc.transfers import upload
+from megatron_sdc.checks.grad_stats import Summed, summed_reductions
+from megatron_sdc.comm.all_reduce import cancelling
+from megatron_sdc.comm.group import Group
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Workload
+from megatron_sdc.kernels.checksum import BANDS, COLUMNS, SQUARES, SUMS
+from megatron_sdc.kernels.fingerprint import fingerprint
+from megatron_sdc.kernels.transfers import upload
 
 _UNITS_OF_ROUNDING = 4
 _MOST_STEPS_BETWEEN_TURNS = 100
@@ -46,7 +46,7 @@ class CollectiveCheck(Check):
     needs_copies = 2
     is_of_the_pass = False
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.slack: dict[ProcessGroup, float] = defaultdict(lambda: 1.0)
         """The factor on each group's tolerance. It grows if healthy reductions round more than expected."""
@@ -62,7 +62,7 @@ class CollectiveCheck(Check):
     def prepare(self, attempt: Attempt) -> None:
         self._summed = summed_reductions(attempt.observers, with_results=True)
 
-    def inspect(self, attempt: Attempt) -> Share:
+    def inspect(self, attempt: Attempt) -> Contribution:
         by_group: dict[ProcessGroup, list[Summed]] = defaultdict(list)
         for summed in self._summed:
             if summed.reduction.group.size() > 1:
@@ -89,7 +89,7 @@ class CollectiveCheck(Check):
             is_even = self._gap(*totals[:-4].view(2, -1)) <= 1 and not totals[-4:].any()
             return False if is_even else self._look_closer(accounts)
 
-        return Share(own, judge)
+        return Contribution(own, judge)
 
     def _number_books(self, groups: Sequence[ProcessGroup]) -> None:
         """In a shared book, a group with large gradients would hide another's errors in its rounding."""

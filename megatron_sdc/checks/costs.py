@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatron_sdc.job import Workload
+from megatron_sdc.interfaces import Workload
 
 _FLOPS_PER_TOKEN_AND_PARAMETER = 6
 

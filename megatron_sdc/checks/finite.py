@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from megatron_sdc.job import Job
+from megatron_sdc.interfaces import ModelAdapter
 
 
 def are_finite(tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
@@ -37,7 +37,7 @@ def _finite_flags(tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Te
         yield names, torch.stack(largest).isfinite()
 
 
-def trained_weights(job: Job) -> dict[str, Tensor]:
+def trained_weights(job: ModelAdapter) -> dict[str, Tensor]:
     """A frozen parameter is left out, since it may be a mask that holds Inf."""
     trained = {name for name, parameter in job.parameters.items() if parameter.requires_grad}
     return {name: t for weights in job.weights() for name, t in weights.tensors.items() if name in trained}

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.checks.sizes import Summed, local_norm, norm, summed_reductions
-from megatron_sdc.checks.trail import Trail
-from megatron_sdc.job import Job, Workload
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_reductions
+from megatron_sdc.checks.nan_tracer import NaNTracer
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Workload
 
 
 def _any_non_finite(values: Iterable[Tensor]) -> Tensor:
@@ -30,7 +30,7 @@ class GradientCheck(Check):
     purpose = "NaN, Inf or overflow in the loss and gradients, before and after the reduction"
     sees_only_gross_faults = True
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.uses_gradient_buffer = True
         self._summed: Sequence[Summed] = ()
@@ -41,7 +41,7 @@ class GradientCheck(Check):
 
     def prepare(self, attempt: Attempt) -> None:
         self._summed = summed_reductions(attempt.observers)
-        self.trail = Trail(self.job, attempt.observers, is_traced=attempt.step <= self.alert_until)
+        self.trail = NaNTracer(self.job, attempt.observers, is_traced=attempt.step <= self.alert_until)
 
     def inspect(self, attempt: Attempt) -> Tensor:
         reduced_norms = map(norm, self.job.reduced_gradients())

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_sdc.checks.audit import Audit
-from megatron_sdc.checks.base import Attempt, Share
-from megatron_sdc.checks.taps import Taps
-from megatron_sdc.hooks import first_tensor
-from megatron_sdc.job import Job, Tree, Window, Workload
+from megatron_sdc.checks.base import Attempt, Contribution
+from megatron_sdc.checks.hooks import first_tensor
+from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.trace_hooks import TraceHooks
+from megatron_sdc.interfaces import MicrobatchContext, ModelAdapter, Tree, Workload
 
 # Fingerprints and the transfer, on top of the replay itself.
 _SURCHARGE = 1.4
 
 
-def layer_in_turn(job: Job, step: int, interval: int) -> tuple[str, int]:
+def layer_in_turn(job: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
     """The layer to audit, if this stage has any, and a number that picks the peer."""
     # By step number, so that the rotation goes on across restarts.
     cycle, index = divmod((step - 1) // interval, len(job.layers) or 1)
@@ -46,26 +46,26 @@ class LayerAudit(Audit):
         if self.subject:
             attempt.observers.first_microbatch.append(window)
 
-    def choose(self, attempt: Attempt, subject: str, turn: int = 0) -> Window:
+    def choose(self, attempt: Attempt, subject: str, turn: int = 0) -> MicrobatchContext:
         """Returns the window in which a pass through that layer is recorded."""
         self.begin(turn)
-        self.subject, self.recording, self._taps = subject, {}, self.new_taps(attempt)
-        self._taps.is_paused = True
+        self.subject, self.recording, self._points = subject, {}, self.new_tracer(attempt)
+        self._points.is_paused = True
         return self._watching
 
-    def inspect(self, attempt: Attempt) -> Share:
-        self.keep_original(self._taps)
+    def inspect(self, attempt: Attempt) -> Contribution:
+        self.keep_original(self._points)
         return self.hand_over(attempt)
 
-    def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
+    def run(self, attempt: Attempt, recording: Tree, points: TraceHooks) -> None:
         if self.subject:
             layer = self.job.layers[self.subject]
-            with taps.on(layer):
+            with points.on(layer):
                 self.job.replay_layer(layer, recording)
 
     @contextlib.contextmanager
     def _watching(self, _: nn.Module) -> Iterator[None]:
-        job, recording, taps = self.job, self.recording, self._taps
+        job, recording, points = self.job, self.recording, self._points
         layer = job.layers[self.subject]
 
         def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -80,7 +80,7 @@ class LayerAudit(Audit):
                 if torch.is_grad_enabled():
                     recording["args"] = tuple(map(job.portable, args))
                     recording["kwargs"] = {name: job.portable(value) for name, value in kwargs.items()}
-                    taps.is_paused = False
+                    points.is_paused = False
 
         def after_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
             pause()
@@ -93,13 +93,13 @@ class LayerAudit(Audit):
             recording["output_grad"] = _uncopied(gradient)
             with self.failing_softly():
                 recording["output_grad"] = gradient.detach().clone()
-            taps.is_paused = False
+            points.is_paused = False
 
         def pause(_: Tensor | None = None) -> None:
-            taps.is_paused = True
+            points.is_paused = True
 
         with (
-            taps.on(layer),
+            points.on(layer),
             job.noting_scales(layer, recording.setdefault("scales", {})),
             layer.register_forward_pre_hook(before_forward, with_kwargs=True),
             layer.register_forward_hook(after_forward, with_kwargs=True),

@@ -4,11 +4,11 @@ In a pipeline each stage replays its own part, from the recorded input and outpu
 for another and a fault stays in its stage.
 """
 
-from megatron_sdc.checks.audit import Audit
-from megatron_sdc.checks.base import Attempt, Share
-from megatron_sdc.checks.taps import Taps
-from megatron_sdc.job import Job, Tree, Workload
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.checks.base import Attempt, Contribution
+from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.trace_hooks import TraceHooks
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Tree, Workload
 
 # Fingerprints and clearing the gradient buffer, on top of the replay itself.
 _SURCHARGE = 1.3
@@ -20,7 +20,7 @@ class MicrobatchAudit(Audit):
     budget_share = 0.3
     needs_hooks = True
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.uses_gradient_buffer = not job.records_microbatch
 
@@ -30,14 +30,14 @@ class MicrobatchAudit(Audit):
 
     def prepare(self, attempt: Attempt) -> None:
         self.begin(turn=attempt.step // self.interval)
-        self.recording, self._taps = attempt.work.first_microbatch(), self.new_taps(attempt)
+        self.recording, self._points = attempt.work.first_microbatch(), self.new_tracer(attempt)
         # Before the real pass the gradient buffer is free, so the replay needs no memory of its own.
         if self.uses_gradient_buffer:
             self.replayed = self.replay(attempt, self.send(self.offset, recording=True, readings=False))
-        attempt.observers.first_microbatch.append(self._taps.on)
+        attempt.observers.first_microbatch.append(self._points.on)
 
-    def inspect(self, attempt: Attempt) -> Share:
-        self.keep_original(self._taps)
+    def inspect(self, attempt: Attempt) -> Contribution:
+        self.keep_original(self._points)
         return self.hand_over(attempt, with_recording=not self.uses_gradient_buffer)
 
     def may_abandon_replay(self, place: str) -> bool:
@@ -45,5 +45,5 @@ class MicrobatchAudit(Audit):
         # likely cannot work, and fails on all of them alike.
         return not self.last_passes and super().may_abandon_replay(place)
 
-    def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
-        attempt.work.replay_microbatch(recording, taps.on)
+    def run(self, attempt: Attempt, recording: Tree, points: TraceHooks) -> None:
+        attempt.work.replay_microbatch(recording, points.on)

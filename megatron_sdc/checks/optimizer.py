@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Check, Occasion, Share
+from megatron_sdc.checks.base import Attempt, Check, Contribution, Inspection
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.checks.handover import Handover, Opener
-from megatron_sdc.checks.seal import Seal
-from megatron_sdc.fingerprint import derive_key, fingerprints
-from megatron_sdc.job import Job, Tree, Workload
-from megatron_sdc.peers.parcel import pack, unpack
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.checks.replay.transfer import Opener, PeerTransfer
+from megatron_sdc.checks.state_fingerprint import StateFingerprint
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Tree, Workload
+from megatron_sdc.kernels.fingerprint import derive_key, fingerprints
 
 STEPS_BETWEEN_SLICES = 10
 SLICE = 1 << 16
@@ -27,10 +27,10 @@ class OptimizerCheck(Check):
     purpose = f"its state is sealed between updates; every {STEPS_BETWEEN_SLICES} steps a peer redoes a slice"
     is_of_the_pass = False
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.ring = (
-            peers.replicas if peers.layout.replicas > 2 or peers.layout.team_size == 1 else peers.shards
+            peers.replicas if peers.layout.replicas > 2 or peers.layout.mp_group_size == 1 else peers.shards
         )
         self.audits_slices = True
         self.is_asked = True
@@ -41,10 +41,10 @@ class OptimizerCheck(Check):
         self.shard: str | None = None
         """Whose slice the recording holds."""
         self._start = self.offset = 0
-        self._handover = Handover(self, _SLICES)
+        self._handover = PeerTransfer(self, _SLICES)
         self._next_key = derive_key(self.name)
         self._written: dict[str, Tensor] = {}
-        self.weight_seal = Seal({}, self._next_key, job.device)
+        self.weight_fingerprint = StateFingerprint({}, self._next_key, job.device)
         self._changed_in_gather: Tensor | None = None
         """Of the latest update, if it gathered the weights at once."""
         self._changed_before_step: Tensor | None = None
@@ -64,7 +64,7 @@ class OptimizerCheck(Check):
     def last_passed_slice(self) -> int | None:
         return self.last_passes.get(_SLICES)
 
-    def witness(self) -> int:
+    def replaying_peer(self) -> int:
         return self.ring.neighbour(self.offset)
 
     def subjects(self) -> Iterable[str]:
@@ -86,12 +86,12 @@ class OptimizerCheck(Check):
     def note_step_start(self) -> None:
         """Before the forward, in which an overlapped gather runs."""
         if self.interval and self.job.optimizer.is_sharded and self._changed_in_gather is None:
-            self._changed_before_step = self.weight_seal.is_broken(self.job.optimizer.own_weights())
+            self._changed_before_step = self.weight_fingerprint.is_broken(self.job.optimizer.own_weights())
 
     @contextlib.contextmanager
     def watching_forced_gather(self) -> Iterator[None]:
         """An overlapped gather is forced for an evaluation or a save, so the host may wait here."""
-        before = Seal(self.job.optimizer.own_weights(), self._next_key, self.job.device)
+        before = StateFingerprint(self.job.optimizer.own_weights(), self._next_key, self.job.device)
         yield
         self._changed_in_forced_gather |= bool(before.is_broken(self.job.optimizer.own_weights()))
 
@@ -106,19 +106,21 @@ class OptimizerCheck(Check):
     def seal(self, *, follows_update: bool, is_late: bool = False) -> None:
         """A late seal takes in what a script has changed since the update, but not what its gather has."""
         key, optimizer, written = self._next_key, self.job.optimizer, self._written if follows_update else {}
-        self.state_seal = Seal(optimizer.tensors(), key, self.job.device)
+        self.state_fingerprint = StateFingerprint(optimizer.tensors(), key, self.job.device)
         if not (is_late and self.gather_may_have_changed_weights(is_after_forward=False)):
             # Ranks compare these seals, so one that is kept must have the same key as those that are not.
-            shared_key = self.weight_seal.key if is_late else key
-            self.weight_seal = Seal(optimizer.own_weights(), shared_key, self.job.device, written)
+            shared_key = self.weight_fingerprint.key if is_late else key
+            self.weight_fingerprint = StateFingerprint(
+                optimizer.own_weights(), shared_key, self.job.device, written
+            )
         self._next_key, self._written, self._changed_before_step = derive_key(key), {}, None
 
     def inspect(self, attempt: Attempt) -> Tensor:
         return self.inspect_state(attempt)
 
-    def inspect_state(self, occasion: Occasion) -> Tensor:
+    def inspect_state(self, occasion: Inspection) -> Tensor:
         self.subject, optimizer = _SEALS, self.job.optimizer
-        return self.state_seal.is_broken(optimizer.tensors()) | self.weight_seal.is_broken(
+        return self.state_fingerprint.is_broken(optimizer.tensors()) | self.weight_fingerprint.is_broken(
             optimizer.own_weights()
         )
 
@@ -136,7 +138,7 @@ class OptimizerCheck(Check):
             self._start = element - element % SLICE
             self.recording = {"given": self.job.optimizer.slice_of(self.shard, self._start, SLICE)}
 
-    def inspect_update(self, attempt: Attempt) -> Share | None:
+    def inspect_update(self, attempt: Attempt) -> Contribution | None:
         if not self._is_due(attempt):
             return None
         if self.shard:
@@ -151,24 +153,24 @@ class OptimizerCheck(Check):
 
         share = self._handover.share(self.recording, self.offset, look)
 
-        def judge(totals: Tensor) -> bool | Tensor | Share:
+        def judge(totals: Tensor) -> bool | Tensor | Contribution:
             self.is_asked, self.subject = False, _SLICES
             return share.judge(totals)
 
-        return Share(share.values, judge)
+        return Contribution(share.values, judge)
 
     def release(self) -> None:
         self.recording = self.shard = None
 
     def send(self, offset: int) -> Tensor | None:
-        parcel = None
+        buffer = None
         with self.failing_softly():
-            parcel = pack(self.recording, self.job.device)
-        return self.ring.shift(parcel, offset, channel=self.name)
+            buffer = pack(self.recording, self.job.device)
+        return self.ring.send_recv(buffer, offset, channel=self.name)
 
-    def disputes(self, parcel: Tensor | None) -> Tensor:
+    def disputes(self, buffer: Tensor | None) -> Tensor:
         """Whether this device gets another update from a slice than its origin did."""
-        return self._disputes(None if parcel is None else unpack(parcel))
+        return self._disputes(None if buffer is None else unpack(buffer))
 
     def _disputes(self, recording: Tree) -> Tensor:
         flags = [torch.zeros((), dtype=torch.bool, device=self.job.device)]

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.fingerprint import fingerprint
-from megatron_sdc.fingerprint.sketch import distance, sketch
-from megatron_sdc.hooks import first_tensor
-from megatron_sdc.job import Job, Workload
-from megatron_sdc.peers.ring import Peers
-from megatron_sdc.verdict.blame import Departure, Size
+from megatron_sdc.checks.hooks import first_tensor
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Workload
+from megatron_sdc.kernels.fingerprint import fingerprint
+from megatron_sdc.kernels.sketch import distance, sketch
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity
 
 
 @dataclass
@@ -45,7 +45,7 @@ class RecomputeAudit(Check):
     purpose = "each recomputed forward is compared with the first one, on the same device"
     needs_hooks = True
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.unsteady: set[int] = set()
         """The ranks whose forward has failed to repeat by no more than rounding."""
@@ -78,12 +78,18 @@ class RecomputeAudit(Check):
     def release(self) -> None:
         self._calls = []
 
-    def departure(self) -> Departure | None:
+    def mismatch(self) -> FirstMismatch | None:
         if not (found := self._first_difference()):
             return None
         order, module, is_shared, gap = found
-        size = Size.UNKNOWN if gap is None else Size.ROUNDING if gap <= self.job.kernels.drift else Size.LARGE
-        return Departure(order, f"{module}.output", is_shared, size)
+        size = (
+            Severity.UNKNOWN
+            if gap is None
+            else Severity.ROUNDING
+            if gap <= self.job.kernels.drift
+            else Severity.LARGE
+        )
+        return FirstMismatch(order, f"{module}.output", is_shared, size)
 
     def departs_by_nan_or_inf(self) -> bool:
         """Known only while it is alert."""
@@ -121,12 +127,12 @@ class RecomputeAudit(Check):
 
         def read(call: _Call, tensor: Tensor) -> None:
             is_shared = call.follows_sum or (call.has_exchanged and not call.is_traced)
-            is_shared |= bool(self.job.kernels.hidden_exchanges)
+            is_shared |= bool(self.job.kernels.hidden_collectives)
             with self.failing_softly():
                 summary = sketch(tensor) if is_alert else None
                 call.readings.append((fingerprint(tensor, attempt.key), summary, is_shared))
 
-        def on_exchange(contribution: Tensor, is_summed: bool) -> None:
+        def on_collective(contribution: Tensor, is_summed: bool) -> None:
             for call in running:
                 if call.is_traced:
                     read(call, contribution)
@@ -145,7 +151,7 @@ class RecomputeAudit(Check):
                 read(call, output)
 
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(self.job.watching_exchanges(on_exchange))
+            hooks.enter_context(self.job.watching_collectives(on_collective))
             for linear in self.job.linears.values():
                 hooks.enter_context(linear.module.register_forward_hook(after_linear))
             for name, module in self.job.recomputed.items():

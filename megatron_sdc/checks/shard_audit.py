@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_sdc.checks.audit import Audit
-from megatron_sdc.checks.base import Attempt, Share
+from megatron_sdc.checks.base import Attempt, Contribution
+from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
-from megatron_sdc.checks.taps import Taps
-from megatron_sdc.hooks import before_each_backward
-from megatron_sdc.job import Job, Linear, Tree, Workload
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.trace_hooks import TraceHooks
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import Linear, ModelAdapter, Tree, Workload
 
 
-def linears_in(job: Job, part: str) -> dict[str, Linear]:
+def linears_in(job: ModelAdapter, part: str) -> dict[str, Linear]:
     """The linears of a layer, or the one of this name."""
     return {name: linear for name, linear in job.linears.items() if f"{name}.".startswith(f"{part}.")}
 
@@ -26,7 +26,7 @@ class ShardAudit(Audit):
     budget_share = LayerAudit.budget_share
     needs_hooks = True
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.ring = peers.shards
 
@@ -37,7 +37,7 @@ class ShardAudit(Audit):
 
     @staticmethod
     def lacks(workload: Workload) -> str | None:
-        return None if workload.team_size > 1 else "it needs tensor, context or expert parallelism"
+        return None if workload.mp_group_size > 1 else "it needs tensor, context or expert parallelism"
 
     def subjects(self) -> Iterable[str]:
         return self.job.layers or [""]
@@ -62,12 +62,12 @@ class ShardAudit(Audit):
         return before_each_backward(modules, keep, with_arguments=True)
 
     def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
-        taps = self.new_taps(attempt, sketch_all=sketch_all)
+        points = self.new_tracer(attempt, sketch_all=sketch_all)
         with self.failing_softly():
-            self.run(attempt, self.recording, taps)
-            self.original = taps.readings()
+            self.run(attempt, self.recording, points)
+            self.original = points.readings()
 
-    def inspect(self, attempt: Attempt) -> Share:
+    def inspect(self, attempt: Attempt) -> Contribution:
         if self.subject and not self.recording:
             self.failure = self.failure or f"no linear of a known kind ran in {self.subject}"
         self.run_original(attempt)
@@ -79,7 +79,7 @@ class ShardAudit(Audit):
     def may_abandon_replay(self, place: str) -> bool:
         return True
 
-    def run(self, attempt: Attempt, recording: Tree, taps: Taps) -> None:
+    def run(self, attempt: Attempt, recording: Tree, points: TraceHooks) -> None:
         for name, linear in linears_in(self.job, self.subject).items():
             for result, tensor in (linear.run(recording[name]) if name in recording else {}).items():
-                taps.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)
+                points.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from megatron_sdc.fingerprint import fingerprints
-from megatron_sdc.job import Job
-from megatron_sdc.peers.group import Group
+from megatron_sdc.comm.group import Group
+from megatron_sdc.interfaces import ModelAdapter
+from megatron_sdc.kernels.fingerprint import fingerprints
 
 
-def differing_twins(job: Job, key: int) -> list[tuple[list[str], Tensor]]:
+def differing_twins(job: ModelAdapter, key: int) -> list[tuple[list[str], Tensor]]:
     """Names, and a flag on the device for each. At least one rank of a group that differs sees it."""
     found = []
     for group, tensors in job.twins():

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Check, Share
+from megatron_sdc.checks.base import Attempt, Check, Contribution
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.checks.sizes import OwnSizes, norm_of
-from megatron_sdc.checks.written import WrittenUpdate
-from megatron_sdc.job import Job, Workload
-from megatron_sdc.peers.ring import Peers
+from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
+from megatron_sdc.checks.update_stats import UpdateStats
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.interfaces import ModelAdapter, Workload
 from megatron_sdc.verdict import update_rules as rules
-from megatron_sdc.verdict.spike_watch import SpikeWatch
+from megatron_sdc.verdict.spikes import SpikeWatch
 
 # A sum of such powers, over all ranks, is nearly their largest, and needs no collective of its own.
 _POWER = 16
@@ -24,7 +24,7 @@ class UpdateCheck(Check):
     is_of_the_pass = False
     sees_only_gross_faults = True
 
-    def __init__(self, job: Job, peers: Peers, interval: int) -> None:
+    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
         super().__init__(job, peers, interval)
         self.uses_gradient_buffer = True
         self.rule: rules.Rule = rules.ScaleFreeRule()
@@ -33,7 +33,7 @@ class UpdateCheck(Check):
         """Before the update, which then goes unseen."""
         self.watches_masters = True
         self.on_reproducible = "apply"
-        self.written = WrittenUpdate(job.optimizer, job.device)
+        self.written = UpdateStats(job.optimizer, job.device)
         self.signals: rules.Signals = {}
         self.excess: dict[str, float] = {}
         """The signals that stand out in the current attempt. The same on all ranks."""
@@ -47,7 +47,7 @@ class UpdateCheck(Check):
         self.written.forget()
         self.sizes = OwnSizes(self.job, attempt.observers)
 
-    def inspect(self, attempt: Attempt) -> Share | None:
+    def inspect(self, attempt: Attempt) -> Contribution | None:
         if not self.decides_early:
             return None
         # Copies of a gradient count as often as they exist, which moves no ratio between steps.
@@ -56,9 +56,9 @@ class UpdateCheck(Check):
         def judge(totals: Tensor) -> bool:
             return self._stands_out(totals[1:], {rules.GRADIENT: float(totals[0].sqrt())})
 
-        return Share(torch.cat([norm.double().reshape(1) ** 2, self._of_the_pass(attempt)]), judge)
+        return Contribution(torch.cat([norm.double().reshape(1) ** 2, self._of_the_pass(attempt)]), judge)
 
-    def inspect_update(self, attempt: Attempt) -> Share | None:
+    def inspect_update(self, attempt: Attempt) -> Contribution | None:
         if self.decides_early:
             return None
         own = self.written.measure()
@@ -73,7 +73,7 @@ class UpdateCheck(Check):
             return stands_out or bool(strays and self.watches_masters)
 
         strays = (self.written.strays.amax() > 1).double().view(1)
-        return Share(torch.cat([own.view(-1), self._of_the_pass(attempt), strays]), judge)
+        return Contribution(torch.cat([own.view(-1), self._of_the_pass(attempt), strays]), judge)
 
     @property
     def is_worth_a_recompute(self) -> bool:

@@ -3,50 +3,54 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from megatron_sdc.verdict.blame import Blame, largest
-from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
-from megatron_sdc.verdict.votes import Trial, Vote, by_origin, count_votes
+from megatron_sdc.verdict.suspects import Suspects, largest
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.verdict.votes import ReplayResult, Vote, by_origin, count_votes
 
 FINITE, NON_FINITE = 0, 1
 
-type Mistake = tuple[Trial, Blame]
-type Tracer = Callable[[Trial, Sequence[Trial]], Blame]
+type Mistake = tuple[ReplayResult, Suspects]
+type Tracer = Callable[[ReplayResult, Sequence[ReplayResult]], Suspects]
 """Says where a trial departs from others of the same work."""
 
 
-def _as_stated(trial: Trial, _: Sequence[Trial]) -> Blame:
-    return trial.blame or Blame((trial.device,), trial.tensor)
+def _as_stated(trial: ReplayResult, _: Sequence[ReplayResult]) -> Suspects:
+    return trial.suspects or Suspects((trial.device,), trial.tensor)
 
 
-def judge_replays(check: str, trials: Sequence[Trial], trace: Tracer = _as_stated) -> list[Ruling]:
+def judge_replays(
+    check: str, trials: Sequence[ReplayResult], trace: Tracer = _as_stated
+) -> list[Attribution]:
     """Rule on audited work that was redone by its origin and by witnesses."""
     return _rule(check, count_votes(trials), trials, trace) if trials else []
 
 
-def judge_cut_short(check: str, rulings: Sequence[Ruling]) -> list[Ruling]:
+def judge_cut_short(check: str, attributions: Sequence[Attribution]) -> list[Attribution]:
     """Rule again when some replays failed. A device that was wrong once may not have been asked again."""
-    unsettled = Ruling(
+    unsettled = Attribution(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
         reason="A replay differed from the original, and the replays that would settle it could not run.",
-        ranks=tuple(sorted({rank for ruling in rulings for rank in ruling.parties})),
-        tensor=next((ruling.tensor for ruling in rulings), None),
-        remedy=Action.STOP,
+        ranks=tuple(sorted({rank for attribution in attributions for rank in attribution.parties})),
+        tensor=next((attribution.tensor for attribution in attributions), None),
+        proposed_action=Action.STOP,
     )
-    return [ruling for ruling in rulings if ruling.remedy is Action.STOP] or [unsettled]
+    return [attribution for attribution in attributions if attribution.proposed_action is Action.STOP] or [
+        unsettled
+    ]
 
 
-def unexplained(check: str) -> Ruling:
+def unexplained(check: str) -> Attribution:
     reason = "The check failed, but no difference was left at the cross-examination."
-    return Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason)
+    return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason)
 
 
-def not_finite_on_most(check: str, tensor: str | None) -> Ruling:
+def not_finite_on_most(check: str, tensor: str | None) -> Attribution:
     reason = "On most devices, the same work gives NaN or Inf in one run and not in another."
-    return Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)
+    return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)
 
 
-def judge_non_finite(check: str, trials: Sequence[Trial]) -> list[Ruling]:
+def judge_non_finite(check: str, trials: Sequence[ReplayResult]) -> list[Attribution]:
     """Rule on work that gave NaN or Inf. A finite result is never outvoted."""
     vote, everywhere = Vote(), []
     for origin, work in by_origin(trials).items():
@@ -59,19 +63,23 @@ def judge_non_finite(check: str, trials: Sequence[Trial]) -> list[Ruling]:
             vote.right += [trial for trial in work if trial.result == FINITE]
         else:
             vote.undecided += work
-    rulings = _rule(check, vote, trials, _as_stated)
+    attributions = _rule(check, vote, trials, _as_stated)
     # Work that met only bad devices says nothing about the data.
-    if everywhere and not any(ruling.remedy is Action.STOP for ruling in rulings):
+    if everywhere and not any(attribution.proposed_action is Action.STOP for attribution in attributions):
         origin, tensor, devices = everywhere[0]
         where = f"on all {devices} devices that ran them" if devices > 1 else "again on the only device"
         others = f", as do those of {len(everywhere) - 1} more" if everywhere[1:] else ""
         reason = f"The batches of rank {origin} give NaN or Inf {where}{others}."
-        rulings.append(
-            Ruling(
-                verdict=Verdict.REPRODUCIBLE, check=check, reason=reason, tensor=tensor, remedy=Action.STOP
+        attributions.append(
+            Attribution(
+                verdict=Verdict.REPRODUCIBLE,
+                check=check,
+                reason=reason,
+                tensor=tensor,
+                proposed_action=Action.STOP,
             )
         )
-    return rulings
+    return attributions
 
 
 def majority_holder(digests: Mapping[int, int]) -> int | None:
@@ -82,47 +90,47 @@ def majority_holder(digests: Mapping[int, int]) -> int | None:
 
 def judge_weights(
     check: str, differing: Mapping[int, str], replicas: Sequence[int], agreed: bool
-) -> list[Ruling]:
+) -> list[Attribution]:
     """Rule on replicas' weights, given the first differing tensor of each rank that departs."""
     if not agreed:
         return [
-            Ruling(
+            Attribution(
                 verdict=Verdict.INCONCLUSIVE,
                 check=check,
                 reason=f"The weights of the {len(replicas)} replicas differ, and no version has a majority.",
                 ranks=tuple(replicas),
                 tensor=next(iter(differing.values()), None),
-                remedy=Action.STOP,
+                proposed_action=Action.STOP,
             )
         ]
     majority = len(replicas) - len(differing)
     return [
-        Ruling(
+        Attribution(
             verdict=Verdict.TRANSIENT,
             check=check,
             reason=f"The weights of rank {rank} differ from those that {majority} other replicas share.",
             ranks=(rank,),
             tensor=tensor,
-            remedy=Action.REPAIR,
+            proposed_action=Action.REPAIR,
         )
         for rank, tensor in differing.items()
     ]
 
 
-def wrong_once(check: str, blame: Blame, work: str) -> list[Ruling]:
+def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
     """Rule on a result that was wrong, and right when it was redone."""
-    who = [((rank,), f"Rank {rank}") for rank in blame.ranks]
+    who = [((rank,), f"Rank {rank}") for rank in suspects.ranks]
     return [
-        Ruling(
+        Attribution(
             verdict=Verdict.TRANSIENT,
             check=check,
             reason=f"{name} was wrong once, in {work}, and right when the work was redone.",
             ranks=ranks,
-            candidates=() if blame.is_certain else blame.ranks,
-            tensor=blame.tensor,
-            size=blame.size,
+            candidates=() if suspects.is_certain else suspects.ranks,
+            tensor=suspects.tensor,
+            size=suspects.size,
         )
-        for ranks, name in (who if blame.is_certain else [((), _one_of(blame.ranks))])
+        for ranks, name in (who if suspects.is_certain else [((), _one_of(suspects.ranks))])
     ]
 
 
@@ -130,76 +138,82 @@ def _one_of(ranks: Sequence[int]) -> str:
     return f"One of {len(ranks)} ranks that work together"
 
 
-def _rule(check: str, vote: Vote, trials: Sequence[Trial], trace: Tracer) -> list[Ruling]:
+def _rule(check: str, vote: Vote, trials: Sequence[ReplayResult], trace: Tracer) -> list[Attribution]:
     runs, works, right = Counter(t.device for t in trials), by_origin(trials), by_origin(vote.right)
     mistakes: dict[int, list[Mistake]] = defaultdict(list)
     for trial in sorted(vote.wrong, key=lambda trial: (trial.device, not trial.is_original)):
         mistakes[trial.device].append((trial, trace(trial, right[trial.origin])))
 
-    blames = [blame for wrong in mistakes.values() for _, blame in wrong]
-    if len(mistakes) > 1 and 2 * len(mistakes) > len(runs) and not largest([b.size for b in blames]).is_small:
+    suspect_sets = [suspects for wrong in mistakes.values() for _, suspects in wrong]
+    if (
+        len(mistakes) > 1
+        and 2 * len(mistakes) > len(runs)
+        and not largest([b.size for b in suspect_sets]).is_small
+    ):
         reason = f"{len(mistakes)} of {len(runs)} devices gave a wrong result at once, too many for hardware."
-        return [Ruling(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=blames[0].tensor)]
+        return [
+            Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=suspect_sets[0].tensor)
+        ]
 
     ever_right = {trial.device for trial in vote.right}
-    rulings = [
-        ruling
+    attributions = [
+        attribution
         for device, wrong in mistakes.items()
-        for ruling in _rule_on_party(check, wrong, runs[device], is_ever_right=device in ever_right)
+        for attribution in _rule_on_party(check, wrong, runs[device], is_ever_right=device in ever_right)
     ]
-    if vote.undecided and not any(ruling.verdict is Verdict.HARDWARE for ruling in rulings):
-        blames = [trace(t, [o for o in works[t.origin] if o.result != t.result]) for t in vote.undecided]
-        rulings.append(
-            _unsettled(check, blames, "The same work gives different results, and no majority agrees.")
+    if vote.undecided and not any(attribution.verdict is Verdict.HARDWARE for attribution in attributions):
+        suspect_sets = [
+            trace(t, [o for o in works[t.origin] if o.result != t.result]) for t in vote.undecided
+        ]
+        attributions.append(
+            _unsettled(check, suspect_sets, "The same work gives different results, and no majority agrees.")
         )
-    return rulings
+    return attributions
 
 
-def _rule_on_party(check: str, wrong: Sequence[Mistake], runs: int, is_ever_right: bool) -> list[Ruling]:
-    named = sorted({rank for _, blame in wrong if blame.is_certain for rank in blame.ranks})
+def _rule_on_party(check: str, wrong: Sequence[Mistake], runs: int, is_ever_right: bool) -> list[Attribution]:
+    named = sorted({rank for _, suspects in wrong if suspects.is_certain for rank in suspects.ranks})
     if not named and len(wrong) > 1:
-        blames = [blame for _, blame in wrong]
-        reason = (
-            f"{_one_of(blames[0].ranks)} was outvoted on {len(wrong)} of {runs} runs, or their link is bad."
-        )
-        return [_unsettled(check, blames, reason)]
+        suspect_sets = [suspects for _, suspects in wrong]
+        reason = f"{_one_of(suspect_sets[0].ranks)} was outvoted on {len(wrong)} of {runs} runs, or their link is bad."
+        return [_unsettled(check, suspect_sets, reason)]
     if not named:
-        ((trial, blame),) = wrong
-        return wrong_once(check, blame, _work_of(trial))
-    rulings = []
+        ((trial, suspects),) = wrong
+        return wrong_once(check, suspects, _work_of(trial))
+    attributions = []
     for rank in named:
-        own = [(trial, blame) for trial, blame in wrong if rank in blame.ranks]
-        tensor = next(blame.tensor for _, blame in own if blame.is_certain)
-        size = largest([blame.size for _, blame in own])
+        own = [(trial, suspects) for trial, suspects in wrong if rank in suspects.ranks]
+        tensor = next(suspects.tensor for _, suspects in own if suspects.is_certain)
+        size = largest([suspects.size for _, suspects in own])
         if len(own) == 1:
-            rulings += wrong_once(check, Blame((rank,), tensor, size=size), _work_of(own[0][0]))
+            attributions += wrong_once(check, Suspects((rank,), tensor, size=size), _work_of(own[0][0]))
             continue
-        rulings.append(
-            Ruling(
+        attributions.append(
+            Attribution(
                 verdict=Verdict.HARDWARE,
                 check=check,
                 reason=f"Rank {rank} was outvoted on {len(own)} of its {runs} runs of the disputed work.",
                 ranks=(rank,),
                 tensor=tensor,
                 size=size,
-                remedy=Action.STOP,
+                proposed_action=Action.STOP,
                 intermittent=is_ever_right,
             )
         )
-    return rulings
+    return attributions
 
 
-def _work_of(trial: Trial) -> str:
+def _work_of(trial: ReplayResult) -> str:
     return "its own training work" if trial.is_original else f"a replay of rank {trial.origin}'s work"
 
 
-def _unsettled(check: str, blames: Sequence[Blame], reason: str) -> Ruling:
-    return Ruling(
+def _unsettled(check: str, suspect_sets: Sequence[Suspects], reason: str) -> Attribution:
+    return Attribution(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
         reason=reason,
-        ranks=tuple(sorted({rank for blame in blames for rank in blame.ranks})),
-        tensor=next((blame.tensor for blame in blames if blame.tensor), None),
-        size=largest([blame.size for blame in blames]),
-        remedy=Action.STOP,
+        ranks=tuple(sorted({rank for suspects in suspect_sets for rank in suspects.ranks})),
+        tensor=next((suspects.tensor for suspects in suspect_sets if suspects.tensor), None),
+        size=largest([suspects.size for suspects in suspect_sets]),
+        proposed_action=Action.STOP,
     )

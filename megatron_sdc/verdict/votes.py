@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from megatron_sdc.verdict.blame import Blame
+from megatron_sdc.verdict.suspects import Suspects
 
 # A stretch of the ring that bad nodes have cut off votes only if it is too long to be bad itself.
 _LEAST_STRETCH, _LEAST_STRETCH_SHARE = 16, 1 / 32
 
 
 @dataclass(frozen=True)
-class Trial:
+class ReplayResult:
     """One run of one party's work by one party. A party is a rank, or several that go by the first."""
 
     origin: int
@@ -21,30 +21,30 @@ class Trial:
     """The first tensor that is not finite."""
     is_original: bool = False
     run: int = 0
-    blame: Blame | None = None
+    suspects: Suspects | None = None
     """For a party of several ranks, where a NaN or Inf started."""
 
 
-type Work = Sequence[Trial]
+type Work = Sequence[ReplayResult]
 """All trials of one origin."""
 
 
 @dataclass
 class Vote:
-    right: list[Trial] = field(default_factory=list)
-    wrong: list[Trial] = field(default_factory=list)
-    undecided: list[Trial] = field(default_factory=list)
+    right: list[ReplayResult] = field(default_factory=list)
+    wrong: list[ReplayResult] = field(default_factory=list)
+    undecided: list[ReplayResult] = field(default_factory=list)
     """The trials of work on which results differ and none has a majority."""
 
 
-def by_origin(trials: Iterable[Trial]) -> dict[int, list[Trial]]:
+def by_origin(trials: Iterable[ReplayResult]) -> dict[int, list[ReplayResult]]:
     works = defaultdict(list)
     for trial in trials:
         works[trial.origin].append(trial)
     return works
 
 
-def count_votes(trials: Sequence[Trial]) -> Vote:
+def count_votes(trials: Sequence[ReplayResult]) -> Vote:
     """Only devices of the job's agreeing majority vote.
 
     A piece of work is seen by four devices at most, so three neighbours with the same fault would
@@ -93,7 +93,7 @@ def _doubtful_wins(works: Mapping[int, Work], winners: Mapping[int, int | None],
     return [origin for origin in works if winners[origin] is not None and is_doubtful(origin)]
 
 
-def _agreeing_majority(trials: Sequence[Trial], disputed: Iterable[Work]) -> set[int]:
+def _agreeing_majority(trials: Sequence[ReplayResult], disputed: Iterable[Work]) -> set[int]:
     """The devices joined by chains of equal results, if they are more than half; else none.
 
     A few bad nodes in a row break the chain. So long stretches count together, unless they disagree.
@@ -121,7 +121,7 @@ def _agreeing_majority(trials: Sequence[Trial], disputed: Iterable[Work]) -> set
     return trusted if 2 * len(trusted) > len(groups) else set()
 
 
-def _winner(trials: Sequence[Trial]) -> int | None:
+def _winner(trials: Sequence[ReplayResult]) -> int | None:
     """The result that most devices got. Among equals, as on a single device, the more frequent one."""
     devices = defaultdict(list)
     for trial in trials:

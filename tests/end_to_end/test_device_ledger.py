@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from helpers.jobs import PLAIN, protect
-from megatron_sdc.cluster.ledger import Entry, Ledger, add_entry
+from megatron_sdc.formats.device_ledger import DeviceLedger, Entry, add_entry
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ QUARANTINE = replace(STRIKE, kind="quarantine", reason="layer_audit: It was outv
 
 
 def held(folder):
-    return [(filed.entry.kind, filed.entry.device, filed.entry.node) for filed in Ledger(folder).filed]
+    return [(filed.entry.kind, filed.entry.device, filed.entry.node) for filed in DeviceLedger(folder).filed]
 
 
 @pytest.mark.also_on_gpu
@@ -56,7 +56,7 @@ def test_a_bad_gpu_under_a_new_host_name_is_flagged_at_start_up(train, tmp_path,
     job = train(flags, ranks=2, steps=1, quirks="gpus_have_uuids")
     assert "Rank 1 on node1 uses GPU-1, which is in quarantine (its node was called old-name then)" in job.log
     assert f"megatron-sdc ledger clear '{ledger}' GPU-1" in job.log
-    assert Ledger(ledger).quarantined_nodes() == ["node0", "node1"]
+    assert DeviceLedger(ledger).quarantined_nodes() == ["node0", "node1"]
     if policy == "warn":
         job.assert_exit(0)
         assert (job.incidents, len(job.notices)) == ([], 1)

@@ -11,9 +11,9 @@ import torch
 from helpers import diagnosis, jobs
 from helpers.layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE, TP2
 from helpers.outside import require
-from megatron_sdc.cluster.ledger import QUARANTINE, Ledger
-from megatron_sdc.cluster.stops import read_stop
-from megatron_sdc.diagnosis import bundle
+from megatron_sdc.formats.device_ledger import QUARANTINE, DeviceLedger
+from megatron_sdc.formats.verdict_file import read_verdict_file
+from megatron_sdc.ops.diagnosis import bundle
 
 require("safetensors")
 
@@ -70,12 +70,14 @@ def test_the_wrong_one_of_two_replicas_is_named(copied):
     job = diagnosis.run(copied, "diagnose", quirks={1: [("faulty_linear", FAULT)]})
     job.assert_exit(86)
     assert job.first_strikes == [(1, 1)]
-    stop = read_stop(copied / "sdc")
+    stop = read_verdict_file(copied / "sdc")
     assert (stop.verdict, stop.check, stop.step, stop.bad_nodes) == ("hardware", "diagnose", 5, ["node1"])
     previous = json.loads((copied / "sdc" / "verdict.previous.json").read_text())
     assert job.verdict["tensor"] == previous["tensor"] == "decoder.layers.1.mlp.linear_fc1.output"
     assert job.verdict["suspect_from"] == previous["suspect_from"] == 2
-    assert [entry.device for entry in Ledger(copied / "the ledger").entries(QUARANTINE)] == ["node1/cpu:1"]
+    assert [entry.device for entry in DeviceLedger(copied / "the ledger").entries(QUARANTINE)] == [
+        "node1/cpu:1"
+    ]
     assert opinions(job) == {(0, "supported"), (1, f"contradicted from {previous['tensor']}")}
     assert opinions(job, "training") == {
         (0, "supported"),
@@ -93,7 +95,7 @@ def test_a_fault_that_has_gone_blames_nobody_even_on_noisy_kernels(copied):
     }
     assert {text.split()[0] for _, text in opinions(job, "training")} == {"not"}
     assert job.verdict["verdict"] == "inconclusive"
-    assert Ledger(copied / "the ledger").filed == []
+    assert DeviceLedger(copied / "the ledger").filed == []
 
 
 def test_the_candidates_alone_cannot_tell(copied):

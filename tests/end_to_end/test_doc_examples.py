@@ -53,7 +53,7 @@ train.train_gpt.main([train.History()])
     (script := tmp_path / "script.py").write_text(example + listing)
     fault = "rank=1,layer=1,step=3,pattern=bits:0x8"
     # The usual fork server has imported the modules that read the list.
-    start = functools.partial(fork, preload="megatron_sdc.adapters.preload")
+    start = functools.partial(fork, preload="megatron_sdc.lab.cpu.preload")
     job = train(
         f"{jobs.PLAIN} {jobs.protect()}", faults=[fault], script=script, with_plugin=False, start=start
     )

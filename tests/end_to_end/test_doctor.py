@@ -8,8 +8,8 @@ import pytest
 from helpers import jobs
 from helpers.layouts import EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE
 from helpers.processes import run_command
-from megatron_sdc.adapters.releases import version
-from megatron_sdc.demo import TINY_GPT
+from megatron_sdc.lab.demo import TINY_GPT
+from megatron_sdc.mcore.compat import version
 
 pytestmark = pytest.mark.slow
 

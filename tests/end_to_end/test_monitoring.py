@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
 from helpers.outside import require
 from megatron_sdc import cli
-from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.cluster.figures import as_prometheus_text, read_figures
+from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.status import as_prometheus_text, read_figures
 
 pytestmark = pytest.mark.slow
 

@@ -9,14 +9,14 @@ import pytest
 from helpers import diagnosis
 from helpers.processes import ENVIRONMENT, run_command
 from megatron_sdc import cli
-from megatron_sdc.cluster.ledger import QUARANTINE, STRIKE, Ledger
-from megatron_sdc.cluster.stops import read_stop
+from megatron_sdc.formats.device_ledger import QUARANTINE, STRIKE, DeviceLedger
+from megatron_sdc.formats.verdict_file import read_verdict_file
 
 BAD_ATTENTION = ("faulty", "scaled_dot_product_attention", "mode=permanent,pattern=column:3")
 
 
 def entries(job, kind):
-    return [(entry.device, entry.node) for entry in Ledger(job.folder / "the ledger").entries(kind)]
+    return [(entry.device, entry.node) for entry in DeviceLedger(job.folder / "the ledger").entries(kind)]
 
 
 def test_healthy_devices_pass_under_torchrun_without_megatron(tmp_path, port):
@@ -30,9 +30,9 @@ def test_healthy_devices_pass_under_torchrun_without_megatron(tmp_path, port):
     assert "passed. 2 devices on 1 node did 16 exercises" in output
     assert "warning:" not in output
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", output, re.M))
-    assert "megatron_sdc.diagnosis.exercises" in imported
+    assert "megatron_sdc.ops.diagnosis.exercises" in imported
     assert "megatron" not in imported
-    assert read_stop(folder) is None
+    assert read_verdict_file(folder) is None
 
 
 def test_an_outvoted_device_is_named_and_quarantined_although_the_kernel_is_noisy(tmp_path):
@@ -40,7 +40,7 @@ def test_an_outvoted_device_is_named_and_quarantined_although_the_kernel_is_nois
     job = diagnosis.run(tmp_path, "preflight", quirks=quirks, as_srun=True)
     job.assert_exit(86)
     assert job.first_strikes == [(0, 1)]
-    stop = read_stop(tmp_path / "sdc")
+    stop = read_verdict_file(tmp_path / "sdc")
     assert (stop.verdict, stop.check, stop.step, stop.bad_nodes) == ("hardware", "preflight", 0, ["node0"])
     assert (stop.launch, stop.job_nodes) == ("this", ["node0", "node1", "node2"])
     assert job.verdict["tensor"] == "bf16.attention.output"
@@ -59,7 +59,7 @@ def test_rounding_a_one_off_and_another_model_stop_nothing(tmp_path):
     assert "for lack of a peer, on: rank 3" in job.log
     assert job.outcomes == [(0, "transient", [2], "none")]
     assert (entries(job, QUARANTINE), entries(job, STRIKE)) == ([], [("node2/cpu:2", "node2")])
-    assert read_stop(tmp_path / "sdc") is None
+    assert read_verdict_file(tmp_path / "sdc") is None
 
 
 def test_two_devices_that_differ_are_inconclusive(tmp_path):
@@ -67,7 +67,7 @@ def test_two_devices_that_differ_are_inconclusive(tmp_path):
     job.assert_exit(86)
     assert job.first_strikes == [(1, 1)]
     assert job.outcomes == [(0, "inconclusive", [0, 1], "stop")]
-    assert read_stop(tmp_path / "sdc").bad_nodes == entries(job, QUARANTINE) == []
+    assert read_verdict_file(tmp_path / "sdc").bad_nodes == entries(job, QUARANTINE) == []
 
 
 def test_a_known_answer_decides_between_two_devices_even_for_the_lowest_bit(tmp_path):

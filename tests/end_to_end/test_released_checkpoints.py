@@ -18,7 +18,7 @@ from helpers.jobs import protect
 from helpers.layouts import PP2, SEQUENCE
 from helpers.outside import require
 from helpers.released import BUNDLES, SMALL_GPT, copied, unpacked
-from megatron_sdc.checkpoints.catalog import Catalog
+from megatron_sdc.formats.checkpoints.catalog import Catalog
 
 EXPERTS = (
     "--num-experts 2 --expert-model-parallel-size 2 --expert-tensor-parallel-size 1 "

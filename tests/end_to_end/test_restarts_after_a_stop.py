@@ -8,7 +8,7 @@ import pytest
 from helpers.checkpoints import FOLDERS, listing, saving, statuses
 from helpers.jobs import PLAIN, launch, protect
 from megatron_sdc import cli
-from megatron_sdc.cluster.restarts import saved_step
+from megatron_sdc.ops.supervisor.restarts import saved_step
 
 pytestmark = pytest.mark.slow
 

@@ -44,7 +44,7 @@ def test_deterministic_sets_megatrons_switches_before_any_library_reads_them(tra
     script = tmp_path / "early.py"
     script.write_text(
         "import os, torch\n"
-        "from megatron_sdc.demo import train_gpt\n"
+        "from megatron_sdc.lab.demo import train_gpt\n"
         "names = 'NVTE_ALLOW_NONDETERMINISTIC_ALGO', 'CUBLAS_WORKSPACE_CONFIG', 'NCCL_ALGO'\n"
         "start = torch.distributed.init_process_group\n"
         "def noting(*args, **kwargs):\n"

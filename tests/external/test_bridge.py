@@ -10,7 +10,7 @@ import pytest
 from helpers import SCRIPTS, jobs, processes
 from helpers.checkpoints import statuses
 from megatron_sdc import cli
-from megatron_sdc.checkpoints.catalog import Catalog
+from megatron_sdc.formats.checkpoints.catalog import Catalog
 
 SCRIPT = SCRIPTS / "bridge_train.py"
 EVERYTHING = {"layer_audit_interval": 1, "microbatch_audit_interval": 1, "weight_check_interval": 1}

@@ -8,7 +8,7 @@ import sys
 from helpers import jobs
 from helpers.outside import installed
 from helpers.processes import ENVIRONMENT, TIME_LIMIT, python_path
-from megatron_sdc.demo import TINY_GPT
+from megatron_sdc.lab.demo import TINY_GPT
 
 # Later releases need a newer C library than Debian 12 has.
 PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "psutil")

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 from helpers.outside import installed
 from helpers.processes import run_command
-from megatron_sdc.adapters.releases import TESTED, version
+from megatron_sdc.mcore.compat import TESTED, version
 
 CORE = {
     "scenarios/test_audits.py": [
@@ -67,7 +67,7 @@ def test_the_core_scenarios_pass_on_an_older_release(release, tmp_path):
     # The options and the worker of this run are not those of the inner one.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["PYTHONPATH"] = path
-    asking = [sys.executable, "-c", "from megatron_sdc.adapters.releases import version; print(version())"]
+    asking = [sys.executable, "-c", "from megatron_sdc.mcore.compat import version; print(version())"]
     assert run_command(asking, env=environment)[1].split()[-1] == release
 
     chosen = CORE | WITH_CALLBACKS if release >= "0.20" else CORE

@@ -13,7 +13,7 @@ from helpers import outside, processes
 from helpers.jobs import PLAIN, protect
 from helpers.layouts import TP2
 from megatron_sdc import cli
-from megatron_sdc.cluster.restarts import saved_step
+from megatron_sdc.ops.supervisor.restarts import saved_step
 
 URL = "msc://bucket/run"
 MEGATRON = f"{PLAIN} --enable-msc --save {URL} --load {URL} --save-interval 2"

@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 from helpers.outside import pip, require
 from helpers.processes import run_command
-from megatron_sdc.unpack import FOLDERS
+from megatron_sdc.ops.unpack import FOLDERS
 
 require("build")
 
@@ -87,7 +87,7 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(wheel, clone, tmp_path):
         return {name: (path.read_bytes(), path.stat().st_mode) for name, path in paths.items()}
 
     from_git = installed(f"git+{clone.as_uri()}", tmp_path / "git")
-    assert {"bin/megatron-sdc", "megatron_sdc/demo/tour.py"} < from_git.keys()
+    assert {"bin/megatron-sdc", "megatron_sdc/lab/demo/tour.py"} < from_git.keys()
     assert from_git == installed(wheel, tmp_path / "wheel")
 
 

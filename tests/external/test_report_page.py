@@ -194,7 +194,7 @@ def test_a_large_run_gives_a_small_page_and_a_whole_table(tmp_path, show):
 
 def test_beyond_the_limit_on_events_the_nodes_are_still_known(tmp_path, show):
     write_events(tmp_path, [start(["a", "b"]), *(incident(step, "transient", "a") for step in range(1, 9))])
-    with mock.patch("megatron_sdc.report.page.run_history.MOST_EVENTS", 3):
+    with mock.patch("megatron_sdc.ops.html.run_history.MOST_EVENTS", 3):
         page = show(tmp_path)
     assert facts(page)["Problem"].startswith("Only the newest 3 events")
     assert standings(page) == {"a": "struck", "b": "healthy"}

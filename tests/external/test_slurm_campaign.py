@@ -3,7 +3,7 @@
 from helpers.campaigns import COMMAND, SMALLEST, write
 from helpers.outside import require
 from helpers.slurm_cluster import running_cluster, wait_until
-from megatron_sdc.campaign.results import read_campaign
+from megatron_sdc.lab.campaign.results import read_campaign
 
 require("tqdm")
 

@@ -3,7 +3,7 @@
 import sys
 
 from helpers.slurm_cluster import NODES, running_cluster
-from megatron_sdc.report.events import EventFiles
+from megatron_sdc.formats.events import EventFiles
 
 
 def test_only_the_named_node_is_drained_and_only_when_asked(tmp_path):

@@ -9,7 +9,7 @@ from helpers import ROOT
 from helpers.processes import ENVIRONMENT
 from helpers.slurm_cluster import running_cluster
 from helpers.slurm_jobs import LAUNCH_SCRIPTS, Training
-from megatron_sdc.demo import TINY_GPT
+from megatron_sdc.lab.demo import TINY_GPT
 
 SETTINGS = ENVIRONMENT | {
     "TRAIN_SCRIPT": str(ROOT / "megatron_sdc" / "demo" / "train_gpt.py"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers.faults import DTYPES, struck
-from megatron_sdc.faults.patterns import bit_patterns
+from megatron_sdc.lab.faults.patterns import bit_patterns
 
 
 @pytest.mark.parametrize("name", DTYPES)

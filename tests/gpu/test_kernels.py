@@ -8,7 +8,7 @@ import torch
 from helpers import SCRIPTS
 from helpers.processes import run_command
 from helpers.scripts.kernel_cases import PARTS
-from megatron_sdc.fingerprint import verify_device
+from megatron_sdc.kernels.fingerprint import verify_device
 
 KERNEL_CASES = SCRIPTS / "kernel_cases.py"
 

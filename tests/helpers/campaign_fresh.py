@@ -6,33 +6,33 @@ from pathlib import Path
 from unittest import mock
 
 from helpers import processes
-from megatron_sdc.campaign import rank
-from megatron_sdc.campaign.study import read_study_file
-from megatron_sdc.ports import held_port
+from megatron_sdc.lab.campaign import rank
+from megatron_sdc.lab.campaign.study import read_study_file
+from megatron_sdc.lab.ports import held_port
 
 
 def straight_through(trials, series):
-    from megatron_sdc.campaign.trials import _Track
+    from megatron_sdc.lab.campaign.runs import _Track
 
     task, trials._track = series[0][0], _Track()
     trials._trainer.begin(task.seed)
     with (
-        trials._protected(task.protection) as defence,
+        trials._protected(task.protection) as protected,
         trials._trainer.injecting(task.fault.spec) as injector,
     ):
-        trials._advance(defence, trials._study.steps, injector)
+        trials._advance(protected, trials._study.steps, injector)
         steps, held_out_loss = trials._gathered()
-        alarms = [(alarm.step, alarm.check, alarm.ranks) for alarm in defence.alarms()]
+        alarms = [(alarm.step, alarm.check, alarm.ranks) for alarm in protected.alarms()]
     if trials._world.rank == 0:
         found = {"steps": steps, "held_out_loss": held_out_loss, "alarms": alarms}
         (trials._folder / f"{task.id}.json").write_text(json.dumps(found))
 
 
 def serve(orders, number):
-    from megatron_sdc.adapters import cpu_mode
+    from megatron_sdc.lab.cpu import mode as cpu_mode
 
     cpu_mode.enable()
-    with mock.patch("megatron_sdc.campaign.trials.Trials.run", straight_through):
+    with mock.patch("megatron_sdc.lab.campaign.runs.Trials.run", straight_through):
         rank.serve(orders, number, orders.folder / f"log-{number}.txt", mock.Mock())
 
 

@@ -4,7 +4,7 @@ import sys
 
 from helpers import ROOT
 from helpers.processes import run_command
-from megatron_sdc.campaign.results import read_campaign
+from megatron_sdc.lab.campaign.results import read_campaign
 
 STUDIES = ROOT / "studies"
 SHORT = STUDIES / "short.toml"

@@ -4,7 +4,7 @@ import json
 import zipfile
 
 from megatron_sdc import cli
-from megatron_sdc.checkpoints.catalog import Catalog, path_of
+from megatron_sdc.formats.checkpoints.catalog import Catalog, path_of
 
 RECORD = {
     "schema": 1,

@@ -13,7 +13,7 @@ import pytest
 from helpers import SCRIPTS
 from helpers.controller_servers import ARN, Kubernetes, SageMaker
 from megatron_sdc import cli
-from megatron_sdc.report.events import EventFiles
+from megatron_sdc.formats.events import EventFiles
 
 NODES = ["n1", "n2", "n3"]
 HYPERPOD = ("--hyperpod", ARN)

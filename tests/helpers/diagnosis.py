@@ -9,9 +9,9 @@ import torch
 
 from helpers import jobs, processes
 from megatron_sdc import cli
-from megatron_sdc.faults.injector import Injector
-from megatron_sdc.faults.spec import parse_fault
-from megatron_sdc.ports import held_port
+from megatron_sdc.lab.faults.injector import Injector
+from megatron_sdc.lab.faults.spec import parse_fault
+from megatron_sdc.lab.ports import held_port
 
 _armed = contextlib.ExitStack()
 
@@ -74,7 +74,7 @@ def noisy_attention():
 
 
 def _once_rebuilt(action):
-    from megatron_sdc.adapters.rebuilt import RebuiltJob
+    from megatron_sdc.ops.diagnosis.rebuild import RebuiltJob
 
     build = RebuiltJob.__init__
 
@@ -88,7 +88,7 @@ def _once_rebuilt(action):
 
 def faulty_linear(spec):
     """For a diagnosis: the injector's own fault site, in the rebuilt linear."""
-    from megatron_sdc.adapters.fault_sites import armed
+    from megatron_sdc.lab.faults.linear_sites import armed
 
     def arm(job):
         site = _site(spec, "a linear")

@@ -2,9 +2,9 @@
 
 import torch
 
-from megatron_sdc.faults import strike_log
-from megatron_sdc.faults.injector import Injector
-from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.lab.faults import strike_log
+from megatron_sdc.lab.faults.injector import Injector
+from megatron_sdc.lab.faults.spec import parse_fault
 
 DTYPES = {
     "fp32": torch.float32,

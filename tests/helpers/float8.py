@@ -4,10 +4,10 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
-from megatron_sdc.adapters import engine
-from megatron_sdc.adapters.emulation.linear import EmulatedLayerNormLinear, EmulatedLinear
-from megatron_sdc.adapters.emulation.linear_grouped import EmulatedGroupedLinear
-from megatron_sdc.peers.parcel import pack, unpack
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.lab.cpu.emulation.linear import EmulatedLayerNormLinear, EmulatedLinear
+from megatron_sdc.lab.cpu.emulation.linear_grouped import EmulatedGroupedLinear
+from megatron_sdc.mcore import te
 
 RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
 KINDS = ["plain", "with_norm", "grouped"]
@@ -46,7 +46,7 @@ def arguments(module):
 
 
 def both_passes(module, config, args, gradient, is_first=True):
-    with engine.autocast(config, 1):
+    with te.autocast(config, 1):
         output = module(*args, is_first_microbatch=is_first)
     return output.detach(), torch.autograd.grad(output, args[0], gradient)[0]
 

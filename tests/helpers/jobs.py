@@ -16,8 +16,8 @@ import pytest
 from helpers import SCRIPTS, gpus, processes
 from helpers.layouts import OVERLAPS
 from megatron_sdc import cli
-from megatron_sdc.demo import TINY_GPT
-from megatron_sdc.ports import held_port
+from megatron_sdc.lab.demo import TINY_GPT
+from megatron_sdc.lab.ports import held_port
 
 SCRIPT = SCRIPTS / "train.py"
 # The sample order depends on the length of the run, so all runs share one and leave early.
@@ -160,7 +160,7 @@ def _rank(folder, variables, script, words, with_plugin, on_gpu):
         cli.main(["run", *["--cpu"] * (not on_gpu), str(script), *for_this_rank(words)])
         return
     if not on_gpu:
-        from megatron_sdc.adapters import cpu_mode
+        from megatron_sdc.lab.cpu import mode as cpu_mode
 
         cpu_mode.enable()
     sys.argv = [str(script), *for_this_rank(words)]

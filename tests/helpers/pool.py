@@ -24,12 +24,12 @@ from helpers import SCRIPTS, jobs, processes
 from helpers.module_state import ModuleState
 from megatron_sdc import cli
 from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.ports import held_port
+from megatron_sdc.lab.ports import held_port
 
 _MOST_POOLS = 5
 # After any other end, the ranks may be in the middle of a collective.
 _ORDERLY_EXITS = (0, EXIT_STOPPED)
-_IMPORTED_BY_JOBS = ("train", "megatron_sdc.adapters.lifecycle")
+_IMPORTED_BY_JOBS = ("train", "megatron_sdc.mcore.callbacks")
 
 
 class Pools:
@@ -106,7 +106,7 @@ class _Pool:
 def _serve(pipe, environment):
     """One rank's process."""
     os.environ.update(environment)
-    from megatron_sdc.adapters import cpu_mode
+    from megatron_sdc.lab.cpu import mode as cpu_mode
 
     cpu_mode.enable()
     for name in _IMPORTED_BY_JOBS:

@@ -6,11 +6,11 @@ import functools
 import gc
 import importlib
 
-import megatron_sdc.adapters.preload  # noqa: F401
+import megatron_sdc.lab.cpu.preload  # noqa: F401
 
 # Every job would import these as it runs.
 _LIBRARIES = ("numpy.ma", "megatron.core.datasets.helpers", "megatron.core.tokenizers.text", "helpers.pool")
-_OURS = ("cli", "adapters.cpu_mode", "adapters.protection", "adapters.injection", "adapters.evidence")
+_OURS = ("cli", "lab.cpu.mode", "mcore.hooks", "lab.faults.callback", "ops.diagnosis.save")
 for name in (*_LIBRARIES, *(f"megatron_sdc.{own}" for own in _OURS)):
     importlib.import_module(name)
 

@@ -4,7 +4,7 @@ import gc
 import importlib
 
 import helpers.preload  # noqa: F401
-from megatron_sdc.adapters import cpu_mode
+from megatron_sdc.lab.cpu import mode as cpu_mode
 
 cpu_mode.enable()
 for name in ("models.gpt_provider", "training.gpt_step", "training.pretrain"):

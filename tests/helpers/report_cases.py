@@ -6,8 +6,8 @@ import math
 import random
 
 from megatron_sdc import cli
-from megatron_sdc.campaign import results
-from megatron_sdc.campaign.results import Curves, FaultSite, Run, StudyRecord
+from megatron_sdc.lab.campaign import results
+from megatron_sdc.lab.campaign.results import Curves, FaultSite, Run, StudyRecord
 
 # Markup, mathtext, a template, a formula, Markdown, and what matplotlib's legends leave out.
 NAMES = ["<b id=x>\"'&amp;", r"$\nosuch{$", "{{ 7 * 7 }}", "=1+1", "a|b*", "_节点</svg>"]

@@ -13,11 +13,11 @@ import torch
 from helpers import ROOT
 from helpers.processes import run_command
 from megatron_sdc import cli
-from megatron_sdc.bench import command, flags, sections, suites, timing
-from megatron_sdc.bench.arm import Arm
-from megatron_sdc.bench.estimates import Sample, estimate, student_quantile
-from megatron_sdc.bench.memory import TensorMeter
-from megatron_sdc.bench.schedule import Steps
+from megatron_sdc.lab.bench import command, flags, sections, suites, timing
+from megatron_sdc.lab.bench.arm import Arm
+from megatron_sdc.lab.bench.estimates import Sample, estimate, student_quantile
+from megatron_sdc.lab.bench.memory import TensorMeter
+from megatron_sdc.lab.bench.schedule import Steps
 
 CPU = torch.device("cpu")
 

@@ -23,10 +23,11 @@ def test_a_plain_step_runs_nothing_of_ours_and_both_arms_train_alike(tmp_path):
     for rank in range(2):
         found = json.loads((tmp_path / f"found-{rank}.json").read_text())
         plain, protected = found["plain"], found["sdc"]
-        harmless = ("bench/", "adapters/bench/", "demo/", "adapters/cpu_mode.py", "adapters/emulation/")
-        harmless += ("adapters/releases/gpt.py",)
+        harmless = ("lab/bench/", "lab/demo/", "lab/cpu/")
         assert [name for name in plain["files"] if not name.startswith(harmless)] == []
-        assert {"adapters/monitoring.py", "step/snapshots.py", "checks/taps.py"} <= set(protected["files"])
+        assert {"core/monitoring.py", "core/snapshots.py", "checks/replay/trace_hooks.py"} <= set(
+            protected["files"]
+        )
         assert plain["weights"] == protected["weights"]
         assert protected["problems"] == []
         assert "layer_audit ran 3 times, and was due 4 times" in found["after a missed step"]

@@ -13,7 +13,7 @@ import pytest
 from helpers.campaigns import COMMAND, SMALLEST, campaign, write
 from helpers.outside import require
 from helpers.processes import TIME_LIMIT
-from megatron_sdc.campaign.results import read_campaign
+from megatron_sdc.lab.campaign.results import read_campaign
 
 pytestmark = pytest.mark.slow
 

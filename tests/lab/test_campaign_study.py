@@ -10,14 +10,14 @@ import torch
 from helpers import ROOT
 from helpers.outside import require
 from megatron_sdc import SDCError, cli
-from megatron_sdc.campaign import results
-from megatron_sdc.campaign.gauge import Gauge
-from megatron_sdc.campaign.memento import Memento
-from megatron_sdc.campaign.models import PRESETS
-from megatron_sdc.campaign.outcomes import Spread, classify
-from megatron_sdc.campaign.scoring import Alarm, detection_fields
-from megatron_sdc.campaign.study import read_study_file
-from megatron_sdc.faults.spec import MODES
+from megatron_sdc.lab.campaign import results
+from megatron_sdc.lab.campaign.ground_truth import GroundTruth
+from megatron_sdc.lab.campaign.models import PRESETS
+from megatron_sdc.lab.campaign.outcomes import Spread, classify
+from megatron_sdc.lab.campaign.scoring import Alarm, detection_fields
+from megatron_sdc.lab.campaign.state_snapshot import StateSnapshot
+from megatron_sdc.lab.campaign.study import read_study_file
+from megatron_sdc.lab.faults.spec import MODES
 from megatron_sdc.verdict.update_rules import ScaleFreeRule
 
 STUDIES = ROOT / "studies"
@@ -190,7 +190,7 @@ def test_only_an_alarm_that_the_fault_caused_is_a_detection():
 
 def test_the_gauge_sees_any_one_bit():
     draws, state = random.Random(0), [torch.randn(7, 9).bfloat16(), torch.randn(100), torch.randn(1)]
-    gauge = Gauge(state[:1])
+    gauge = GroundTruth(state[:1])
     clean = gauge.read(state)
     for _ in range(200):
         octets = draws.choice(state).view(-1).view(torch.uint8)
@@ -205,13 +205,13 @@ def test_the_gauge_sees_any_one_bit():
 def test_a_memento_restores_in_place_and_more_than_once():
     rule, tensor, recent = ScaleFreeRule(), torch.zeros(4), deque([1], maxlen=2)
     holder = {"bound": rule.learn, "view": tensor[:2], "recent": recent}
-    memento = Memento(holder)
+    state_snapshot = StateSnapshot(holder)
     for _ in range(2):
         rule.learn({"loss": 2.0})
         tensor += 1
         recent.extend([2, 3])
         holder["new"] = holder.pop("view")
-        memento.restore()
+        state_snapshot.restore()
         assert (rule.state(), tensor.tolist(), list(recent)) == ({"recent": {}}, [0] * 4, [1])
         assert list(holder) == ["bound", "view", "recent"]
 

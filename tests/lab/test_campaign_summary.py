@@ -6,9 +6,9 @@ import random
 import pytest
 
 from helpers.report_cases import fault_free, faulty, study
-from megatron_sdc.campaign import summary
-from megatron_sdc.campaign.results import Campaign, Curves
-from megatron_sdc.campaign.summary import Mean, Median, Share
+from megatron_sdc.lab.campaign import summary
+from megatron_sdc.lab.campaign.results import Campaign, Curves
+from megatron_sdc.lab.campaign.summary import Mean, Median, Share
 
 
 # From scipy.stats.binomtest(hits, total).proportion_ci(method="wilson").

@@ -10,10 +10,10 @@ import torch
 from helpers import ROOT
 from helpers.faults import DTYPES, armed, struck
 from megatron_sdc import SDCError
-from megatron_sdc.faults import strike_log
-from megatron_sdc.faults.formats import FORMATS
-from megatron_sdc.faults.patterns import bit_patterns
-from megatron_sdc.faults.spec import KEYS, parse_fault
+from megatron_sdc.lab.faults import strike_log
+from megatron_sdc.lab.faults.formats import FORMATS
+from megatron_sdc.lab.faults.patterns import bit_patterns
+from megatron_sdc.lab.faults.spec import KEYS, parse_fault
 
 DOC = (ROOT / "docs" / "injection.md").read_text()
 

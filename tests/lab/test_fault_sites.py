@@ -24,8 +24,8 @@ from helpers.float8 import (
 )
 from helpers.jobs import PLAIN, launch, protect
 from helpers.layouts import CONTEXT, DELAYED
-from megatron_sdc.adapters import attention_sites, engine_gemms, fault_sites
-from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.lab.faults import attention_sites, linear_sites, te_sites
+from megatron_sdc.lab.faults.spec import parse_fault
 
 pytestmark = pytest.mark.slow
 
@@ -95,12 +95,12 @@ def test_only_one_gemm_misreads_an_fp8_operand(kind, recipe, phase):
     def results(step):
         torch.manual_seed(0)
         module, (injector, site) = build(kind), site_of(f"phase={phase},step={step},pattern=flip:sign")
-        with fault_sites.armed({module: [site]}, set()):
+        with linear_sites.armed({module: [site]}, set()):
             passes = [
                 both_passes(module, fp8_config(recipe), arguments(module), random(TOKENS, OUTPUTS), is_first)
                 for is_first in (True, False)
             ]
-        weight_grad = engine_gemms.first_weight(module).main_grad
+        weight_grad = te_sites.first_weight(module).main_grad
         return [*map(bits, (*passes[0], passes[1], weight_grad))], injector.strike_log()
 
     (healthy, _), (faulty, (record,)) = results(step=2), results(step=1)
@@ -114,7 +114,7 @@ def test_the_engines_bytes_are_struck_as_fp8():
     operand = types.SimpleNamespace(
         _data=stored.view(torch.uint8), _fp8_dtype=types.SimpleNamespace(name="kFloat8E5M2")
     )
-    site_of("pattern=flip:mantissa:-1")[1].visit(engine_gemms.typed_values(operand))
+    site_of("pattern=flip:mantissa:-1")[1].visit(te_sites.typed_values(operand))
     assert stored.float() == 1.5
 
 

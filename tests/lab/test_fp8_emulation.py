@@ -24,13 +24,14 @@ from helpers.float8 import (
     train_once,
     travelled,
 )
-from megatron_sdc.adapters import engine, fault_sites
-from megatron_sdc.adapters.emulation import float8_casts
-from megatron_sdc.adapters.emulation.float8_state import FP8GlobalStateManager as Manager
-from megatron_sdc.adapters.emulation.float8_state import activation_recompute_forward
-from megatron_sdc.adapters.overrides import overridden
-from megatron_sdc.faults.injector import Injector
-from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.lab.cpu.emulation import float8_casts
+from megatron_sdc.lab.cpu.emulation.float8_state import FP8GlobalStateManager as Manager
+from megatron_sdc.lab.cpu.emulation.float8_state import activation_recompute_forward
+from megatron_sdc.lab.faults import linear_sites
+from megatron_sdc.lab.faults.injector import Injector
+from megatron_sdc.lab.faults.spec import parse_fault
+from megatron_sdc.mcore import te
+from megatron_sdc.mcore.patch import patched
 
 
 def everything_about(module):
@@ -39,7 +40,7 @@ def everything_about(module):
         [
             [[p.data, p.grad, getattr(p, "main_grad", None)] for p in module.parameters()],
             [[id(cast), cast.rowwise.data] for cast in module._fp8_workspaces.values()],
-            [engine.scales(module), sorted(module.fp8_meta), torch.get_rng_state()],
+            [te.scales(module), sorted(module.fp8_meta), torch.get_rng_state()],
             [id(state), state.is_first_fp8_module, state.autocast_depth, state.fp8_recipe is None],
             [len(members) for members in state.global_amax_buffer.values()],
             [len(queue) for queue in state.fp8_tensors_recompute_buffer],
@@ -72,7 +73,7 @@ def test_an_outlier_costs_only_its_own_block(recipe, lost):
 
 def test_delayed_scales_follow_the_history(emulated):
     module, config = build(), fp8_config(fp8_amax_compute_algo="max")
-    assert engine.scales(module) is None
+    assert te.scales(module) is None
     seen = []
     for amax in (4, 1, 1, 1, 1):
         inputs = torch.full((TOKENS, INPUTS), amax).bfloat16().requires_grad_()
@@ -102,18 +103,18 @@ def test_a_peer_replays_from_saved_scales(emulated, steps_before):
     train_once(peer, config)
     for _ in range(steps_before):
         train_once(origin, config)
-    saved = travelled(engine.scales(origin))
+    saved = travelled(te.scales(origin))
     work = config, arguments(origin), random(TOKENS, OUTPUTS)
     expected = both_passes(origin, *work)
 
-    before, own, scale = everything_about(peer), engine.scales(peer), peer.fp8_meta["scaling_fwd"].scale
-    with engine.replaying(peer), overridden(peer.weight, main_grad=torch.zeros(peer.weight.shape)):
+    before, own, scale = everything_about(peer), te.scales(peer), peer.fp8_meta["scaling_fwd"].scale
+    with te.replaying(peer), patched(peer.weight, main_grad=torch.zeros(peer.weight.shape)):
         assert bits(both_passes(peer, *work)) != bits(expected)
-        engine.set_scales(peer, saved)
+        te.set_scales(peer, saved)
         loaded = scale.clone()
         assert bits(both_passes(peer, *work)) == bits(expected)
         assert torch.equal(scale, loaded)
-    engine.set_scales(peer, own)
+    te.set_scales(peer, own)
     assert everything_about(peer) == before
     assert peer.fp8_meta["scaling_fwd"].scale is scale
 
@@ -124,18 +125,18 @@ def test_a_failed_replay_leaves_nothing_stashed_or_registered(emulated):
     fresh.is_first_microbatch = False
 
     def first_pass(module):
-        with engine.autocast(config, 1), activation_recompute_forward(recompute_phase=False):
+        with te.autocast(config, 1), activation_recompute_forward(recompute_phase=False):
             module(*arguments(module))
 
-    with overridden(activation_recompute_forward, _is_first_fp8_module=[]):
+    with patched(activation_recompute_forward, _is_first_fp8_module=[]):
         first_pass(in_flight)
-        before, saved = everything_about(in_flight), engine.scales(root)
-        with pytest.raises(ZeroDivisionError), engine.replaying(root), torch.random.fork_rng():
+        before, saved = everything_about(in_flight), te.scales(root)
+        with pytest.raises(ZeroDivisionError), te.replaying(root), torch.random.fork_rng():
             assert fresh.is_first_microbatch
             first_pass(in_flight)
             first_pass(fresh)
             raise ZeroDivisionError
-        engine.set_scales(root, saved)
+        te.set_scales(root, saved)
         assert everything_about(in_flight) == before
     assert not fresh.is_first_microbatch
     assert sorted(fresh.fp8_meta) == ["fp8_group", "recipe", "scaling_bwd", "scaling_fwd"]
@@ -144,7 +145,7 @@ def test_a_failed_replay_leaves_nothing_stashed_or_registered(emulated):
 def test_autocast_leaves_out_the_layers_kept_in_bf16(emulated):
     config = fp8_config("mxfp8", first_last_layers_bf16=True, num_layers_at_end_in_bf16=0)
     for layer_number, is_on in ((1, False), (2, True)):
-        with engine.autocast(config, layer_number):
+        with te.autocast(config, layer_number):
             assert bool(Manager.quantization_state.fp8_recipe) == is_on
 
 
@@ -162,7 +163,7 @@ def test_multiply_is_exact(emulated, kind, recipe):
     operands = small_integers(24, 2, INPUTS), small_integers(OUTPUTS, INPUTS), small_integers(24, 2, OUTPUTS)
     inputs, weight, gradient = (operand.double() for operand in operands)
     expected = inputs @ weight.T, gradient @ weight, gradient.flatten(0, 1).T @ inputs.flatten(0, 1)
-    results = engine.linear_of(module, config, 1).multiply(*operands)
+    results = te.linear_of(module, config, 1).multiply(*operands)
     assert bits([result.double() + 0 for result in results]) == bits([product + 0 for product in expected])
 
 
@@ -172,7 +173,7 @@ def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(emulated, kin
     module, neighbour, config = build(kind, fused), build(kind, fused), fp8_config(recipe)
     train_once(module, config)
     args, gradient = arguments(module), random(TOKENS, OUTPUTS)
-    linear = engine.linear_of(module, config, 1)
+    linear = te.linear_of(module, config, 1)
     operands = linear.operands(args, gradient)
     real = both_passes(module, config, args, gradient)
 
@@ -180,7 +181,7 @@ def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(emulated, kin
     before = everything_about(module), everything_about(neighbour), bits(operands)
     with torch.no_grad():
         results = linear.run(operands)
-    assert bits(engine.linear_of(neighbour, config, 1).run(travelled(operands))) == bits(results)
+    assert bits(te.linear_of(neighbour, config, 1).run(travelled(operands))) == bits(results)
     assert (everything_about(module), everything_about(neighbour), bits(operands)) == before
     assert bits((results["output"], results["input_grad"])) == bits(real)
     assert set(results) == {
@@ -195,7 +196,7 @@ def struck(module, phase):
     injector = Injector()
     site = injector.add(parse_fault(f"rank=0,phase={phase},mode=permanent,pattern=scale:2"), "a test")
     injector.begin_step(1)
-    with fault_sites.armed({module: [site]}, set(module.parameters())):
+    with linear_sites.armed({module: [site]}, set(module.parameters())):
         yield site
 
 
@@ -203,7 +204,7 @@ def struck(module, phase):
 @pytest.mark.parametrize(("phase", "position"), [("forward", 0), ("input_grad", 1), ("weight_grad", 2)])
 def test_a_fault_strikes_its_gemm_in_the_module_and_in_its_copies(emulated, kind, phase, position):
     module, other, config = build(kind), build(kind), fp8_config()
-    linear = engine.linear_of(module, config, 1)
+    linear = te.linear_of(module, config, 1)
     factors = random(24, 2, INPUTS), random(OUTPUTS, INPUTS), random(24, 2, OUTPUTS)
     operands = linear.operands(arguments(module), random(TOKENS, OUTPUTS))
     products, results = linear.multiply(*factors), linear.run(operands)
@@ -220,7 +221,7 @@ def test_a_fault_strikes_its_gemm_in_the_module_and_in_its_copies(emulated, kind
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_weight_fault_strikes_only_the_stored_weight(emulated, kind):
     module, config = build(kind), fp8_config()
-    linear = engine.linear_of(module, config, 1)
+    linear = te.linear_of(module, config, 1)
     healthy = linear.weight.detach().clone()
     with struck(module, "weight") as site:
         linear.run(linear.operands(arguments(module), random(TOKENS, OUTPUTS)))
@@ -245,10 +246,10 @@ def test_a_local_linear_is_faulty_on_a_scratch_weight_but_does_not_damage_it(pha
 
 def test_without_an_engine_the_adapter_does_nothing():
     module, config = nn.Linear(2, 2), config_with()
-    with engine.replaying(module), engine.autocast(config, 1):
-        engine.set_scales(module, engine.scales(module))
-    assert engine.scales(module) is engine.linear_of(module, config, 1) is None
-    assert engine.stored_values(module.weight).data_ptr() == module.weight.data_ptr()
+    with te.replaying(module), te.autocast(config, 1):
+        te.set_scales(module, te.scales(module))
+    assert te.scales(module) is te.linear_of(module, config, 1) is None
+    assert te.stored_values(module.weight).data_ptr() == module.weight.data_ptr()
 
 
 def test_optimizer_state_reaches_every_tensor_in_place():
@@ -264,7 +265,7 @@ def test_optimizer_state_reaches_every_tensor_in_place():
     optimizer._scales = {parameter: {"exp_avg": scale}}
     optimizer.param_groups_master = [{"params": [master, None]}]
     expected = [step, data, inverse, state["exp_avg_sq"], state["step"], scale, master]
-    assert [t.data_ptr() for t in engine.optimizer_state(optimizer)] == [t.data_ptr() for t in expected]
+    assert [t.data_ptr() for t in te.optimizer_state(optimizer)] == [t.data_ptr() for t in expected]
 
 
 SPLIT = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "fp8": "e4m3"}
@@ -286,4 +287,4 @@ SPLIT = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "fp8": "e4m
     ],
 )
 def test_options_that_hide_an_exchange_are_known(options, hidden):
-    assert engine.hidden_exchanges(config_with(**options)) == hidden
+    assert te.hidden_collectives(config_with(**options)) == hidden

@@ -7,8 +7,8 @@ import torch
 
 from helpers.jobs import PLAIN, launch
 from megatron_sdc import SDCError
-from megatron_sdc.faults.injector import Site
-from megatron_sdc.faults.spec import parse_fault
+from megatron_sdc.lab.faults.injector import Site
+from megatron_sdc.lab.faults.spec import parse_fault
 
 
 def struck(spec, tensor):

@@ -13,17 +13,17 @@ from types import SimpleNamespace
 import pytest
 
 from helpers.votes import hearing, one_off, outcomes
-from megatron_sdc.bench import scale
-from megatron_sdc.bench.scale_cluster import SCENARIOS, Cluster, Fault, Scenario
-from megatron_sdc.bench.scale_hearing import Gathering
-from megatron_sdc.bench.scale_step import HealthySteps
+from megatron_sdc.core.hearings import gather_by_group
 from megatron_sdc.errors import SDCError
-from megatron_sdc.report.messages import incident_message
-from megatron_sdc.step.hearings import gather_by_group
+from megatron_sdc.lab.bench import scale
+from megatron_sdc.lab.bench.scale_audit import Gathering
+from megatron_sdc.lab.bench.scale_cluster import SCENARIOS, Cluster, Fault, Scenario
+from megatron_sdc.lab.bench.scale_step import HealthySteps
 from megatron_sdc.verdict import judge, state
-from megatron_sdc.verdict.policy import Docket
-from megatron_sdc.verdict.rulings import Action, Verdict
+from megatron_sdc.verdict.messages import incident_message
+from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strike, Strikes
+from megatron_sdc.verdict.types import Action, Verdict
 
 RANKS = 16_384
 cluster = functools.cache(Cluster)
@@ -58,22 +58,24 @@ def test_a_whole_team_that_is_wrong_once_is_recomputed_and_no_rank_is_named():
 
 @pytest.mark.parametrize("alike", [True, False])
 def test_rows_of_bad_nodes_that_cut_the_ring_are_named_by_the_vote_alone(alike):
-    bad = {start + seat for start in (0, 600, 1304) for seat in range(40)}
+    bad = {start + group_rank for start in (0, 600, 1304) for group_rank in range(40)}
     trials = hearing(2048, lambda origin, device, run: (device in bad) * (1 if alike else 1 + device), 8)
     assert outcomes(judge.judge_replays("audit", trials)) == [("hardware", (rank,)) for rank in sorted(bad)]
 
 
 def test_long_stretches_that_disagree_are_no_majority():
     trials = hearing(768, lambda origin, device, run: device // 256, per_node=8)
-    assert [ruling.verdict for ruling in judge.judge_replays("audit", trials)] == [Verdict.INCONCLUSIVE]
+    assert [attribution.verdict for attribution in judge.judge_replays("audit", trials)] == [
+        Verdict.INCONCLUSIVE
+    ]
 
 
 def strike_until_a_stop(ranks):
     strikes, verdicts = Strikes(RANKS, cluster(RANKS, 1, 1).nodes), []
     for step, rank in enumerate(ranks, 1):
-        docket = Docket(step, strikes)
-        action = docket.decide([one_off(rank)])
-        verdicts += [incident.verdict for incident in docket.incidents()]
+        retry_policy = RetryPolicy(step, strikes)
+        action = retry_policy.decide([one_off(rank)])
+        verdicts += [incident.verdict for incident in retry_policy.incidents()]
         if action is Action.STOP:
             break
     return verdicts
@@ -117,12 +119,12 @@ def test_groups_are_gathered_without_their_lists_of_ranks():
 
 
 def test_an_incident_of_all_ranks_is_a_short_message():
-    docket, devices = Docket(1, Strikes(RANKS)), cluster(RANKS, 1, 1).devices
-    docket.decide(judge.judge_weights("weights", {}, range(RANKS), agreed=False))
-    docket.decide(state.judge_gather({rank: [(0, RANKS)] for rank in range(1, RANKS)}))
-    messages = [incident_message(i, devices, observe=False, stops=True) for i in docket.incidents()]
+    retry_policy, devices = RetryPolicy(1, Strikes(RANKS)), cluster(RANKS, 1, 1).devices
+    retry_policy.decide(judge.judge_weights("weights", {}, range(RANKS), agreed=False))
+    retry_policy.decide(state.judge_gather({rank: [(0, RANKS)] for rank in range(1, RANKS)}))
+    messages = [incident_message(i, devices, observe=False, stops=True) for i in retry_policy.incidents()]
     assert [len(json.dumps(lines)) < 3000 for lines in messages] == [True, True]
-    assert sum(len(incident.links) for incident in docket.incidents()) == 200
+    assert sum(len(incident.links) for incident in retry_policy.incidents()) == 200
 
 
 def cost_of_three_steps(steps):

@@ -4,7 +4,7 @@ import pytest
 
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, STEPS, both_optimizers, protect
 from helpers.layouts import FULL_RECOMPUTE, TP2
-from megatron_sdc.checks.known_answers import ATTENTION, COPIES
+from megatron_sdc.checks.replay.known_answers import ATTENTION, COPIES
 
 FC1 = "decoder.layers.1.mlp.linear_fc1"
 

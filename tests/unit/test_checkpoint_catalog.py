@@ -8,9 +8,9 @@ import pytest
 
 from helpers.checkpoints import RECORD, save
 from megatron_sdc import SDCError, cli
-from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.checkpoints.choice import choose
-from megatron_sdc.checkpoints.marks import Mark
+from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.checkpoints.choice import choose
+from megatron_sdc.formats.checkpoints.marks import Mark
 
 
 @pytest.fixture

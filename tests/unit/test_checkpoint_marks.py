@@ -7,13 +7,13 @@ import pytest
 
 from helpers.checkpoints import listing, save
 from megatron_sdc import SDCError, cli
-from megatron_sdc.checkpoints import marks
-from megatron_sdc.checkpoints.catalog import Catalog, mirror_of, path_of
-from megatron_sdc.checkpoints.choice import choose
-from megatron_sdc.checkpoints.marks import Mark
-from megatron_sdc.checkpoints.non_persistent import NonPersistent
-from megatron_sdc.checkpoints.retention import Retention
-from megatron_sdc.cluster.restarts import saved_step
+from megatron_sdc.formats.checkpoints import marks
+from megatron_sdc.formats.checkpoints.catalog import Catalog, mirror_of, path_of
+from megatron_sdc.formats.checkpoints.choice import choose
+from megatron_sdc.formats.checkpoints.marks import Mark
+from megatron_sdc.formats.checkpoints.non_persistent import NonPersistent
+from megatron_sdc.formats.checkpoints.retention import Retention
+from megatron_sdc.ops.supervisor.restarts import saved_step
 
 SUSPECT = Mark("suspect", "hardware at step 31")
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -55,7 +55,7 @@ def test_a_full_disk_takes_a_mark_and_loses_no_record(folder, monkeypatch):
 
     record = Catalog(folder).checkpoint(30).record
     with monkeypatch.context() as patch:
-        patch.setattr("megatron_sdc.records.write_atomically", fail)
+        patch.setattr("megatron_sdc.formats.io.write_atomically", fail)
         Catalog(folder, folder / "sdc").mark({30: SUSPECT})
     assert choose(folder, 30, None, observe=False).step == 20
     Catalog(folder).lift(30)

@@ -8,7 +8,7 @@ import torch
 
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.collective import CollectiveCheck
-from megatron_sdc.job import Observers, Reduction
+from megatron_sdc.interfaces import Observers, Reduction
 
 REPLICAS = 32
 GRADIENTS = torch.randn(REPLICAS, REPLICAS, 1000, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ import pytest
 from helpers.controller_servers import instance_id
 from helpers.controller_site import HYPERPOD
 from helpers.outside import require
-from megatron_sdc.cluster.controller_state import StateFolder
+from megatron_sdc.ops.controller.state import StateFolder
 
 require("boto3")
 

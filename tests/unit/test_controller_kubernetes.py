@@ -14,8 +14,8 @@ from helpers import ROOT
 from helpers.controller_servers import HEALTH, instance_id
 from helpers.controller_site import HYPERPOD
 from helpers.outside import require
-from megatron_sdc.cluster import controller
-from megatron_sdc.peers.identity import node_name
+from megatron_sdc.comm.identity import node_name
+from megatron_sdc.ops.controller import command
 
 require("kubernetes", "boto3")
 
@@ -141,7 +141,7 @@ def test_the_examples_fit_together():
     pod = manifests("controller.yaml")["Deployment"]["spec"]["template"]["spec"]
     assert pod["serviceAccountName"] == manifests("rbac.yaml")["ClusterRoleBinding"]["subjects"][0]["name"]
     parser = argparse.ArgumentParser()
-    controller.add_arguments(parser)
+    command.add_arguments(parser)
     options = parser.parse_args(pod["containers"][0]["args"][1:])
     (folder,) = [word.partition("=")[2] for word in job["args"] if word.startswith("--sdc-dir=")]
     assert Path(folder).match(options.dirs[0])

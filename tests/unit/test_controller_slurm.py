@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from megatron_sdc.cluster import controller
+from megatron_sdc.ops.controller import command
 
 
 def test_a_dry_run_changes_nothing_and_takes_nothing_from_the_real_run(site):
@@ -202,7 +202,7 @@ def test_watching_finds_new_jobs_outlives_trouble_and_says_each_thing_once(site,
                 raise KeyboardInterrupt
             between_passes.pop(0)()
 
-    monkeypatch.setattr(controller, "time", Clock)
+    monkeypatch.setattr(command, "time", Clock)
     done = site.run(
         "controller", site.job.parents[1] / "*" / "sdc", "--state", site.state, "--apply", "--watch"
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_sdc import cli
-from megatron_sdc.cluster.ledger import Entry, Ledger, add_entry
+from megatron_sdc.formats.device_ledger import DeviceLedger, Entry, add_entry
 from megatron_sdc.verdict.strikes import Strike, Strikes
 
 STRIKE = Entry(
@@ -17,7 +17,7 @@ QUARANTINE = replace(STRIKE, kind="quarantine", reason="layer_audit: It was outv
 
 
 def held(folder):
-    return [(filed.entry.kind, filed.entry.device, filed.entry.node) for filed in Ledger(folder).filed]
+    return [(filed.entry.kind, filed.entry.device, filed.entry.node) for filed in DeviceLedger(folder).filed]
 
 
 def test_faults_that_wander_are_not_passed_on():
@@ -31,13 +31,13 @@ def test_faults_that_wander_are_not_passed_on():
 def file_strikes(folder, device):
     for step in range(25):
         add_entry(folder, replace(STRIKE, device=device, step=step))
-        assert Ledger(folder).problems == []
+        assert DeviceLedger(folder).problems == []
 
 
 def test_jobs_that_write_at_once_lose_nothing(tmp_path):
     with multiprocessing.get_context("fork").Pool(4) as pool:
         pool.starmap_async(file_strikes, [(tmp_path, f"GPU-{n}") for n in range(4)]).get(120)
-    assert len({filed.entry for filed in Ledger(tmp_path).filed}) == 100
+    assert len({filed.entry for filed in DeviceLedger(tmp_path).filed}) == 100
 
 
 @pytest.fixture
@@ -91,6 +91,6 @@ def test_strikes_lapse_and_quarantines_do_not(folder):
 def test_one_bad_entry_does_not_hide_the_others(folder, change, cause):
     (path,) = folder.glob("*quarantine*")
     path.write_bytes(change(path.read_bytes()))
-    ledger = Ledger(folder)
+    ledger = DeviceLedger(folder)
     assert len(ledger.filed) == 3 - bool(cause)
     assert [cause in problem and path.name in problem for problem in ledger.problems] == [True] * bool(cause)

@@ -2,15 +2,15 @@
 
 import pytest
 
-from megatron_sdc.diagnosis.decision import Record, decide, tally
+from megatron_sdc.ops.diagnosis.decision import Record, decide, tally
 
 
 def outcome(results, *, failing=(), suspects=()):
     """Each letter is one device's steady result."""
     records = {r: [Record(8, 8 * (own != shown)) for shown in results] for r, own in enumerate(results)}
     failures = {rank: {"a test": 8} if rank in failing else {} for rank in records}
-    rulings = decide("check", [tally(records, set(suspects))], failures).rulings
-    return [(ruling.verdict, *ruling.ranks) for ruling in rulings]
+    attributions = decide("check", [tally(records, set(suspects))], failures).attributions
+    return [(attribution.verdict, *attribution.ranks) for attribution in attributions]
 
 
 @pytest.mark.parametrize(
@@ -38,5 +38,5 @@ def test_votes_and_known_answers(results, options, expected):
 
 def test_mistakes_on_most_devices_name_none():
     records = {0: [Record(32, 2)], 1: [Record(32, 3)], 2: [Record(32)]}
-    (ruling,) = decide("check", [tally(records, set())], {rank: {} for rank in records}).rulings
-    assert (ruling.verdict, ruling.ranks) == ("inconclusive", (0, 1, 2))
+    (attribution,) = decide("check", [tally(records, set())], {rank: {} for rank in records}).attributions
+    assert (attribution.verdict, attribution.ranks) == ("inconclusive", (0, 1, 2))

@@ -9,9 +9,9 @@ from helpers import ROOT
 from helpers.docs import DOCS, blocks, page
 from megatron_sdc import SDCConfig, cli
 from megatron_sdc.config import flag_of
-from megatron_sdc.faults.spec import MODES, parse_fault
-from megatron_sdc.unpack import FOLDERS
-from megatron_sdc.verdict.rulings import Verdict
+from megatron_sdc.lab.faults.spec import MODES, parse_fault
+from megatron_sdc.ops.unpack import FOLDERS
+from megatron_sdc.verdict.types import Verdict
 
 
 def commands():

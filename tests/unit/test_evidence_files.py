@@ -11,9 +11,8 @@ import torch
 
 from helpers.outside import require
 from megatron_sdc import SDCError
-from megatron_sdc.adapters import evidence
-from megatron_sdc.diagnosis import bundle
-from megatron_sdc.diagnosis.capture import Capture
+from megatron_sdc.ops.diagnosis import bundle, save
+from megatron_sdc.ops.diagnosis.capture import Capture
 
 require("safetensors")
 
@@ -66,9 +65,9 @@ def test_number_and_size_are_bounded(tmp_path, monkeypatch):
 
 
 def test_storage_that_hangs_is_given_up(monkeypatch):
-    monkeypatch.setattr(evidence, "_SECONDS_TO_WRITE", 0)
+    monkeypatch.setattr(save, "_SECONDS_TO_WRITE", 0)
     never = threading.Event()
-    assert "did not answer" in evidence._in_time(never.wait)
+    assert "did not answer" in save._in_time(never.wait)
     never.set()
 
 

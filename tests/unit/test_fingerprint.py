@@ -10,9 +10,10 @@ import torch
 from helpers.outside import require
 from helpers.processes import run_command
 from helpers.scripts.kernel_cases import DTYPES, KEYS, samples, shards
-from megatron_sdc.fingerprint import bytes_of, compiled, fingerprint, fingerprints
-from megatron_sdc.fingerprint.columns import column_sums
-from megatron_sdc.fingerprint.tiles import tile_sums
+from megatron_sdc.kernels import compiled
+from megatron_sdc.kernels.checksum import column_sums
+from megatron_sdc.kernels.fingerprint import bytes_of, fingerprint, fingerprints
+from megatron_sdc.kernels.update_sums import tile_sums
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -83,14 +84,16 @@ def test_column_sums_follow_their_definition(shape, dtype, each_cpu_path):
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_sums_keep_what_is_not_finite(value, each_cpu_path):
     shard = list(shards("cpu"))[2]
-    shard.master[1500] = shard.first[3000] = value
+    shard.master[1500] = shard.exp_avg[3000] = value
     assert (~tile_sums([shard]).isfinite()).sum(1).tolist() == [0, 2, 3, 0, 0]
     assert (~column_sums(shard.master[None]).isfinite()).nonzero()[:, 2].tolist() == [1500 % 127] * 2
 
 
 def test_an_infinite_second_moment_shows_in_its_tile(each_cpu_path):
-    shard = next(shard for shard in shards("cpu") if shard.second is not None and len(shard.second) > 2048)
-    shard.second[1500] = float("inf")
+    shard = next(
+        shard for shard in shards("cpu") if shard.exp_avg_sq is not None and len(shard.exp_avg_sq) > 2048
+    )
+    shard.exp_avg_sq[1500] = float("inf")
     assert (~tile_sums([shard]).isfinite()).any(1).nonzero().tolist() == [[1]]
 
 
@@ -106,7 +109,7 @@ def test_compiled_tile_sums_are_numpys(monkeypatch):
 def test_without_numba_numpy_does_the_work():
     code = (
         "import sys, torch; sys.modules['numba'] = None\n"
-        "from megatron_sdc.fingerprint import compiled, fingerprint\n"
+        "from megatron_sdc.kernels.fingerprint import compiled, fingerprint\n"
         "compiled.is_wanted = True; print(compiled.loops(), int(fingerprint(torch.ones(9), 1)))"
     )
     assert run_command([sys.executable, "-c", code]) == (0, f"None {int(fingerprint(torch.ones(9), 1))}\n")

@@ -9,14 +9,14 @@ from megatron.training import arguments
 
 from helpers import jobs
 from megatron_sdc import SDCConfig
-from megatron_sdc.adapters import flags, support
-from megatron_sdc.adapters.overrides import overridden
 from megatron_sdc.config import flag_of
+from megatron_sdc.mcore import features, flags
+from megatron_sdc.mcore.patch import patched
 
 
 @pytest.fixture(scope="module")
 def parser():
-    with overridden(arguments, add_megatron_arguments=arguments.add_megatron_arguments):
+    with patched(arguments, add_megatron_arguments=arguments.add_megatron_arguments):
         flags.add_to_megatron()
         return arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
 
@@ -73,9 +73,9 @@ def test_help_lists_a_flag_for_every_field(parse, capsys):
 
 def test_every_refused_option_is_one_that_megatron_has(parser):
     known = {flag: action.dest for action in parser._actions for flag in action.option_strings}
-    names = [row[0] for row in support._REFUSED]
+    names = [row[0] for row in features._REFUSED]
     # Some are derived from other flags, and the parser has Kitchen's only where that is installed.
-    assert [name for name in names if known.get(support.flag_for(name)) != name] == [
+    assert [name for name in names if known.get(features.flag_for(name)) != name] == [
         "gtp_weight_remat_size",
         "kitchen_config_file",
         "kitchen_recipe_number",

@@ -1,68 +1,73 @@
-"""The direction of imports."""
+"""Imports point one way: from the lab down to the formats."""
 
 import ast
-import re
 
 import pytest
 
 from helpers import ROOT
 
-OUTER = ("megatron.", "megatron_sdc.adapters", "megatron_sdc.faults")
+PACKAGE = ROOT / "megatron_sdc"
+# Each layer may import those before it, and what is in its own row.
+LAYERS = [
+    {"errors"},
+    {"config", "interfaces", "verdict", "formats", "kernels"},
+    {"comm"},
+    {"checks"},
+    {"core"},
+    {"mcore"},
+    {"api", "ops"},
+    {"lab"},
+    {"cli", "__init__", "__main__"},
+]
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+# Inside a function, for a flag or a command that asks for it.
+ON_REQUEST = {"config": {"lab"}, "mcore": {"ops", "lab"}, "api": {"lab"}, "ops": {"lab"}}
 
 
-def imports_of(package):
-    for path in (ROOT / "megatron_sdc" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports_in(node, is_lazy=False):
+    """Each imported name, and whether a function holds the import."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, is_lazy) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from ((f"{node.module}.{alias.name}", is_lazy) for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imports_in(child, is_lazy or isinstance(node, ast.FunctionDef))
 
 
-def inside(*packages):
-    return tuple(f"megatron_sdc.{package}" for package in packages)
+def imports_of(layer):
+    paths = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
+    assert paths
+    return [(path.name, *found) for path in paths for found in imports_in(ast.parse(path.read_text()))]
 
 
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("step", OUTER),
-        ("bench", ("megatron.",)),
-        ("campaign", ("megatron.", *inside("step", "checks", "fingerprint"))),
-        ("checkpoints", ("torch", *OUTER, *inside("step", "checks", "peers", "fingerprint"))),
-        ("cluster", ("torch", *OUTER, *inside("step", "checks", "peers", "fingerprint", "report"))),
-        ("report", (*OUTER, *inside("step", "checks"))),
-        ("checks", (*OUTER, *inside("step", "report"))),
-        ("peers", (*OUTER, *inside("step", "report", "checks"))),
-        ("fingerprint", (*OUTER, *inside("step", "report", "checks", "peers"))),
-        ("verdict", ("torch", *OUTER, *inside("step", "report", "checks", "peers", "fingerprint"))),
-        (
-            "faults",
-            ("megatron.", *inside("adapters", "step", "report", "checks", "peers", "fingerprint", "verdict")),
-        ),
-    ],
-)
-def test_imports_point_one_way(package, forbidden):
-    imports = list(imports_of(package))
-    assert imports
-    assert [name for name in imports if name.startswith(forbidden)] == []
+def test_every_part_of_the_package_has_a_layer():
+    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert parts == set(HEIGHTS)
 
 
-def test_no_job_imports_the_page():
-    packages = [path.parent.name for path in (ROOT / "megatron_sdc").glob("*/__init__.py")]
-    imports = {
-        name for package in packages if package not in ("campaign", "report") for name in imports_of(package)
-    }
-    assert [
-        name for name in imports if name.startswith(("matplotlib", "jinja2", *inside("report.page")))
-    ] == []
+@pytest.mark.parametrize("layer", HEIGHTS)
+def test_no_layer_imports_a_higher_one(layer):
+    upwards = []
+    for file, name, is_lazy in imports_of(layer):
+        package, target, *_ = [*name.split("."), ""]
+        is_higher = package == "megatron_sdc" and HEIGHTS.get(target, 0) > HEIGHTS[layer]
+        if is_higher and not (is_lazy and target in ON_REQUEST.get(layer, ())):
+            upwards.append((file, name))
+    assert upwards == []
 
 
-def test_only_the_adapters_know_megatron():
-    root = ROOT / "megatron_sdc"
-    importing = {
-        path.relative_to(root).as_posix()
-        for path in root.rglob("*.py")
-        if re.search(r"^ *(from|import) (megatron|transformer_engine)\b", path.read_text(), re.M)
-    }
-    assert {path for path in importing if not path.startswith("adapters/")} == {"demo/train_gpt.py"}
+@pytest.mark.parametrize("layer", [name for name in HEIGHTS if HEIGHTS[name] < HEIGHTS["mcore"]])
+def test_the_core_and_all_below_it_know_no_megatron(layer):
+    assert [row for row in imports_of(layer) if row[1].startswith(("megatron.", "transformer_engine"))] == []
+
+
+@pytest.mark.parametrize("layer", ["errors", "config", "verdict", "formats"])
+def test_verdicts_and_formats_need_no_torch(layer):
+    with_torch = ("torch", "megatron_sdc.interfaces", "megatron_sdc.kernels")
+    assert [row for row in imports_of(layer) if row[1].startswith(with_torch)] == []
+
+
+@pytest.mark.parametrize("layer", [name for name in HEIGHTS if HEIGHTS[name] <= HEIGHTS["mcore"]])
+def test_no_job_imports_the_report(layer):
+    of_the_report = ("matplotlib", "jinja2", "megatron_sdc.ops.html")
+    assert [row for row in imports_of(layer) if row[1].startswith(of_the_report)] == []

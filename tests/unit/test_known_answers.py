@@ -15,12 +15,13 @@ from torch.nn import functional
 
 from helpers.faults import site_of
 from helpers.float8 import KINDS, RECIPES, build, config_with, fp8_config
-from megatron_sdc.adapters import attention_sites, engine, fault_sites
-from megatron_sdc.adapters.attention import CoreAttention
-from megatron_sdc.checks.attention_test import attends_rightly
-from megatron_sdc.checks.copy_test import copies_exactly
-from megatron_sdc.checks.known_answers import ATTENTION, COPIES, INTEGERS
-from megatron_sdc.step.hearings.linears import LinearHearings
+from megatron_sdc.checks.replay.known_answers import ATTENTION, COPIES, INTEGERS
+from megatron_sdc.checks.replay.known_attention import attends_rightly
+from megatron_sdc.checks.replay.known_matmuls import copies_exactly
+from megatron_sdc.core.hearings.linears import LinearHearings
+from megatron_sdc.lab.faults import attention_sites, linear_sites
+from megatron_sdc.mcore import te
+from megatron_sdc.mcore.models.attention import CoreAttention
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -74,12 +75,12 @@ def test_every_bit_of_one_element_is_tried_both_ways(dtype, product):
 @pytest.mark.parametrize("recipe", [*RECIPES, None])
 def test_the_engines_linears_copy_exactly_unless_a_bit_is_stuck(recipe):
     for kind, fused in zip(KINDS, (False, True, True), strict=True):
-        assert copies_exactly(job_on(), engine.linear_of(build(kind, fused), fp8_config(recipe), 1), 0)
+        assert copies_exactly(job_on(), te.linear_of(build(kind, fused), fp8_config(recipe), 1), 0)
     phases = ["forward", "input_grad", "weight_grad", *["fp8_input", "fp8_weight", "fp8_grad"] * bool(recipe)]
     for phase, bit in itertools.product(phases, (0, -1)):
         module, site = build(), site_of(f"phase={phase},mode=permanent,pattern=stuck:mantissa:{bit}:0")[1]
-        with fault_sites.armed({module: [site]}, set()):
-            passes = COPIES.passes(job_on(), [engine.linear_of(module, fp8_config(recipe), 1)], SEEDS)
+        with linear_sites.armed({module: [site]}, set()):
+            passes = COPIES.passes(job_on(), [te.linear_of(module, fp8_config(recipe), 1)], SEEDS)
         assert passes is False and site.strikes, (phase, bit)
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_sdc.peers.layout import Layout
-from megatron_sdc.peers.offsets import ring_offsets
-from megatron_sdc.peers.parcel import pack, unpack
-from megatron_sdc.peers.ring import Ring
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.comm.ring import Ring
+from megatron_sdc.comm.topology import Layout, ring_offsets
 
 CPU = torch.device("cpu")
 
@@ -44,8 +43,8 @@ def test_teams_are_the_ranks_that_any_chain_of_groups_joins():
 
 
 def test_shards_too_few_to_vote_borrow_the_other_replicas():
-    assert megatrons_layout(2, 2, 1).shard_circles() == (((0,), (1,), (2,), (3,)),)
-    assert megatrons_layout(3, 2, 1).shard_circles() == (((0,), (1,), (2,)), ((3,), (4,), (5,)))
+    assert megatrons_layout(2, 2, 1).shard_rings() == (((0,), (1,), (2,), (3,)),)
+    assert megatrons_layout(3, 2, 1).shard_rings() == (((0,), (1,), (2,)), ((3,), (4,), (5,)))
 
 
 @pytest.mark.parametrize(
@@ -91,16 +90,16 @@ def test_numpy_values_travel():
 
 
 def test_each_unpacking_is_a_fresh_copy():
-    parcel = pack(torch.ones(3), CPU)
-    unpack(parcel).zero_()
-    assert unpack(parcel).tolist() == [1, 1, 1]
+    buffer = pack(torch.ones(3), CPU)
+    unpack(buffer).zero_()
+    assert unpack(buffer).tolist() == [1, 1, 1]
 
 
 def test_a_tensor_that_appears_twice_is_stored_once():
     mask = torch.ones(100_000, dtype=torch.bool)
-    parcel = pack([mask] * 8, CPU)
-    assert len(parcel) < 110_000
-    assert all(torch.equal(copy, mask) for copy in unpack(parcel))
+    buffer = pack([mask] * 8, CPU)
+    assert len(buffer) < 110_000
+    assert all(torch.equal(copy, mask) for copy in unpack(buffer))
 
 
 def test_objects_do_not_travel():

@@ -7,8 +7,8 @@ import pytest
 from megatron_sdc import SDCConfig
 from megatron_sdc.checks import CHECKS
 from megatron_sdc.config import CHECK_NAMES
-from megatron_sdc.job import Workload
-from megatron_sdc.step.plan import make_plan
+from megatron_sdc.core.plan import make_plan
+from megatron_sdc.interfaces import Capability, Workload
 
 LARGE = Workload(
     microbatches=8,
@@ -20,7 +20,7 @@ LARGE = Workload(
     gradient_bytes=4.5,
     state_bytes=1.5,
 )
-SHARDS = dataclasses.replace(LARGE, team_size=8, recomputed_bytes=0.5)
+SHARDS = dataclasses.replace(LARGE, mp_group_size=8, recomputed_bytes=0.5)
 ALWAYS = dict.fromkeys(("gradient", "collective", "optimizer", "update"), 1)
 
 
@@ -122,6 +122,11 @@ def test_mixed_devices_are_not_audited_against_each_other():
     ],
 )
 def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, hindrance, snapshot, host_copies):
-    chosen = plan(workload=dataclasses.replace(LARGE, optimizer_hindrance=hindrance), **fields)
+    chosen = plan(
+        workload=dataclasses.replace(
+            LARGE, unsupported={Capability.OPTIMIZER_STATE: hindrance} if hindrance else {}
+        ),
+        **fields,
+    )
     assert (chosen.snapshot, chosen.host_copies) == (snapshot, host_copies)
     assert hindrance in " ".join(chosen.blind_spots)

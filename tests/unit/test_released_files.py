@@ -15,18 +15,17 @@ from helpers.outside import require
 from helpers.released import BUNDLES, RELEASED, copied, json_lines, like, unpacked
 from helpers.report_cases import report, rows
 from megatron_sdc import cli
-from megatron_sdc.campaign.results import read_campaign
-from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.cluster.controller_state import StateFolder
-from megatron_sdc.cluster.figures import as_prometheus_text, read_figures
-from megatron_sdc.cluster.ledger import Ledger
-from megatron_sdc.cluster.restarts import Restarts
-from megatron_sdc.cluster.runs import latest_events
-from megatron_sdc.diagnosis import bundle
-from megatron_sdc.faults.injector import Injector
-from megatron_sdc.faults.spec import parse_fault
-from megatron_sdc.faults.strike_log import StrikeLog
-from megatron_sdc.report.events import EventFiles
+from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.device_ledger import DeviceLedger
+from megatron_sdc.formats.events import EventFiles, latest_events
+from megatron_sdc.formats.status import as_prometheus_text, read_figures
+from megatron_sdc.lab.campaign.results import read_campaign
+from megatron_sdc.lab.faults.injector import Injector
+from megatron_sdc.lab.faults.spec import parse_fault
+from megatron_sdc.lab.faults.strike_log import StrikeLog
+from megatron_sdc.ops.controller.state import StateFolder
+from megatron_sdc.ops.diagnosis import bundle
+from megatron_sdc.ops.supervisor.restarts import Restarts
 
 SOON_AFTER = datetime(2026, 12, 29, 7, tzinfo=UTC)
 
@@ -105,7 +104,7 @@ def test_the_report_of_a_run_has_its_incidents(sdc):
 def test_the_device_ledger_is_listed_whole_and_its_quarantine_lasts(sdc, clock, capsys):
     assert_holds(says("ledger list sdc/ledger", capsys), printed("ledger"))
     clock.move_to(SOON_AFTER.replace(year=2036))
-    ledger = Ledger(sdc / "ledger")
+    ledger = DeviceLedger(sdc / "ledger")
     assert (ledger.quarantined_nodes(), ledger.problems) == (["n1"], [])
 
 

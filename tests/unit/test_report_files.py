@@ -10,13 +10,13 @@ import pytest
 from helpers.outside import require
 from helpers.processes import run_command
 from helpers.report_cases import incident, random_runs, report, start, study, write_campaign, write_events
-from megatron_sdc.campaign.summary import share
+from megatron_sdc.lab.campaign.summary import share
 
 require("matplotlib", "jinja2")
 
-from megatron_sdc.report.page.campaign_plots import thinned
-from megatron_sdc.report.page.campaign_tables import share_cell
-from megatron_sdc.report.page.output import as_csv
+from megatron_sdc.lab.campaign.plots import thinned
+from megatron_sdc.lab.campaign.tables import share_cell
+from megatron_sdc.ops.html.output import as_csv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 

@@ -8,18 +8,21 @@ import pytest
 import torch
 
 from helpers.processes import run_command
+from megatron_sdc.comm.identity import node_name
 from megatron_sdc.config import SDCConfig
-from megatron_sdc.files import append_line, write_atomically
-from megatron_sdc.peers.identity import Identity, node_name
-from megatron_sdc.report.events import EventFiles
-from megatron_sdc.report.reporter import Reporter
-from megatron_sdc.step import stopwatch
-from megatron_sdc.verdict.rulings import Action, Incident, Ruling, Verdict
+from megatron_sdc.core import stopwatch
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.formats.events import EventFiles
+from megatron_sdc.formats.identity import Identity
+from megatron_sdc.formats.io import append_line, write_atomically
+from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
 
 
-def incident(verdict, ranks=(), remedy=Action.STOP):
-    ruling = Ruling(verdict=verdict, check="layer_audit", reason="Why.", ranks=ranks, remedy=remedy)
-    return Incident(step=7, verdict=verdict, action=remedy, attempts=1, rulings=(ruling,))
+def incident(verdict, ranks=(), proposed_action=Action.STOP):
+    attribution = Attribution(
+        verdict=verdict, check="layer_audit", reason="Why.", ranks=ranks, proposed_action=proposed_action
+    )
+    return Incident(step=7, verdict=verdict, action=proposed_action, attempts=1, attributions=(attribution,))
 
 
 def reporter(folder, devices=3):
@@ -58,7 +61,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_content(tmp_path, write):
     path = tmp_path / "file"
     path.write_bytes(b"old\n")
     code = (
-        f"import pathlib, resource, sys; from megatron_sdc.files import {write.__name__} as write; "
+        f"import pathlib, resource, sys; from megatron_sdc.formats.io import {write.__name__} as write; "
         f"resource.setrlimit({resource.RLIMIT_FSIZE}, (20, 20)); write(pathlib.Path(sys.argv[1]), b'x' * 99)"
     )
     assert "File too large" in run_command([sys.executable, "-c", code, path])[1]

@@ -8,24 +8,24 @@ import pytest
 from helpers.checkpoints import save
 from helpers.scripts import stand_in
 from megatron_sdc import SDCError, cli
-from megatron_sdc.checkpoints.catalog import Catalog
-from megatron_sdc.checkpoints.marks import DAMAGED, SUSPECT, Mark
-from megatron_sdc.cluster.restarts import (
+from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.checkpoints.marks import DAMAGED, SUSPECT, Mark
+from megatron_sdc.formats.verdict_file import read_verdict_file
+from megatron_sdc.ops.supervisor.restarts import (
     STATE_FILE,
     Restarts,
     distrust_checkpoints,
     saved_step,
     why_incurable,
 )
-from megatron_sdc.cluster.stops import read_stop
-from megatron_sdc.verdict.rulings import Verdict
+from megatron_sdc.verdict.types import Verdict
 
 
 @pytest.fixture
 def stop(tmp_path):
     def stop(verdict, *nodes, **fields):
         stand_in.write_verdict(tmp_path, verdict=verdict, nodes=nodes, **fields)
-        return read_stop(tmp_path)
+        return read_verdict_file(tmp_path)
 
     return stop
 
@@ -126,5 +126,5 @@ def test_a_mistake_is_one_line(monkeypatch, capsys, words, message):
 
 
 def test_the_supervisor_imports_no_torch():
-    code = "import sys, megatron_sdc.cli, megatron_sdc.cluster.supervisor; print('torch' in sys.modules)"
+    code = "import sys, megatron_sdc.cli, megatron_sdc.ops.supervisor.command; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

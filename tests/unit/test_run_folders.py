@@ -4,8 +4,8 @@ import json
 import tracemalloc
 
 from megatron_sdc import cli
-from megatron_sdc.cluster.ledger import Entry, add_entry
-from megatron_sdc.cluster.runs import LONGEST_LINE, latest_events
+from megatron_sdc.formats.device_ledger import Entry, add_entry
+from megatron_sdc.formats.events import LONGEST_LINE, latest_events
 
 
 def test_a_line_beyond_the_limit_costs_no_memory_and_no_other_event(tmp_path):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from helpers.outside import require
-from megatron_sdc.checks.integer_test import multiplies_exactly
-from megatron_sdc.fingerprint import compiled
-from megatron_sdc.fingerprint.sketch import MOST_BUCKETS, distance, sketch
+from megatron_sdc.checks.replay.known_matmuls import multiplies_exactly
+from megatron_sdc.kernels import compiled
+from megatron_sdc.kernels.sketch import MOST_BUCKETS, distance, sketch
 
 BF16_TOLERANCE = 2**-5
 

@@ -3,80 +3,89 @@
 import pytest
 
 from megatron_sdc.verdict import appeal
-from megatron_sdc.verdict.blame import Departure, Size, trace, trace_pipeline
 from megatron_sdc.verdict.overflow import OverflowWatch
-from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity, trace, trace_pipeline
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
 TEAM = (4, 5, 6, 7)
 
 
 def test_a_fault_started_where_it_showed_before_the_exchange():
-    infected = dict.fromkeys(TEAM, Departure(3, "sum", is_shared=True, index=9))
-    blame = trace(infected | {6: Departure(2, "part", index=8)}, TEAM)
-    assert (blame.ranks, blame.tensor, blame.is_certain) == ((6,), "part", True)
+    infected = dict.fromkeys(TEAM, FirstMismatch(3, "sum", is_shared=True, index=9))
+    suspects = trace(infected | {6: FirstMismatch(2, "part", index=8)}, TEAM)
+    assert (suspects.ranks, suspects.tensor, suspects.is_certain) == ((6,), "part", True)
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_whole_team_that_departs_at_once_names_no_rank(is_shared):
-    blame = trace(dict.fromkeys(TEAM, Departure(3, "sum", is_shared)), TEAM)
-    assert (blame.ranks, blame.is_certain) == (TEAM, False)
+    suspects = trace(dict.fromkeys(TEAM, FirstMismatch(3, "sum", is_shared)), TEAM)
+    assert (suspects.ranks, suspects.is_certain) == (TEAM, False)
 
 
 def test_what_one_rank_received_may_be_anyones_fault():
-    blame = trace({5: Departure(1, "gathered", is_shared=True)}, TEAM)
-    assert (blame.ranks, blame.is_certain) == (TEAM, False)
+    suspects = trace({5: FirstMismatch(1, "gathered", is_shared=True)}, TEAM)
+    assert (suspects.ranks, suspects.is_certain) == (TEAM, False)
 
 
 def test_a_stage_that_was_sent_a_nan_is_not_blamed():
-    departures = {0: Departure(4, "back", is_received=True), 1: Departure(1, "own")}
-    departures[2] = Departure(0, "forth", is_received=True)
-    assert trace_pipeline(departures, [(0,), (1,), (2,)]).ranks == (1,)
-    del departures[1]
-    assert not trace_pipeline(departures, [(0,), (1,), (2,)]).is_certain
-    assert trace_pipeline(departures, [(3,), (4,), (5,)]) is None
+    mismatches = {0: FirstMismatch(4, "back", is_received=True), 1: FirstMismatch(1, "own")}
+    mismatches[2] = FirstMismatch(0, "forth", is_received=True)
+    assert trace_pipeline(mismatches, [(0,), (1,), (2,)]).ranks == (1,)
+    del mismatches[1]
+    assert not trace_pipeline(mismatches, [(0,), (1,), (2,)]).is_certain
+    assert trace_pipeline(mismatches, [(3,), (4,), (5,)]) is None
 
 
-def ruling(verdict, ranks, size=Size.LARGE):
-    remedy = Action.RECOMPUTE if verdict == "transient" else Action.STOP
-    return Ruling(verdict=Verdict(verdict), check="audit", reason="", ranks=ranks, size=size, remedy=remedy)
+def attribution(verdict, ranks, size=Severity.LARGE):
+    proposed_action = Action.RECOMPUTE if verdict == "transient" else Action.STOP
+    return Attribution(
+        verdict=Verdict(verdict),
+        check="audit",
+        reason="",
+        ranks=ranks,
+        size=size,
+        proposed_action=proposed_action,
+    )
 
 
 @pytest.mark.parametrize(
     ("before", "failed", "may_name", "after"),
     [
-        (ruling("hardware", (1,), Size.ROUNDING), set(), True, ("inconclusive", (1,), "none")),
-        (ruling("hardware", (1,), Size.ROUNDING), {1}, True, ("hardware", (1,), "stop")),
-        (ruling("inconclusive", (0, 1)), set(), True, ("inconclusive", (0, 1), "stop")),
-        (ruling("inconclusive", (0, 1)), {0}, True, ("hardware", (0,), "stop")),
-        (ruling("inconclusive", (0, 1)), {0}, False, ("inconclusive", (0, 1), "stop")),
+        (attribution("hardware", (1,), Severity.ROUNDING), set(), True, ("inconclusive", (1,), "none")),
+        (attribution("hardware", (1,), Severity.ROUNDING), {1}, True, ("hardware", (1,), "stop")),
+        (attribution("inconclusive", (0, 1)), set(), True, ("inconclusive", (0, 1), "stop")),
+        (attribution("inconclusive", (0, 1)), {0}, True, ("hardware", (0,), "stop")),
+        (attribution("inconclusive", (0, 1)), {0}, False, ("inconclusive", (0, 1), "stop")),
     ],
 )
 def test_the_integer_test_tells_a_fault_from_rounding(before, failed, may_name, after):
     (decided,) = appeal.after_known_answers(before, dict.fromkeys(failed, "errs"), may_name=may_name)
-    assert (decided.verdict, decided.ranks, decided.remedy) == after
+    assert (decided.verdict, decided.ranks, decided.proposed_action) == after
 
 
 @pytest.mark.parametrize("verdict", ["transient", "hardware", "inconclusive"])
 def test_a_little_more_noise_than_expected_is_no_incident(verdict):
-    assert appeal.after_known_answers(ruling(verdict, (1,), Size.NOISE), {}, may_name=True) == []
+    assert appeal.after_known_answers(attribution(verdict, (1,), Severity.NOISE), {}, may_name=True) == []
 
 
 def test_a_one_off_of_rounding_size_is_recomputed_without_a_strike():
-    (decided,) = appeal.after_known_answers(ruling("transient", (1,), Size.ROUNDING), {}, may_name=True)
-    assert (decided.remedy, decided.is_strike) == ("recompute", False)
+    (decided,) = appeal.after_known_answers(
+        attribution("transient", (1,), Severity.ROUNDING), {}, may_name=True
+    )
+    assert (decided.proposed_action, decided.is_strike) == ("recompute", False)
 
 
 @pytest.mark.parametrize(
     ("of_shards", "after"),
     [
-        (ruling("transient", (1,)), ("hardware", (1,))),
-        (ruling("hardware", (5,)), ("inconclusive", (0, 1))),
-        (ruling("hardware", (1,), Size.ROUNDING), ("inconclusive", (0, 1))),
+        (attribution("transient", (1,)), ("hardware", (1,))),
+        (attribution("hardware", (5,)), ("inconclusive", (0, 1))),
+        (attribution("hardware", (1,), Severity.ROUNDING), ("inconclusive", (0, 1))),
     ],
     ids=["confirms", "another-team", "too-small-to-explain-it"],
 )
 def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
-    (decided,) = appeal.after_shard_replay(ruling("inconclusive", (0, 1)), [of_shards])
+    (decided,) = appeal.after_shard_replay(attribution("inconclusive", (0, 1)), [of_shards])
     assert (decided.verdict, decided.ranks) == after
 
 

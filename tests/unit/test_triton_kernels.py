@@ -28,15 +28,19 @@ def test_kernel_compiles(architecture, name, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from megatron_sdc.fingerprint import column_kernel, kernel, tile_kernel
+    from megatron_sdc.kernels import checksum_triton, fingerprint_triton, update_sums_triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    shape = {"TILES": kernel.SHAPE.tiles, "ROUNDS": kernel.SHAPE.rounds}
+    shape = {"TILES": fingerprint_triton.SHAPE.tiles, "ROUNDS": fingerprint_triton.SHAPE.rounds}
     function, types, constants = {
-        "hash_one": (kernel.hash_one, "i64 i64 i64 *i64", shape),
-        "hash_many": (kernel.hash_many, "*i64 i32 i64 *i64", shape),
-        "tile_kernel": (tile_kernel.tile_kernel, "*i64 *i64 *fp32 *fp32", {}),
-        "column_kernel": (column_kernel.column_kernel, "*bf16 *fp32 i64 i64", {"LINES": column_kernel.LINES}),
+        "hash_one": (fingerprint_triton.hash_one, "i64 i64 i64 *i64", shape),
+        "hash_many": (fingerprint_triton.hash_many, "*i64 i32 i64 *i64", shape),
+        "tile_kernel": (update_sums_triton.tile_kernel, "*i64 *i64 *fp32 *fp32", {}),
+        "column_kernel": (
+            checksum_triton.column_kernel,
+            "*bf16 *fp32 i64 i64",
+            {"LINES": checksum_triton.LINES},
+        ),
     }[name]
     signature = dict(zip(function.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
     source = triton.compiler.ASTSource(function, signature, constants)

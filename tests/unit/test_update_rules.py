@@ -6,13 +6,12 @@ import random
 
 import pytest
 
-from megatron_sdc.step.memory import free_host_bytes
+from megatron_sdc.core.snapshots import free_host_bytes
 from megatron_sdc.verdict import state
-from megatron_sdc.verdict.policy import Docket
-from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
-from megatron_sdc.verdict.spike_watch import SpikeWatch
-from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge
+from megatron_sdc.verdict.policy import RetryPolicy
+from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge, SpikeWatch
 from megatron_sdc.verdict.strikes import Strikes
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
 from megatron_sdc.verdict.update_rules import (
     GRADIENT,
     LOSS,
@@ -137,10 +136,10 @@ USUAL, STEEP = Sizes(1, 5, 1, 1), Sizes(90, 5, 1, 1)
 )
 def test_a_blow_up_is_traced_to_where_it_began(replica, changed, infects, named):
     redone = dict.fromkeys((0, 1), USUAL)
-    (ruling,) = SpikeJudge("update", [replica], infects).wrong_when_redone(
+    (attribution,) = SpikeJudge("update", [replica], infects).wrong_when_redone(
         Run(0, redone | changed), Run(0, redone)
     )
-    assert (ruling.ranks, ruling.candidates) == named
+    assert (attribution.ranks, attribution.candidates) == named
 
 
 def test_a_spike_that_no_replica_repeats_blames_none():
@@ -159,16 +158,16 @@ def test_a_spike_that_no_replica_repeats_blames_none():
     ],
 )
 def test_gathered_weights_are_judged_by_their_owners_seal(holders, size, verdict, ranks):
-    (ruling,) = state.judge_gather({rank: [(0, size)] for rank in holders})
-    assert (ruling.verdict, ruling.ranks) == (verdict, ranks)
+    (attribution,) = state.judge_gather({rank: [(0, size)] for rank in holders})
+    assert (attribution.verdict, attribution.ranks) == (verdict, ranks)
 
 
 def test_among_faults_that_wander_over_a_large_job_chance_convicts_no_device_but_a_bad_one_is_named():
     strikes, chance = Strikes(4096, [f"n{rank // 8}" for rank in range(4096)]), random.Random(0)
 
     def strike(step, rank):
-        ruling = Ruling(verdict=Verdict.TRANSIENT, check="gradient", reason="", ranks=(rank,))
-        return Docket(step, strikes).decide([ruling])
+        attribution = Attribution(verdict=Verdict.TRANSIENT, check="gradient", reason="", ranks=(rank,))
+        return RetryPolicy(step, strikes).decide([attribution])
 
     assert Action.STOP not in [strike(step, chance.randrange(1, 4096)) for step in range(1, 1000)]
     assert max(len(strikes.of(rank)) for rank in range(4096)) >= 3

@@ -7,9 +7,9 @@ import pytest
 
 from helpers.votes import hearing, one_off, outcomes
 from megatron_sdc.verdict import judge
-from megatron_sdc.verdict.policy import Docket
-from megatron_sdc.verdict.rulings import Action, Ruling, Verdict
+from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strikes
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
 from megatron_sdc.verdict.votes import reached_by_most
 
 
@@ -27,10 +27,12 @@ def test_a_healthy_majority_is_never_blamed(size, alike):
         trials = hearing(
             size, lambda origin, device, run, bad=bad: (1 if alike else 1 + device) * (device in bad)
         )
-        rulings = judge.judge_replays("audit", trials)
-        named = {ruling.ranks[0] for ruling in rulings if ruling.verdict is Verdict.HARDWARE}
+        attributions = judge.judge_replays("audit", trials)
+        named = {
+            attribution.ranks[0] for attribution in attributions if attribution.verdict is Verdict.HARDWARE
+        }
         assert named <= set(bad)
-        assert any(ruling.remedy is Action.STOP for ruling in rulings)
+        assert any(attribution.proposed_action is Action.STOP for attribution in attributions)
         if len(bad) <= 2:
             assert named == set(bad)
 
@@ -77,7 +79,7 @@ def test_noise_takes_most_devices(distances, devices, usual):
 
 def actions(strikes_at, devices=4):
     strikes = Strikes(devices)
-    return [Docket(step, strikes).decide([one_off(rank)]) for step, rank in strikes_at]
+    return [RetryPolicy(step, strikes).decide([one_off(rank)]) for step, rank in strikes_at]
 
 
 def test_the_third_recent_strike_stops():
@@ -94,18 +96,20 @@ def test_strikes_that_all_devices_share_blame_none():
 
 def test_two_checks_that_see_one_fault_make_one_strike_and_one_incident():
     strikes = Strikes(3)
-    docket = Docket(1, strikes)
-    assert docket.decide([one_off(1, "layer_audit"), one_off(1)]) is Action.RECOMPUTE
-    assert docket.decide([]) is Action.NONE
+    retry_policy = RetryPolicy(1, strikes)
+    assert retry_policy.decide([one_off(1, "layer_audit"), one_off(1)]) is Action.RECOMPUTE
+    assert retry_policy.decide([]) is Action.NONE
     assert len(strikes.of(1)) == 1
-    assert [(incident.ranks, incident.attempts) for incident in docket.incidents()] == [([1], 2)]
+    assert [(incident.ranks, incident.attempts) for incident in retry_policy.incidents()] == [([1], 2)]
 
 
 def test_the_incident_that_stops_comes_last():
-    docket = Docket(1, Strikes(3))
-    docket.decide([Ruling(verdict=Verdict.SOFTWARE, check="layer_audit", reason="")])
-    docket.decide([Ruling(verdict=Verdict.TRANSPORT, check="layer_audit", reason="", remedy=Action.STOP)])
-    assert [(i.verdict, i.action) for i in docket.incidents()] == [
+    retry_policy = RetryPolicy(1, Strikes(3))
+    retry_policy.decide([Attribution(verdict=Verdict.SOFTWARE, check="layer_audit", reason="")])
+    retry_policy.decide(
+        [Attribution(verdict=Verdict.TRANSPORT, check="layer_audit", reason="", proposed_action=Action.STOP)]
+    )
+    assert [(i.verdict, i.action) for i in retry_policy.incidents()] == [
         ("software", "recompute"),
         ("transport", "stop"),
     ]

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from megatron.core.rerun_state_machine import RerunDataIterator
 
-from megatron_sdc.adapters.bench import arms, trainer
-from megatron_sdc.bench import suites
+from megatron_sdc.lab.bench import arms, suites, trainer
 
 STEPS = 3
 

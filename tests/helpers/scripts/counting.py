@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_sdc.adapters.releases.state import steps_done
-from megatron_sdc.fingerprint import columns, cpu, tiles
+from megatron_sdc.kernels import checksum, fingerprint_cpu, update_sums
+from megatron_sdc.mcore.compat.state import steps_done
 
 _NOT_THE_PLUGIN = ("/megatron/", "/torch/optim/", "/megatron_sdc/demo/", "/releases/gpt.py", "/emulation/")
 # They only pass on what their caller asked for.
@@ -144,7 +144,7 @@ def _imagine_a_device():
     _around(Tensor, ("new_tensor",), _make)
     makers = ("tensor", "as_tensor", "zeros", "ones", "empty", "from_numpy", "frombuffer", "get_rng_state")
     _around(torch, makers, _make)
-    for module, name in ((cpu, "hash_spans"), (columns, "_on_cpu"), (tiles, "tile_sums")):
+    for module, name in ((fingerprint_cpu, "hash_spans"), (checksum, "_on_cpu"), (update_sums, "tile_sums")):
         _around(module, (name,), _kernel)
 
 

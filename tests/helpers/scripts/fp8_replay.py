@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from megatron.core.models.gpt import GPTModel
 
-from megatron_sdc.adapters import engine, rng
+from megatron_sdc.mcore import replay_state, te
 
 
 def replay_first_layer(model):
@@ -24,11 +24,11 @@ def replay_first_layer(model):
     def replay(module, args, kwargs):
         if not layer.mlp.linear_fc1.is_first_microbatch:
             return
-        saved, generators = engine.scales(layer), rng.full_state()
-        with engine.replaying(layer), torch.enable_grad(), engine.autocast(config, 1):
+        saved, generators = te.scales(layer), replay_state.full_state()
+        with te.replaying(layer), torch.enable_grad(), te.autocast(config, 1):
             outputs.append(layer.forward(*args, **kwargs)[0])
-        engine.set_scales(layer, saved)
-        rng.set_full_state(generators)
+        te.set_scales(layer, saved)
+        replay_state.set_full_state(generators)
 
     def compare(module, args, output):
         if outputs:
@@ -38,7 +38,7 @@ def replay_first_layer(model):
     outputs = []
     layer.register_forward_pre_hook(replay, with_kwargs=True)
     layer.register_forward_hook(compare)
-    for linear in filter(None, (engine.linear_of(module, config, 1) for module in layer.modules())):
+    for linear in filter(None, (te.linear_of(module, config, 1) for module in layer.modules())):
         linear.module.register_forward_hook(functools.partial(run_in_backward, linear))
 
 

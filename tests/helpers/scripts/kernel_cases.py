@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from megatron_sdc.fingerprint import bytes_of, fingerprint, fingerprints
-from megatron_sdc.optimizer import Coefficients, Shard
+from megatron_sdc.interfaces import Coefficients, Shard
+from megatron_sdc.kernels.fingerprint import bytes_of, fingerprint, fingerprints
 
 PARTS = ["views", "many", "huge", "tiles", "columns"]
 KEYS = (0, 1, 2**63, 0xFEDCBA9876543210)
@@ -35,11 +35,13 @@ def samples(dtype, device="cpu"):
 
 
 def by_kernel(tensors, key, **shape):
-    from megatron_sdc.fingerprint import kernel
+    from megatron_sdc.kernels import fingerprint_triton
 
     plain = [bytes_of(tensor) for tensor in tensors]
     spans = tuple((data.data_ptr(), data.nbytes) for data in plain)
-    return kernel.hash_spans(spans, key, tensors[0].device, kernel.SHAPE._replace(**shape)).tolist()
+    return fingerprint_triton.hash_spans(
+        spans, key, tensors[0].device, fingerprint_triton.SHAPE._replace(**shape)
+    ).tolist()
 
 
 def compare(tensor, key, **shape):
@@ -58,14 +60,14 @@ def many(device):
 
 
 def columns(device):
-    from megatron_sdc.fingerprint import column_kernel
-    from megatron_sdc.fingerprint.columns import column_sums
+    from megatron_sdc.kernels import checksum_triton
+    from megatron_sdc.kernels.checksum import column_sums
 
     generator = torch.Generator().manual_seed(0)
     for shape in ((1, 1), (1, 127), (3, 5000), (33, 130), (70, 2033), (1, 40_000)):
         for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (device != "cpu")):
             rows = torch.randn(shape, generator=generator).to(dtype)
-            found = column_kernel.column_sums(rows.to(device), programs=8 * min(shape[0], 8)).cpu()
+            found = checksum_triton.column_sums(rows.to(device), programs=8 * min(shape[0], 8)).cpu()
             torch.testing.assert_close(found, column_sums(rows), rtol=1e-5, atol=1e-4)
 
 
@@ -85,14 +87,14 @@ def shards(on):
     for size, moments in ((1, 2), (1024, 2), (5000, 2), (1500, 1), (70, 0)):
         master, first, second = torch.randn(3, size, generator=generator).to(on)
         first, second = [*[first, second.square()][:moments], None, None][:2]
-        yield Shard(name="", slot=0, master=master, first=first, second=second, coefficients=rates)
+        yield Shard(name="", slot=0, master=master, exp_avg=first, exp_avg_sq=second, coefficients=rates)
 
 
 def tiles(device):
-    from megatron_sdc.fingerprint import tile_kernel
-    from megatron_sdc.fingerprint.tiles import tile_sums
+    from megatron_sdc.kernels import update_sums_triton
+    from megatron_sdc.kernels.update_sums import tile_sums
 
-    found = tile_kernel.tile_sums(list(shards(device))).cpu()
+    found = update_sums_triton.tile_sums(list(shards(device))).cpu()
     torch.testing.assert_close(found, tile_sums(list(shards("cpu"))), rtol=1e-4, atol=1e-3)
 
 

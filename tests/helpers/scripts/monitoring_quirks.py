@@ -11,12 +11,12 @@ from megatron.training import global_vars, training
 from update_quirks import after_step
 
 from megatron_sdc import cli
-from megatron_sdc.adapters import protection
+from megatron_sdc.mcore import hooks
 
 
 def gpus_have_uuids():
-    identify = protection.identify
-    protection.identify = lambda device: replace(identify(device), device=f"GPU-{os.environ['RANK']}")
+    identify = hooks.identify
+    hooks.identify = lambda device: replace(identify(device), device=f"GPU-{os.environ['RANK']}")
 
 
 def wandb_prints(context):

@@ -16,9 +16,9 @@ from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
 
-from megatron_sdc.adapters import arguments, launch
-from megatron_sdc.adapters.releases.state import steps_done
-from megatron_sdc.demo import train_gpt
+from megatron_sdc.lab.demo import train_gpt
+from megatron_sdc.mcore import hooks, replay_state
+from megatron_sdc.mcore.compat.state import steps_done
 
 after_loss = []
 
@@ -378,14 +378,14 @@ def no_memory_on_all_ranks(model, ddp):
 
 
 def no_memory_for_recording(model, ddp):
-    portable = arguments.portable
+    portable = replay_state.portable
 
     def failing(argument):
         if (dist.get_rank(), step()) == (1, 6):
             raise torch.OutOfMemoryError("no memory left")
         return portable(argument)
 
-    arguments.portable = failing
+    replay_state.portable = failing
 
 
 def large_gradients_on_the_last_stage(model, ddp):
@@ -394,7 +394,7 @@ def large_gradients_on_the_last_stage(model, ddp):
 
 
 def little_host_memory(model, ddp):
-    launch.free_host_bytes = lambda: 2**20
+    hooks.free_host_bytes = lambda: 2**20
 
 
 def rank_hangs(model, ddp):

@@ -8,9 +8,9 @@ from megatron.core.utils import unwrap_model
 from train import adapt_to_flags
 
 from megatron_sdc import SDCError
-from megatron_sdc.adapters.injection import InjectionCallback
-from megatron_sdc.adapters.releases.state import steps_done
-from megatron_sdc.demo import train_gpt
+from megatron_sdc.lab.demo import train_gpt
+from megatron_sdc.lab.faults.callback import InjectionCallback
+from megatron_sdc.mcore.compat.state import steps_done
 
 NAMES = ("output", "query", "key", "value")
 KERNELS = [

@@ -11,11 +11,11 @@ import time
 import zipfile
 from pathlib import Path
 
-from megatron_sdc.checkpoints.catalog import Catalog, path_of
-from megatron_sdc.checkpoints.marks import DAMAGED, Mark
-from megatron_sdc.cluster.ledger import QUARANTINE, Entry, add_entry
-from megatron_sdc.cluster.slurm import host_names
-from megatron_sdc.records import write_record
+from megatron_sdc.formats.checkpoints.catalog import Catalog, path_of
+from megatron_sdc.formats.checkpoints.marks import DAMAGED, Mark
+from megatron_sdc.formats.device_ledger import QUARANTINE, Entry, add_entry
+from megatron_sdc.formats.io import write_record
+from megatron_sdc.ops.slurm import host_names
 
 
 def save(folder, step):

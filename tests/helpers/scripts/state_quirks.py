@@ -15,7 +15,7 @@ from megatron.core.rerun_state_machine import RerunDataIterator
 from torch.distributed.checkpoint import filesystem
 from update_quirks import after_step, step
 
-from megatron_sdc.checks.taps import Taps
+from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 
 
 def _after(owner, name, damage, *, ranks=(1,), times=1):
@@ -108,14 +108,14 @@ def half_of_all_replays_are_infinite(context):
 
 
 def rank_1_cannot_read_its_own_pass(context):
-    readings = Taps.readings
+    readings = TraceHooks.readings
 
-    def failing(taps):
+    def failing(points):
         if dist.get_rank() == 1 and step() >= 3 and sys._getframe(1).f_code.co_name == "keep_original":
             raise torch.OutOfMemoryError("no memory left")
-        return readings(taps)
+        return readings(points)
 
-    Taps.readings = failing
+    TraceHooks.readings = failing
 
 
 def rank_3_can_never_replay(context):

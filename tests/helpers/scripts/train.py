@@ -17,9 +17,9 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.utils import unwrap_model
 
-from megatron_sdc.adapters import cpu_mode
-from megatron_sdc.adapters.releases.state import steps_done
-from megatron_sdc.demo import train_gpt
+from megatron_sdc.lab.cpu import mode as cpu_mode
+from megatron_sdc.lab.demo import train_gpt
+from megatron_sdc.mcore.compat.state import steps_done
 
 
 def digest(values):

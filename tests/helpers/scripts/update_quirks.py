@@ -12,8 +12,8 @@ from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import training
 
-from megatron_sdc.adapters.releases.state import steps_done
-from megatron_sdc.checkpoints import catalog
+from megatron_sdc.formats.checkpoints import catalog
+from megatron_sdc.mcore.compat.state import steps_done
 
 
 def step():
@@ -76,8 +76,8 @@ def moment_and_snapshot_flipped(context):
     def flip(done):
         if (dist.get_rank(), done) == (1, 4):
             _flip(_first_moment(context))
-            keeper = training.train_step.__self__._guard.keeper
-            _flip(next(iter(keeper._latest.tensors.values())))
+            rollback = training.train_step.__self__._manager.rollback
+            _flip(next(iter(rollback._latest.tensors.values())))
 
     after_step(context, flip)
 

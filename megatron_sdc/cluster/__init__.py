@@ -1,1 +1,0 @@
-"""What acts on a verdict from outside the job. It imports no torch, so it runs on a login node."""

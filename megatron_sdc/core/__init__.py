@@ -1,0 +1,1 @@
+"""The manager of a protected run, and the step loop. Nothing here imports Megatron."""

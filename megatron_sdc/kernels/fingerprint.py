@@ -1,0 +1,58 @@
+"""A keyed 64-bit hash of a tensor's bytes, the same on every device. `scheme` defines it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.kernels import fingerprint_cpu
+from megatron_sdc.kernels.fingerprint_scheme import TILE_BYTES, Span, derive_key
+
+__all__ = ["bytes_of", "derive_key", "fingerprint", "fingerprints", "verify_device"]
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """The bytes of the elements in row-major order. Only a strided view is copied."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    # A tensor of at most one element counts as contiguous with any stride, which view(dtype) refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _in_plain_memory(tensor: Tensor) -> Tensor:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous() and tensor.data_ptr()
+    return tensor if is_plain and not (tensor.is_conj() or tensor.is_neg()) else bytes_of(tensor)
+
+
+def fingerprint(tensor: Tensor, key: int) -> Tensor:
+    """An int64 scalar on the tensor's device. The host does not wait for it."""
+    return fingerprints([tensor], key)[0]
+
+
+def fingerprints(tensors: Sequence[Tensor], key: int) -> Tensor:
+    """One fingerprint for each of several tensors on one device. On a GPU, one launch reads them all."""
+    (device,) = {tensor.device for tensor in tensors}
+    # Held until the end, since the spans of copies are only addresses.
+    plain = [_in_plain_memory(tensor) for tensor in tensors]
+    spans: tuple[Span, ...] = tuple((tensor.data_ptr(), tensor.nbytes) for tensor in plain)
+    if device.type == "cpu":
+        return fingerprint_cpu.hash_spans(spans, key)
+    from megatron_sdc.kernels import fingerprint_triton
+
+    return fingerprint_triton.hash_spans(spans, key, device)
+
+
+def verify_device(device: torch.device) -> None:
+    """Refuse a device whose fingerprints are not the CPU's: every verdict would rest on them."""
+    sample = torch.arange(80 * TILE_BYTES + 7).remainder(251).to(torch.uint8)
+    key = derive_key("start-up")
+
+    def read(data: Tensor) -> list[int]:
+        return [int(fingerprint(data, key)), *fingerprints([data, data[1:], data[:5]], key).tolist()]
+
+    try:
+        agrees = read(sample.to(device)) == read(sample)
+    except Exception as error:
+        raise SDCError(f"the fingerprint kernel does not run on {device}: {error!r}") from error
+    if not agrees:
+        raise SDCError(f"the fingerprint kernel gives wrong results on {device}")

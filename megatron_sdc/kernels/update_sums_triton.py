@@ -1,0 +1,61 @@
+"""`tiles.tile_sums` in Triton: one launch for all shards, through a table of their addresses."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_sdc.interfaces import Shard
+from megatron_sdc.kernels import update_sums
+from megatron_sdc.kernels.transfers import upload
+
+TILE = tl.constexpr(update_sums.TILE)
+PUBLISHED_EPSILON = tl.constexpr(update_sums.PUBLISHED_EPSILON)
+
+
+@triton.jit
+def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> None:
+    tile = tl.program_id(0).to(tl.int64)
+    shard = tl.load(owners + tile)
+    row = table + 5 * shard
+    masters, firsts, seconds = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    positions = (tile - tl.load(row + 4)) * TILE + tl.arange(0, TILE)
+    inside = positions < tl.load(row + 3)
+    weights = tl.load(masters.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
+    steps = tl.zeros((TILE,), tl.float32)
+    if firsts != 0:
+        steps = tl.load(firsts.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
+    ratios = steps
+    if seconds != 0:
+        root = tl.sqrt(tl.load(seconds.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=1.0))
+        # An infinite second moment gives a step of zero, so it must show in another way.
+        ratios = steps / (root + PUBLISHED_EPSILON) + 0.0 * root
+        steps = steps / (root * tl.load(factors + 2 * shard) + tl.load(factors + 2 * shard + 1))
+    result = sums + 5 * tile
+    tl.store(result, tl.sum(weights, axis=0))
+    tl.store(result + 1, tl.sum(tl.abs(weights), axis=0))
+    tl.store(result + 2, tl.sum(steps, axis=0))
+    tl.store(result + 3, tl.sum(steps * steps, axis=0))
+    tl.store(result + 4, tl.sum(ratios * ratios, axis=0))
+
+
+def tile_sums(shards: Sequence[Shard]) -> Tensor:
+    device, counts = shards[0].master.device, update_sums.tile_counts(shards)
+    *starts, total = itertools.accumulate(counts, initial=0)
+    rows = [(*place, start) for place, start in zip(update_sums.places(shards), starts, strict=True)]
+    factors = upload(update_sums.divisors(shards), device, torch.float32)
+    sums = torch.empty(total, 5, device=device)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        owners = update_sums.tile_owners(tuple(counts), device)
+        tile_kernel[(total,)](owners, _table(tuple(rows), device), factors, sums)
+    return sums
+
+
+@functools.lru_cache(maxsize=1)
+def _table(rows: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    return upload(rows, device, torch.int64)

@@ -1,0 +1,131 @@
+"""The arm that trains under `ProtectionCallback`, driven as Megatron's loop drives it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from megatron.training import get_train_state, training
+from megatron.training.callbacks import CallbackManager
+from torch import Tensor, nn
+
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.startup_block import Plan
+from megatron_sdc.lab.bench.arm import Arm
+from megatron_sdc.lab.bench.schedule import Steps
+from megatron_sdc.lab.bench.sections import MEGATRON, SNAPSHOT, Sections
+from megatron_sdc.lab.bench.trainer import BenchTrainer
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
+
+_OF_EVERY_CHECK = ("inspect", "before_kernels", "inspect_update", "release")
+# The optimizer check's share of the update and of the commit.
+_OF_SOME_CHECKS = ("seal", "note_weights", "note_gathered", "note_step_start")
+
+
+class ProtectedArm(Arm):
+    def __init__(self, name: str, trainer: BenchTrainer, config: SDCConfig) -> None:
+        super().__init__(name, trainer)
+        self._callback, self._callback_manager = ProtectionCallback(config), CallbackManager()
+        self._callback_manager.add(self._callback)
+
+    def attach(self) -> None:
+        own, context, start = self.trainer, self._callback_manager.callback_context, Reporter.start
+        context.model, context.optimizer, context.scheduler = own.chunks, own.optimizer, own.scheduler
+        context.train_state = get_train_state()
+        context.train_state.iteration = own.skipped = 0
+
+        def note_plan(reporter: Reporter, step: int, plan: Plan, *args: Any, **kwargs: Any) -> None:
+            self.plan, self._reporter = plan, reporter
+            start(reporter, step, plan, *args, **kwargs)
+
+        with own.turn(), self._as_its_own(), patched(Reporter, start=note_plan):
+            for event in ("on_setup_start", "on_data_init_start", "on_train_start"):
+                self._callback_manager.trigger(event)
+            self._train_step = training.train_step
+        assert self.plan
+        self._manager, self.steps = (
+            self._callback._manager,
+            Steps(check.interval for check in self.plan.checks),
+        )
+
+    def step(self, number: int) -> None:
+        get_train_state().iteration = number - 1
+        self._callback_manager.trigger("on_train_step_start")
+        self.trainer.step(number, self._train_step)
+        self._callback_manager.trigger("on_train_step_end")
+
+    def drain(self) -> None:
+        self._manager.rollback.wait_for_copies()
+
+    def finish(self) -> tuple[dict[str, int], list[str]]:
+        assert self.plan
+        runs, running = dict(self._manager.runs), [check for check in self.plan.checks if check.interval]
+        problems = [
+            f"{check.name} ran {runs[check.name]} times, and was due {due} times"
+            for check in running
+            # A step that overflows has no update to check.
+            if runs[check.name] < max((due := self.steps.due[check.interval]) - self.trainer.skipped, 1)
+        ]
+        problems += [f"{times} {name} incidents" for name, times in self._reporter.verdicts.items() if times]
+        problems += [f"{self._manager.recomputes} steps were recomputed"] * bool(self._manager.recomputes)
+        problems += ["none of its checks can run in this layout"] * (not running)
+        with self._as_its_own():
+            self._callback_manager.trigger("on_train_end")
+        return runs, problems
+
+    @contextlib.contextmanager
+    def instrumented(self) -> Iterator[None]:
+        sections, rollback = self.trainer.sections, self._manager.rollback
+        with contextlib.ExitStack() as stack:
+
+            def time(section: str, target: object, *methods: str) -> None:
+                timed = {name: sections.timed(section, getattr(target, name)) for name in methods}
+                stack.enter_context(patched(target, **timed))
+
+            for check in (check for check in self._manager._checks if check.interval):
+                prepare = functools.partial(_prepare, sections, check.name, check.prepare)
+                stack.enter_context(patched(check, prepare=prepare))
+                time(check.name, check, *_OF_EVERY_CHECK, *(n for n in _OF_SOME_CHECKS if hasattr(check, n)))
+            time(SNAPSHOT, rollback, "commit", "wait_for_copies")
+            stack.enter_context(_timing_hooks(sections))
+            yield
+
+    def _as_its_own(self) -> AbstractContextManager[None]:
+        """What the callback puts in Megatron's module must not stay there, for the other arms."""
+        return patched(training, train_step=self.trainer.train_step, save_checkpoint=training.save_checkpoint)
+
+
+def _prepare(sections: Sections, name: str, prepare: Callable[[Any], None], attempt: Any) -> None:
+    """What a check asks to have called inside the real pass is its time too."""
+    earlier = {key: len(given) for key, given in vars(attempt.observers).items() if isinstance(given, list)}
+    sections.timed(name, prepare)(attempt)
+    for key, length in earlier.items():
+        observers = getattr(attempt.observers, key)
+        for index, observer in enumerate(observers[length:], length):
+            if isinstance(observer, AbstractContextManager):
+                observers[index] = sections.at_both_ends(name, observer)
+            elif callable(observer):
+                observers[index] = sections.timed(name, observer)
+
+
+@contextlib.contextmanager
+def _timing_hooks(sections: Sections) -> Iterator[None]:
+    """A hook's time belongs to the section that registered it."""
+
+    def attributing(register: Callable[..., Any]) -> Callable[..., Any]:
+        def call(target: object, hook: Callable[..., Any], **options: Any) -> Any:
+            owner = sections.current
+            is_ours = owner is not None and owner != MEGATRON
+            return register(target, sections.timed(owner, hook) if owner and is_ours else hook, **options)
+
+        return call
+
+    of_modules = ("register_forward_hook", "register_forward_pre_hook")
+    with (
+        patched(nn.Module, **{name: attributing(getattr(nn.Module, name)) for name in of_modules}),
+        patched(Tensor, register_hook=attributing(Tensor.register_hook)),
+    ):
+        yield

@@ -1,0 +1,126 @@
+"""Megatron's own set-up and `train_step`, for several models in one process."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import check_param_hashes_across_dp_replicas, get_model_config, unwrap_model
+from megatron.training import get_run_config, get_timers, get_train_state, training
+from torch import nn
+
+from megatron_sdc.lab.bench.sections import MEGATRON, REST, Sections
+from megatron_sdc.lab.demo import train_gpt
+from megatron_sdc.mcore import flags
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.startup import world_group
+from megatron_sdc.mcore.wheel import use_built_helpers
+
+
+class _ReadyError(Exception):
+    """Leaves `pretrain` where it would begin its loop."""
+
+
+class BenchTrainer:
+    def __init__(self, built: tuple[Any, Any, Any], batches: Any) -> None:
+        self.chunks, self.optimizer, self.scheduler = built
+        self.layers = [layer for model in unwrap_model(self.chunks) for layer in model.decoder.layers]
+        self.skipped = 0
+        self.sections = sections = Sections(world_group().device)
+        self._batches, self._config = batches, get_model_config(self.chunks[0])
+        self._schedule = sections.timed(MEGATRON, get_forward_backward_func())
+        self._train_step = sections.timed(MEGATRON, training.train_step)
+        self.optimizer.step = sections.timed(MEGATRON, self.optimizer.step)
+        for chunk in self.chunks:
+            chunk.train()
+
+    def weights(self) -> list[nn.Parameter]:
+        return [weight for chunk in self.chunks for weight in chunk.parameters()]
+
+    def state_bytes(self) -> int:
+        """Of weights, gradients, masters and moments."""
+        tensors = [*self.weights(), *(getattr(weight, "main_grad", None) for weight in self.weights())]
+        for part in getattr(self.optimizer, "chained_optimizers", [self.optimizer]):
+            for master, state in getattr(part.optimizer, "state", {}).items():
+                tensors += [master, *state.values()]
+        storages = [
+            t.untyped_storage() for t in tensors if type(t) in (torch.Tensor, nn.Parameter) and t is not None
+        ]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def hash_weights(self) -> bool:
+        return bool(check_param_hashes_across_dp_replicas(self.chunks, cross_check=True))
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """What Megatron's `train` sets before its loop. All the models share one configuration."""
+        run = get_run_config()
+
+        def each(method: str, is_used: bool) -> Any:
+            methods = [getattr(chunk, method) for chunk in self.chunks]
+            return (methods if len(methods) > 1 else methods[0]) if is_used else None
+
+        overlaps = run.ddp.overlap_grad_reduce
+        return patched(
+            self._config,
+            grad_scale_func=self.optimizer.scale_loss,
+            timers=get_timers(),
+            no_sync_func=each("no_sync", overlaps),
+            grad_sync_func=each("start_grad_sync", overlaps and run.dist.align_grad_reduce),
+            param_sync_func=each(
+                "start_param_sync", run.optimizer.overlap_param_gather and run.ddp.align_param_gather
+            ),
+            finalize_model_grads_func=self._config.finalize_model_grads_func or finalize_model_grads,
+        )
+
+    def step(self, number: int, train_step: Callable[..., Any] | None = None) -> None:
+        get_train_state().iteration = number - 1
+        parts = self.chunks, self.optimizer, self.scheduler, self._config, self._schedule
+        result = (train_step or self.train_step)(
+            train_gpt.forward_step, self._batches, *parts, iteration=number - 1
+        )
+        self.skipped += bool(result[1])
+        if result[3]:
+            raise SystemExit(f"step {number} stopped the job, with exit code {result[4]}")
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Megatron's. In an instrumented step, what was put around its schedule and update is not its own."""
+        if self.sections.current is None:
+            return self._train_step(*args, **kwargs)
+        *others, schedule = args[:7]
+        ours = functools.partial(self.sections.timed, REST)
+        with patched(self.optimizer, step=ours(self.optimizer.step)):
+            return self._train_step(*others, ours(schedule), *args[7:], **kwargs)
+
+
+def set_up(count: int) -> list[BenchTrainer]:
+    """So many models with the same weights, which draw their batches from one loader."""
+    build, builders, trainers = training.setup_model_and_optimizer, [], []
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        builders.append(functools.partial(build, *args, **kwargs))
+        return builders[0]()
+
+    def instead_of_training(
+        _: Any, model: Any, optimizer: Any, scheduler: Any, batches: Any, *rest: Any, **named: Any
+    ) -> None:
+        trainers.append(BenchTrainer((model, optimizer, scheduler), batches))
+        trainers.extend(BenchTrainer(builders[0](), batches) for _ in range(count - 1))
+        raise _ReadyError
+
+    # Only the flags: the arms attach the callbacks themselves.
+    flags.add_to_megatron()
+    use_built_helpers()
+    with (
+        patched(training, setup_model_and_optimizer=noting, train=instead_of_training),
+        contextlib.suppress(_ReadyError),
+    ):
+        train_gpt.main()
+    for trainer in trainers[1:]:
+        with torch.no_grad():
+            for weight, first in zip(trainer.weights(), trainers[0].weights(), strict=True):
+                weight.copy_(first)
+        trainer.optimizer.reload_model_params()
+    return trainers

@@ -1,0 +1,170 @@
+"""One of a campaign's protections at work: Megatron's checks, the published rule, or ours."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.rerun_state_machine import RerunMode, RerunValidationStatus, get_rerun_state_machine
+from megatron.core.utils import check_param_hashes_across_dp_replicas
+from megatron.training import get_run_config, training
+
+from megatron_sdc.formats.events import EVENTS_FILE
+from megatron_sdc.lab.campaign.protections import NO_PROTECTION, Protection
+from megatron_sdc.lab.campaign.scoring import Alarm
+from megatron_sdc.lab.campaign.trainer import CampaignTrainer, StepResult
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
+from megatron_sdc.verdict.types import Action, Verdict
+from megatron_sdc.verdict.update_rules import GRADIENT, PUBLISHED_UPDATE, PublishedRule
+
+_RERUN = "rerun_state_machine"
+_PUBLISHED_EPSILON = 1e-8
+
+
+class ProtectedRun:
+    """All of its state is in its attributes, so a `Memento` takes it back."""
+
+    def __init__(self, trainer: CampaignTrainer, protection: Protection, folder: Path, warm_up: int) -> None:
+        # Behind a function, so that a memento of this object does not take in the trainer too.
+        self._trainer: Callable[[], CampaignTrainer] = lambda: trainer
+        self._protection, self._folder = protection, folder
+        self._rule = PublishedRule(warm_up)
+        self._ours: ProtectionCallback | None = None
+        self._alarms: list[Alarm] = []
+        self._rejections: list[tuple[RerunValidationStatus, str]] = []
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        context, config, self._plain_step = self._trainer().context, self._protection.sdc, training.train_step
+        with (
+            self._megatrons_checks(),
+            patched(training, train_step=training.train_step, save_checkpoint=training.save_checkpoint),
+        ):
+            if config:
+                self._ours = ProtectionCallback(dataclasses.replace(config, dir=str(self._folder)))
+                self._ours.on_setup_start(context)
+                self._ours.on_data_init_start(context)
+                self._ours.on_train_start(context)
+            yield
+            if self._ours:
+                self._ours.on_train_end(context)
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        with (
+            patched(self, _protection=NO_PROTECTION, _ours=None),
+            patched(training, train_step=self._plain_step),
+            self._megatrons_checks(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _megatrons_checks(self) -> Iterator[None]:
+        protection, machine = self._protection, get_rerun_state_machine()
+        checks, ddp = get_run_config().rerun_state_machine, self._trainer().context.model[0].ddp_config
+        # Megatron turns its NaN checks off under dynamic loss scaling.
+        checks_nan = protection.checks_nan and checks.check_for_nan_in_loss
+        mode = RerunMode.VALIDATE_RESULTS if protection.reruns else RerunMode.DISABLED
+        with (
+            patched(checks, check_for_nan_in_loss=checks_nan, check_for_spiky_loss=protection.checks_loss),
+            patched(ddp, check_for_nan_in_grad=checks_nan, check_for_large_grads=protection.checks_gradients),
+            patched(machine, mode=mode, _log_validation_error_to_file=lambda **given: self._note(**given)),
+        ):
+            yield
+
+    def train_step(self) -> StepResult:
+        trainer, step = self._trainer(), self._trainer().step + 1
+        trainer.begin_step()
+        if self._ours:
+            self._ours.on_train_step_start(trainer.context)
+        result = self._under_the_rule(step) if self._protection.recomputes_once else trainer.compute_step()
+        if self._ours:
+            self._ours.on_train_step_end(trainer.context)
+        if self._protection.reruns and trainer.passes > 1:
+            self._hear_megatron(step, is_stopped=result.is_stopped)
+        if result.is_stopped:
+            return result
+        trainer.end_step()
+        interval = self._protection.hash_interval
+        if interval and step % interval == 0 and not self._replicas_agree():
+            note = "Parameter hashes not matching across DP replicas"
+            self._alarms.append(Alarm(step, "weight_hash", vouches_for=step - interval, note=note))
+            return StepResult(is_stopped=True)
+        return result
+
+    def alarms(self) -> list[Alarm]:
+        """So far, in order. All ranks call it together."""
+        incidents = []
+        if self._ours:
+            world = self._trainer().world
+            lines = (self._folder / EVENTS_FILE).read_text().splitlines() if world.rank == 0 else []
+            incidents = world.gather([e for e in map(json.loads, lines) if e["kind"] == "incident"])[0]
+        # A spike that is ruled real and applied is no finding of a fault.
+        ours = [
+            _alarm_of(incident)
+            for incident in incidents
+            if incident["verdict"] != Verdict.REPRODUCIBLE or incident["action"] in (Action.STOP, Action.SKIP)
+        ]
+        return sorted(self._alarms + ours, key=lambda alarm: alarm.step)
+
+    def _replicas_agree(self) -> bool:
+        return bool(check_param_hashes_across_dp_replicas(self._trainer().context.model, cross_check=True))
+
+    def _note(self, status: RerunValidationStatus, result: Any, message: str) -> None:
+        self._rejections.append((status, message))
+
+    def _hear_megatron(self, step: int, *, is_stopped: bool) -> None:
+        own, self._rejections = self._rejections, []
+        said = {rank: notes for rank, notes in self._trainer().world.gather(own).items() if notes}
+        if not said:
+            return
+        changed = [
+            r
+            for r, notes in said.items()
+            if notes[-1][0] == RerunValidationStatus.FIRST_RERUN_NOT_REPRODUCIBLE
+        ]
+        # After a result that repeats, Megatron's restart tries that rank's batch on another GPU.
+        suspects = list(said) if is_stopped and len(said) == 1 else []
+        note = next(iter(said.values()))[0][1]
+        self._alarms.append(
+            Alarm(step, _RERUN, tuple(changed or suspects), step - 1 if is_stopped else None, note)
+        )
+
+    def _under_the_rule(self, step: int) -> StepResult:
+        """The second attempt is kept, whatever it gives."""
+        trainer = self._trainer()
+        go_back = trainer.mark()
+        signals = self._signals(result := trainer.compute_step())
+        if self._rule.excess(signals):
+            self._alarms.append(Alarm(step, "published_rule"))
+            go_back()
+            signals = self._signals(result := trainer.compute_step())
+        if all(map(math.isfinite, signals.values())):
+            self._rule.learn(signals)
+        return result
+
+    def _signals(self, result: StepResult) -> dict[str, float]:
+        """The largest on any rank, so that all ranks decide alike."""
+        trainer, sizes = self._trainer(), []
+        for inner in (part.optimizer for part in trainer.optimizers):
+            for group in inner.param_groups:
+                for state in filter(None, map(inner.state.get, group["params"])):
+                    ratio = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + _PUBLISHED_EPSILON)
+                    sizes.append(ratio.norm() * (float(group["lr"]) / math.sqrt(ratio.numel())))
+        update = float(torch.stack(sizes).amax()) if sizes else 0.0
+        norm = math.inf if result.is_skipped or result.gradient_norm is None else result.gradient_norm
+        own = torch.tensor([update, norm], dtype=torch.float64).nan_to_num(math.inf, math.inf)
+        return dict(zip((PUBLISHED_UPDATE, GRADIENT), trainer.world.maximum(own).tolist(), strict=True))
+
+
+def _alarm_of(incident: dict[str, Any]) -> Alarm:
+    step, names_ranks = incident["step"], incident["verdict"] != Verdict.INCONCLUSIVE
+    vouches_for = (incident["suspect_from"] or step) - 1 if incident["action"] == Action.STOP else None
+    return Alarm(
+        step, incident["check"], tuple(incident["ranks"]) * names_ranks, vouches_for, incident["verdict"]
+    )

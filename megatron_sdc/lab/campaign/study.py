@@ -1,0 +1,211 @@
+"""The study file. docs/campaigns.md describes its keys."""
+
+import dataclasses
+import hashlib
+import json
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.lab.campaign import protections, text
+from megatron_sdc.lab.campaign.fields import Table, shown
+from megatron_sdc.lab.campaign.models import PRECISIONS, PRESETS, Model, read_model
+from megatron_sdc.lab.campaign.outcomes import SEEDS_FOR_THE_SPREAD
+from megatron_sdc.lab.campaign.protections import Protection, parse_protection
+from megatron_sdc.lab.campaign.results import UNPROTECTED, FaultSite, StudyRecord
+from megatron_sdc.lab.campaign.sites import Case, Space, read_cases
+from megatron_sdc.lab.faults.spec import parse_fault
+
+MOST_RUNS = 100_000
+_MOST_BYTES = 1 << 20
+_MOST_STEPS = 1_000_000
+_LASTING_MODES = ("permanent", "intermittent", "burst")
+_KEYS = (
+    *("name", "model", "data", "device", "ranks", "steps", "follow", "precisions", "seeds", "protections"),
+    *("follow_modes", "sample_seed", "hang_seconds", "training", "flags", "faults"),
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One run that is yet to be made. Without a protection it is a twin."""
+
+    precision: str
+    seed: int
+    protection: Protection | None = None
+    fault: FaultSite | None = None
+
+    @property
+    def twin(self) -> str:
+        return f"twin-{self.precision}-{self.seed}"
+
+    @property
+    def id(self) -> str:
+        if not self.protection:
+            return self.twin
+        return (
+            f"{self.fault.id if self.fault else f'clean-{self.precision}-{self.seed}'}-{self.protection.name}"
+        )
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The fields of its `Run` that are known beforehand."""
+        return {
+            "id": self.id,
+            "role": "faulty" if self.fault else "clean" if self.protection else "twin",
+            "precision": self.precision,
+            "seed": self.seed,
+            "protection": self.protection.name if self.protection else UNPROTECTED,
+            "twin": self.twin,
+            "fault": self.fault,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    name: str
+    preset: str
+    model: Model
+    data: text.Source
+    device: str
+    ranks: int
+    steps: int
+    follow: int
+    follow_modes: tuple[str, ...]
+    hang_seconds: float
+    precisions: tuple[str, ...]
+    seeds: tuple[int, ...]
+    protections: tuple[Protection, ...]
+    cases: tuple[Case, ...]
+    settings: dict[str, Any]
+
+    def twins(self, precision: str) -> list[Task]:
+        """With further seeds, if the study has too few to measure their spread."""
+        further = range(max(self.seeds) + 1, max(self.seeds) + 1 + SEEDS_FOR_THE_SPREAD - len(self.seeds))
+        return [Task(precision, seed) for seed in (*self.seeds, *further)]
+
+    def series(self) -> list[list[Task]]:
+        """The runs that share a healthy beginning: the clean one, then the faulty ones by onset."""
+        faults: dict[tuple[str, int], list[FaultSite]] = {
+            (p, s): [] for p in self.precisions for s in self.seeds
+        }
+        for case in sorted(self.cases, key=lambda case: case.fault.onset):
+            faults[case.precision, case.seed].append(case.fault)
+        return [
+            [Task(precision, seed, protection, fault) for fault in (None, *own)]
+            for (precision, seed), own in faults.items()
+            for protection in self.protections
+        ]
+
+    @property
+    def size(self) -> int:
+        twins = len(self.precisions) * max(len(self.seeds), SEEDS_FOR_THE_SPREAD)
+        return twins + (len(self.cases) + len(self.precisions) * len(self.seeds)) * len(self.protections)
+
+    def record(self) -> StudyRecord:
+        flags = {protection.name: list(protection.flags) for protection in self.protections}
+        decisive = [dataclasses.asdict(self.model), self.data.digest(), self.device, self.ranks, self.steps]
+        decisive += [self.follow, self.follow_modes, self.precisions, self.seeds, flags]
+        decisive += [(case.precision, case.seed, case.fault.spec) for case in self.cases]
+        # A signature's file may change too.
+        signed = {case.fault.pattern for case in self.cases if case.fault.pattern.startswith("file:")}
+        decisive += [repr(parse_fault(f"rank=0,pattern={pattern}").pattern) for pattern in sorted(signed)]
+        return StudyRecord(
+            name=self.name,
+            digest=hashlib.sha256(json.dumps(decisive).encode()).hexdigest(),
+            model=self.preset,
+            data=self.settings.get("data", text.BUILT_IN),
+            device=self.device,
+            ranks=self.ranks,
+            steps=self.steps,
+            precisions=list(self.precisions),
+            seeds=list(self.seeds),
+            protections=flags,
+            planned_runs=self.size,
+            settings=self.settings,
+        )
+
+
+def read_study_file(path: Path) -> Study:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise SDCError("a study file takes at most 1 MiB")
+        return _study(tomllib.loads(content.decode("utf-8-sig")), path.absolute())
+    except OSError as error:
+        reason = error.strerror
+    except UnicodeDecodeError:
+        reason = "it is not UTF-8 text; save it as UTF-8"
+    except RecursionError:
+        reason = "it is nested too deeply"
+    except ValueError as error:
+        reason = str(error)
+    raise SDCError(f"{str(path)!r}: {reason}")
+
+
+def _study(settings: dict[str, Any], path: Path) -> Study:
+    table = Table(settings, _KEYS)
+    precisions = table.distinct("precisions", table.texts("precisions", "bf16", PRECISIONS))
+    seeds = table.distinct("seeds", table.wholes("seeds", 1, 1, 2**31))
+    preset = table.text("model", "tiny", PRESETS)
+    model = read_model(preset, settings.get("training", {}), has_fp8="fp8" in precisions)
+    steps = table.whole("steps", 2 * model.warm_up + 100, 4, _MOST_STEPS)
+    if model.warm_up >= steps:
+        raise table.error(
+            "steps", f"{steps} is not more than warm_up in [training], which is {model.warm_up}"
+        )
+    ranks = table.whole("ranks", 3, 1, 64)
+    space = Space(
+        precisions=precisions,
+        seeds=seeds,
+        ranks=ranks,
+        layers=model.layers,
+        microbatches=model.microbatches,
+        steps=steps,
+        folder=path.parent,
+    )
+    study = Study(
+        name=table.text("name", path.stem),
+        preset=preset,
+        model=model,
+        data=text.find_source(table.text("data", text.BUILT_IN), path.parent, model.sequence),
+        device=table.text("device", "cpu", ("cpu", "cuda")),
+        ranks=ranks,
+        steps=steps,
+        follow=table.whole("follow", 0, 0, _MOST_STEPS),
+        follow_modes=tuple(table.texts("follow_modes", list(_LASTING_MODES), _LASTING_MODES)),
+        hang_seconds=table.number("hang_seconds", 120, 86_400),
+        precisions=precisions,
+        seeds=seeds,
+        protections=_protections(table),
+        cases=tuple(read_cases(settings.get("faults"), space, table.whole("sample_seed", 0, 0, 2**63))),
+        settings=settings,
+    )
+    if study.size > MOST_RUNS:
+        raise SDCError(
+            f"faults, precisions, seeds and protections make {study.size:,} runs; a study takes {MOST_RUNS:,}"
+        )
+    return study
+
+
+def _protections(study: Table) -> tuple[Protection, ...]:
+    given = study.values.get("flags", {})
+    table = Table(given, given if isinstance(given, dict) else (), "[flags]")
+    known = {name: parse_protection(name, flags.split()) for name, flags in protections.BUILT_IN.items()}
+    for name in given:
+        if name in known or not protections.NAME.fullmatch(name):
+            raise table.error(shown(name), "a protection needs a new name of up to 40 of a-z, 0-9, _ and -")
+        flags = " ".join(table.texts(name, None)).split()
+        try:
+            known[name] = parse_protection(name, flags)
+        except SDCError as error:
+            raise table.error(name, str(error)) from None
+    names = study.distinct(
+        "protections", study.texts("protections", [UNPROTECTED, "defaults", *given], known)
+    )
+    if unused := [name for name in given if name not in names]:
+        raise table.error(unused[0], "it is not in protections")
+    return tuple(known[name] for name in names)

@@ -1,0 +1,179 @@
+"""A campaign's figures, as pure functions of its runs. docs/report.md defines each. Intervals are 95%."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from megatron_sdc.lab.campaign.results import OUTCOMES, UNPROTECTED, Campaign, FaultSite, Run
+
+_TAIL = 0.025
+_Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
+
+
+@dataclass(frozen=True)
+class Share:
+    """With Wilson's interval. A share of nothing has no value."""
+
+    hits: int
+    total: int
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Median:
+    """With the interval between two order statistics, which takes six values."""
+
+    count: int
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    largest: float | None = None
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Of the finite values."""
+
+    count: int
+    not_finite: int
+    value: float | None = None
+    largest: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Of one protection. Faults that never struck count only for blame and false alarms."""
+
+    protection: str
+    struck: Share
+    detected: Share
+    detected_in_time: Share
+    harmful_detected: Share
+    permanent_named: Share
+    steps_to_detection: Median
+    corrupted_steps_kept: Mean
+    right_rank_named: Share
+    healthy_ranks_blamed: int
+    clean_runs_with_alarm: Share
+    alarms_before_strike: int
+    harmed: Share
+    loss_gap: Mean
+    lost_runs: int
+
+
+def share(answers: Iterable[bool]) -> Share:
+    counts = Counter(answers)
+    hits, total = counts[True], counts.total()
+    if not total:
+        return Share(0, 0)
+    centre = (hits + _Z**2 / 2) / (total + _Z**2)
+    reach = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
+    low, high = centre - reach if hits else 0.0, centre + reach if hits < total else 1.0
+    return Share(hits, total, hits / total, low, high)
+
+
+def median(values: Iterable[float]) -> Median:
+    ordered = sorted(values)
+    if not (count := len(ordered)):
+        return Median(0)
+    # The number of values below the true median is binomial. Integers keep its tail exact at any count.
+    allowed, ways, tail, rank = 2**count // round(1 / _TAIL), 1, 1, 0
+    while tail <= allowed:
+        rank += 1
+        ways = ways * (count - rank + 1) // rank
+        tail += ways
+    low, high = (ordered[rank - 1], ordered[-rank]) if rank else (None, None)
+    return Median(count, statistics.median(ordered), low, high, ordered[-1])
+
+
+def mean(values: Sequence[float]) -> Mean:
+    if not (finite := [value for value in values if math.isfinite(value)]):
+        return Mean(0, len(values))
+    return Mean(len(finite), len(values) - len(finite), statistics.mean(finite), max(finite))
+
+
+def size_of_gap(run: Run) -> float:
+    """A run that ended with no finite loss is as far from its twin as can be."""
+    return math.inf if run.loss_gap is None or math.isnan(run.loss_gap) else abs(run.loss_gap)
+
+
+def site(run: Run) -> FaultSite:
+    assert run.fault
+    return run.fault
+
+
+def protections(campaign: Campaign) -> list[str]:
+    names = [*campaign.study.protections, *(run.protection for run in campaign.runs if run.role != "twin")]
+    return list(dict.fromkeys(names))
+
+
+def struck_runs(campaign: Campaign, protection: str) -> list[Run]:
+    return [run for run in campaign.runs if run.protection == protection and run.fault and run.struck]
+
+
+def harmful_faults(campaign: Campaign) -> set[str]:
+    """The ids of those that harm the unprotected run."""
+    return {site(run).id for run in struck_runs(campaign, UNPROTECTED) if run.is_harmed}
+
+
+def delays(runs: Iterable[Run]) -> list[int]:
+    return sorted(
+        run.steps_to_detection for run in runs if run.detected and run.steps_to_detection is not None
+    )
+
+
+def summarise(campaign: Campaign) -> list[Summary]:
+    harmful = harmful_faults(campaign)
+    summaries = []
+
+    def is_in_time(run: Run) -> bool:
+        return (
+            run.detected and (run.first_strike or 0) + (run.steps_to_detection or 0) <= campaign.study.steps
+        )
+
+    for protection in protections(campaign):
+        own = [run for run in campaign.runs if run.protection == protection]
+        struck = struck_runs(campaign, protection)
+        summary = Summary(
+            protection=protection,
+            struck=share(run.struck for run in own if run.fault),
+            detected=share(run.detected for run in struck),
+            detected_in_time=share(map(is_in_time, struck)),
+            harmful_detected=share(is_in_time(run) for run in struck if site(run).id in harmful),
+            permanent_named=share(run.right_rank_named for run in struck if site(run).mode == "permanent"),
+            steps_to_detection=median(delays(struck)),
+            corrupted_steps_kept=mean([run.corrupted_steps_kept for run in struck if not run.is_lost]),
+            right_rank_named=share(run.right_rank_named for run in struck),
+            healthy_ranks_blamed=sum(run.healthy_ranks_blamed for run in own),
+            clean_runs_with_alarm=share(run.false_alarms > 0 for run in own if run.role == "clean"),
+            alarms_before_strike=sum(run.false_alarms for run in own if run.fault),
+            harmed=share(run.is_harmed for run in struck),
+            loss_gap=mean([size_of_gap(run) for run in struck]),
+            lost_runs=sum(run.is_lost for run in own),
+        )
+        summaries.append(summary)
+    return summaries
+
+
+def grouped[K](runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)
+
+
+def missed(campaign: Campaign, protection: str) -> list[Run]:
+    """Those whose fault is harmful come first, then those that ended furthest from their twin."""
+    harmful = harmful_faults(campaign)
+    runs = (run for run in struck_runs(campaign, protection) if not run.detected)
+    return sorted(runs, key=lambda run: (site(run).id not in harmful, -size_of_gap(run), run.id))
+
+
+def examples(runs: Iterable[Run]) -> list[Run]:
+    """For each outcome the run with the median loss gap, so that none is picked for its looks."""
+    groups = grouped(sorted(runs, key=lambda run: (size_of_gap(run), run.id)), lambda run: run.outcome)
+    return [groups[outcome][len(groups[outcome]) // 2] for outcome in OUTCOMES if outcome in groups]

@@ -1,0 +1,207 @@
+"""Megatron's own `train_step`, one step at a time, on a state that can be taken back."""
+
+import contextlib
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.rerun_state_machine import RerunDataIterator, get_rerun_state_machine
+from megatron.core.utils import unwrap_model
+from megatron.training import get_run_config, initialize, training
+from megatron.training.losses import build_loss_func
+from torch import Tensor
+
+from megatron_sdc.lab.campaign.models import Model
+from megatron_sdc.lab.campaign.state_snapshot import StateSnapshot
+from megatron_sdc.lab.campaign.text import Text
+from megatron_sdc.lab.faults.callback import InjectionCallback
+from megatron_sdc.mcore import te
+from megatron_sdc.mcore.compat.state import steps_done
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.replay_state import ModuleState
+from megatron_sdc.mcore.startup import world_group
+from megatron_sdc.mcore.train_step import MegatronStep
+
+_HELD_OUT_TOKENS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float = math.nan
+    gradient_norm: float | None = None
+    is_skipped: bool = False
+    is_stopped: bool = False
+    """Then there was no update."""
+
+
+class CampaignTrainer:
+    def __init__(self, context: Any, model: Model, text: Text) -> None:
+        self.context, self.world, self._shape, self._text = context, world_group(), model, text
+        self._gpt = gpt = unwrap_model(context.model[0])
+        self.weights = [parameter.data for parameter in gpt.parameters()]
+        self.optimizers = getattr(context.optimizer, "chained_optimizers", [context.optimizer])
+        self._module_state, self._seed = ModuleState(gpt), 0
+        self._schedule, self._loss = get_forward_backward_func(), build_loss_func(get_run_config())
+        self._positions = torch.arange(model.sequence, device=self.world.device)
+        self._injection: InjectionCallback | None = None
+        self.largest_logit, self.passes = math.nan, 0
+        """Of the current step: the latest real pass's logit, and how many real passes there were."""
+        gpt.config.timers = None
+        for inner in (
+            part.optimizer for part in self.optimizers if type(part.optimizer) is torch.optim.AdamW
+        ):
+            # As on a GPU. On a CPU, torch would loop over the parameters in Python.
+            for group in inner.param_groups:
+                group["foreach"] = True
+        self._watch_logits()
+        self._beginning = self.mark()
+
+    @property
+    def step(self) -> int:
+        """The last that was finished."""
+        return int(self.context.train_state.iteration)
+
+    def mark(self, *others: object) -> Callable[[], None]:
+        """Returns a function that takes training, and the `others`, back to where they are now."""
+        context = self.context
+        inner = [(part.optimizer.state, part.optimizer.param_groups) for part in self.optimizers]
+        whole = (context.scheduler, context.train_state, get_rerun_state_machine(), *self._scalers())
+        state_snapshot = StateSnapshot(self.weights, inner, list(map(vars, whole)), *others)
+        module_state = self._module_state.save()
+
+        def go_back() -> None:
+            state_snapshot.restore()
+            self._module_state.load(module_state)
+
+        return go_back
+
+    def begin(self, seed: int) -> None:
+        """Before step 1. Each weight matrix is shuffled, which for independent draws is a new draw."""
+        self._beginning()
+        self._seed, generator = seed, torch.Generator().manual_seed(seed)
+        for matrix in (weight.view(-1) for weight in self.weights if weight.ndim > 1):
+            matrix.copy_(matrix[torch.randperm(len(matrix), generator=generator).to(matrix.device)])
+        self.context.optimizer.reload_model_params()
+        initialize._set_random_seed(seed)
+
+    def state(self) -> list[Tensor]:
+        """All that later steps depend on, apart from counters."""
+        tensors = [*self._replicated(), *(scaler.scale for scaler in self._scalers())]
+        return tensors + ([scales[1]] if (scales := te.scales(self._gpt)) else [])
+
+    def take_rank_0s_state(self) -> None:
+        """As a restart does: a checkpoint holds only one replica."""
+        for tensor in self._replicated():
+            self.world.copy_from(0, tensor.data)
+
+    @contextlib.contextmanager
+    def injecting(self, spec: str) -> Iterator[Any]:
+        """Yields this rank's injector."""
+        self._injection = injection = InjectionCallback([spec], None, steps_done)
+        injection.arm(self.context.model, self.context.optimizer)
+        replay = MegatronStep.replay_microbatch
+
+        def passed_over(*args: Any) -> None:
+            """A one-off fault must hit the same real work under every protection, and no replay."""
+            waiting = [site for site in injection.injector.sites if site.fault.mode == "once"]
+            with contextlib.ExitStack() as stack:
+                for site in waiting:
+                    stack.enter_context(patched(site, strike=lambda tensor: None))
+                replay(*args)
+
+        try:
+            with patched(MegatronStep, replay_microbatch=passed_over):
+                yield injection.injector
+        finally:
+            self._injection = None
+            injection.disarm()
+
+    def begin_step(self) -> None:
+        self.largest_logit, self.passes = math.nan, 0
+        if self._injection:
+            self._injection.on_train_step_start(self.context)
+
+    def compute_step(self) -> StepResult:
+        """Forward, backward and update. It may be repeated, after going back to a mark."""
+        context, shape = self.context, self._shape
+        rows = self._text.training(
+            self._seed, self.step + 1, self.world.rank, shape.micro_batch * shape.microbatches
+        )
+        microbatches = torch.from_numpy(rows).to(self.world.device).split(shape.micro_batch)
+        batches = RerunDataIterator(map(self._batch, microbatches))
+        parts = context.model, context.optimizer, context.scheduler, self._gpt.config, self._schedule
+        losses, is_skipped, _, should_exit, _, norm, *_ = training.train_step(
+            self._forward_step, batches, *parts, iteration=self.step
+        )
+        if should_exit:
+            return StepResult(is_stopped=True)
+        return StepResult(float(losses["lm loss"]), None if norm is None else float(norm), bool(is_skipped))
+
+    def end_step(self) -> None:
+        self.context.train_state.iteration += 1
+        self.context.train_state.consumed_train_samples += get_run_config().train.global_batch_size
+
+    def held_out_loss(self) -> float:
+        """Of this rank's weights, computed without the fault. It leaves no trace in the state."""
+        rows = torch.from_numpy(self._text.held_out()).to(self.world.device)
+        before, total = self._module_state.save(), 0.0
+        if self._injection:
+            self._injection.injector.begin_step(0)
+        # FP8 linears would go on with the weights that they cast before the update.
+        self._gpt.set_is_first_microbatch()
+        with torch.no_grad():
+            for part in rows.split(max(1, _HELD_OUT_TOKENS_AT_ONCE // self._shape.sequence)):
+                total += float(self._forward_step(iter([self._batch(part)]), self._gpt)[0].double().sum())
+        self._module_state.load(before)
+        return total / rows[:, 1:].numel()
+
+    def _scalers(self) -> list[Any]:
+        return [part.grad_scaler for part in self.optimizers if getattr(part, "grad_scaler", None)]
+
+    def _replicated(self) -> list[Tensor]:
+        tensors = list(self.weights)
+        for inner in (part.optimizer for part in self.optimizers):
+            for master in (master for group in inner.param_groups for master in group["params"]):
+                state = inner.state.get(master, {})
+                tensors += [master, *(state[key] for key in ("exp_avg", "exp_avg_sq") if key in state)]
+        return tensors
+
+    def _batch(self, rows: Tensor) -> dict[str, Tensor]:
+        return {"tokens": rows[:, :-1].contiguous(), "labels": rows[:, 1:].contiguous()}
+
+    def _forward_step(self, batches: Iterator[Any], model: Any, *args: Any) -> tuple[Tensor, Any]:
+        batch = next(batches)
+        losses = model(
+            batch["tokens"], self._positions.expand_as(batch["tokens"]), None, labels=batch["labels"]
+        )
+        return losses, functools.partial(self._loss, torch.ones_like(losses))
+
+    def _watch_logits(self) -> None:
+        """Only a real pass ends by finalizing gradients, and the audits' replays lie before and after it."""
+        config = self._gpt.config
+        recent: deque[Tensor] = deque(maxlen=self._shape.layers * self._shape.microbatches)
+        finalize = config.finalize_model_grads_func
+
+        def note_scores(module: Any, inputs: Any) -> None:
+            recent.append(inputs[0].detach().tril().amax())
+
+        def note_product(module: Any, inputs: Any) -> None:
+            query, key = (value.detach().permute(1, 2, 0, 3) for value in inputs[:2])
+            note_scores(module, [query @ key.mT / math.sqrt(query.shape[-1])])
+
+        def end_of_pass(*args: Any, **kwargs: Any) -> None:
+            self.largest_logit, self.passes = float(torch.stack(list(recent)).amax()), self.passes + 1
+            finalize(*args, **kwargs)
+
+        for attention in (layer.self_attention.core_attention for layer in self._gpt.decoder.layers):
+            if hasattr(attention, "scale_mask_softmax"):
+                attention.scale_mask_softmax.register_forward_pre_hook(note_scores)
+            else:
+                # A fused kernel keeps its scores to itself.
+                attention.register_forward_pre_hook(note_product)
+        config.finalize_model_grads_func = end_of_pass

@@ -1,0 +1,1 @@
+"""CPU mode, in which real Megatron trains over gloo."""

@@ -1,0 +1,86 @@
+"""Lets Megatron-Bridge import and train on CPU, without the GPU libraries that it imports unconditionally.
+
+Only Bridge's own modules see the placeholders: megatron-core would take them for the real libraries.
+"""
+
+import builtins
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.extensions import transformer_engine
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.mcore.wheel import has_built_helpers
+
+_LIBRARIES = ("transformer_engine", "modelopt", "datasets")
+
+
+class _Placeholder(type):
+    """A module, class or function of a missing library. It is a class, as Bridge derives from some."""
+
+    def __getattr__(cls, name: str) -> "_Placeholder":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _placeholder(f"{cls.__name__}.{name}")
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> None:
+        # Bridge asks ModelOpt about every model. For one that it has not converted, the answer is nothing.
+        if not cls.__name__.startswith("modelopt."):
+            raise SDCError(f"--cpu has no {cls.__name__}; choose Megatron's local layers and GPT datasets")
+
+
+@functools.cache
+def _placeholder(name: str) -> _Placeholder:
+    return _Placeholder(name, (), {})
+
+
+def _import(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
+    library = name.partition(".")[0]
+    if level or library not in _LIBRARIES or importlib.util.find_spec(library):
+        return builtins.__import__(name, scope, local, names, level)
+    return _placeholder(name if names else library)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _skip_gpu_set_up(initialize: Any) -> None:
+    initialize.initialize_megatron = functools.partial(initialize.initialize_megatron, allow_no_cuda=True)
+    initialize.set_jit_fusion_options = _nothing
+    if has_built_helpers():
+        initialize.compile_helpers = _nothing
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+        super().exec_module(module)
+        if module.__name__ == "megatron.bridge.training.initialize":
+            _skip_gpu_set_up(module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not f"{name}.".startswith("megatron.bridge."):
+            return None
+        # Without Transformer Engine, megatron-core makes this a class from which Bridge's cannot derive.
+        if name == "megatron.bridge" and not transformer_engine.HAVE_TE:
+            transformer_engine.TEDotProductAttention = type("TEDotProductAttention", (), {})
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def enable() -> None:
+    """It takes effect when a script imports Bridge."""
+    sys.meta_path.insert(0, _Finder())

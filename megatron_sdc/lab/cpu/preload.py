@@ -1,0 +1,26 @@
+"""What a fork server does once, so that no rank on CPU has to."""
+
+import argparse
+import atexit
+import functools
+import gc
+import inspect
+import warnings
+
+from megatron_sdc.kernels import compiled
+
+# Megatron warns of each GPU library that it lacks, which on CPU is no news.
+with warnings.catch_warnings(action="ignore"):
+    import megatron.training.models.gpt  # noqa: F401
+    import torch._dynamo  # noqa: F401
+    from megatron.training import arguments
+
+# Megatron builds its help texts from its own source, which is a fifth of a start.
+setattr(inspect, "getsource", functools.cache(inspect.getsource))  # noqa: B010
+arguments.add_megatron_arguments(argparse.ArgumentParser())
+compiled.load()
+gc.freeze()
+# A step makes thousands of short-lived objects, which need not be collected often.
+gc.set_threshold(50_000)
+# Or Triton reports its frozen objects as leaks.
+atexit.register(gc.unfreeze)

@@ -1,0 +1,141 @@
+"""Decides when a fault strikes, and says so. Adapters call it where results are produced."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_sdc.lab.faults.patterns import Change, Damage, bit_patterns
+from megatron_sdc.lab.faults.spec import Fault
+from megatron_sdc.lab.faults.strike_log import Record, StrikeLog, describe
+
+
+def announce(*lines: str) -> None:
+    with contextlib.suppress(OSError):
+        sys.stdout.write("".join(f"[sdc-inject] {line}\n" for line in lines))
+        sys.stdout.flush()
+
+
+class Site:
+    """One fault in one place on this rank."""
+
+    def __init__(self, fault: Fault, place: str, log: StrikeLog | None = None) -> None:
+        self.fault = fault
+        self.place = place
+        self.strikes = 0
+        self._log = log or StrikeLog()
+        self._step = 0
+        self._calls_in_step = 0
+        self._burst_end = 0
+        self._last_written: Tensor | None = None
+        # Generators of its own: drawing from training's would change dropout.
+        self._random = random.Random(f"{fault.seed} {place}")
+        noise = torch.Generator().manual_seed(self._random.getrandbits(63))
+        index = self._random.getrandbits(62) if fault.index is None else fault.index
+        self._damage = Damage(fault, index, noise)
+
+    def begin_step(self, step: int) -> None:
+        if self.fault.mode == "burst":
+            self._follow_bursts(step)
+        self._step, self._calls_in_step = step, 0
+
+    def visit(self, tensor: Tensor) -> None:
+        """Count one execution of this place, and corrupt its result in place if the fault is due."""
+        self.strike(tensor)
+
+    def strike(self, tensor: Tensor) -> Change | None:
+        """A visit that returns what it changed."""
+        self._calls_in_step += 1
+        if not tensor.numel() or not self._is_due():
+            return None
+        # A bad weight stays in memory. Flipping its bit a second time would heal it.
+        if self._last_written is not None and torch.equal(bit_patterns(tensor.data), self._last_written):
+            return None
+        change = self._damage.change_of(tensor)
+        if not (strike := describe(change)):
+            return None
+        change.apply()
+        if self.fault.phase in ("weight", "moment"):
+            self._last_written = bit_patterns(tensor.data).clone()
+        self.strikes += 1
+        if self.strikes == 1:
+            announce(
+                f"STRUCK rank {self.fault.rank} at step {self._step}, call {self._calls_in_step}: "
+                f"{strike['changed']} of {tensor.numel()} values changed in {self.place}"
+            )
+        heading = {"rank": self.fault.rank, "step": self._step, "place": self.place}
+        if problem := self._log.add(self, heading | strike):
+            announce(f"{problem}; strikes go on, but not into that file")
+        return change
+
+    def _is_due(self) -> bool:
+        fault = self.fault
+        if fault.mode == "once":
+            return (self._step, self._calls_in_step) == (fault.step, fault.call)
+        if fault.mode == "burst":
+            return self._step < self._burst_end
+        return self._step >= fault.step and self._random.random() < fault.rate
+
+    def _follow_bursts(self, step: int) -> None:
+        """They depend on the seed and the step alone, so all layers and a resumed job see the same."""
+        fault, unseen = self.fault, self._step + 1
+        if step < self._step:
+            self._burst_end = unseen = 0
+        for start in range(max(unseen, fault.step, step - fault.length + 1), step + 1):
+            if start == fault.step or random.Random(f"{fault.seed} burst {start}").random() < fault.rate:
+                self._burst_end = start + fault.length
+
+
+def visit_all(sites: Sequence[Site], phase: str, tensor: Tensor) -> list[Change]:
+    changes = (site.strike(tensor) for site in sites if site.fault.phase == phase)
+    return [change for change in changes if change]
+
+
+@dataclass
+class Injector:
+    """The sites on this rank."""
+
+    sites: list[Site] = field(default_factory=list)
+    log: StrikeLog = field(default_factory=StrikeLog)
+
+    def add(self, fault: Fault, place: str) -> Site:
+        self.sites.append(Site(fault, place, self.log))
+        return self.sites[-1]
+
+    def strike_log(self) -> list[Record]:
+        """What was changed, oldest first, the running step included. A long run's middle is left out."""
+        return self.log.records()
+
+    def begin_step(self, step: int) -> None:
+        for site in self.sites:
+            site.begin_step(step)
+
+    def report(self) -> None:
+        for site in self.sites:
+            outcome = f"strikes: {site.strikes}" if site.strikes else "NEVER STRUCK"
+            announce(f"rank {site.fault.rank}, {site.place}: {outcome}")
+
+
+@contextlib.contextmanager
+def damaged_transfers(site: Site) -> Iterator[None]:
+    """Damage what this rank sends point to point. The sender's own copy stays good, as on a bad link."""
+    send_and_receive = dist.batch_isend_irecv
+
+    def with_damage(operations: list[dist.P2POp]) -> Any:
+        for operation in operations:
+            if operation.op is dist.isend:
+                operation.tensor = operation.tensor.clone()
+                site.visit(operation.tensor)
+        return send_and_receive(operations)
+
+    setattr(dist, "batch_isend_irecv", with_damage)  # noqa: B010
+    try:
+        yield
+    finally:
+        dist.batch_isend_irecv = send_and_receive

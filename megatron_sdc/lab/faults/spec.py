@@ -1,0 +1,216 @@
+"""The `--sdc-inject` language: comma-separated KEY=VALUE pairs that describe one fault."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_sdc.errors import SDCError, suggest
+from megatron_sdc.lab.faults.formats import Format
+from megatron_sdc.lab.faults.profiles import (
+    ZERO,
+    Profile,
+    Shape,
+    read_bit,
+    read_count,
+    read_field,
+    read_shape,
+)
+from megatron_sdc.lab.faults.signatures import load_signature
+from megatron_sdc.lab.faults.words import about, number, one_of, share, whole
+
+ATTENTION_PHASES = ("forward", "input_grad")
+FP8_PHASES = ("fp8_input", "fp8_weight", "fp8_grad")
+RANK_WIDE_PHASES = ("transfer", "reduction", "optimizer", "moment")
+PHASES = (*ATTENTION_PHASES, "weight_grad", "weight", *RANK_WIDE_PHASES, *FP8_PHASES)
+MODES = ("once", "permanent", "intermittent", "burst")
+PATTERN_FORMS = {
+    "bits": "bits:MASK",
+    "scale": "scale:FACTOR",
+    "nan": "nan",
+    "noise": "noise:SHARE",
+    "column": "column:FACTOR",
+    "stride": "stride:N:MASK",
+    "swap": "swap",
+    "pair": "pair:DELTA",
+    "flip": "flip:FIELD:N",
+    "multi": "multi:FIELD:COUNT",
+    "stuck": "stuck:FIELD:N:0|1",
+    "zero": "zero",
+    "file": "file:PATH:NAME",
+}
+INTEGER_PATTERNS = ("bits", "stride", "swap", "pair")
+BYTE_PATTERNS = f"{', '.join(INTEGER_PATTERNS)}, zero, or a profile of the field any"
+OUTPUT_LAYER = "output_layer"
+SCORES, CONTEXT = ATTENTION_KERNELS = ("attention_scores", "attention_context")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How values are changed."""
+
+    kind: str
+    factor: float = 0.0
+    bits: int = 0
+    """A mask to flip, or for `pair` the amount to add to one bit pattern and take from the next."""
+    stride: int = 1
+    profiles: tuple[Profile, ...] = ()
+    """For the kinds that know number formats. The seed picks one."""
+
+    @property
+    def works_on_bits(self) -> bool:
+        return self.kind in INTEGER_PATTERNS or bool(self.profiles)
+
+    def misfit(self, target: Format) -> str | None:
+        """Why it cannot strike values of this format, whatever the seed."""
+        if self.bits >> target.width:
+            return f"{self.bits:#x} does not fit in {target.width}-bit values"
+        return next(filter(None, (profile.misfit(target) for profile in self.profiles)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    spec: str
+    rank: int = -1
+    node: str | None = None
+    """In place of a rank: the first rank of this node, if the node takes part."""
+    pattern: Pattern
+    layer: int | None = 0
+    """From 0, as in parameter names. None is every layer."""
+    module: str = "mlp.linear_fc1"
+    phase: str = "forward"
+    step: int = 1
+    mode: str = "once"
+    rate: float = 1.0
+    """The chance that a call is hit, or that another burst begins on a step."""
+    length: int = 1
+    """Of a burst, in steps."""
+    shape: Shape | None = None
+    density: float | None = None
+    call: int = 1
+    """For a one-off fault: which execution of the site within its step is hit."""
+    index: int | None = None
+    """The element or column. None draws it from the seed."""
+    seed: int = 0
+
+
+def _profile(kind: str, field: str, detail: str | None = None, level: str = "") -> Profile:
+    field = read_field(field)
+    if detail is None:
+        return Profile(field=field)
+    if kind == "multi":
+        return Profile(field=field, count=read_count(detail, field))
+    operation = "flip" if kind == "flip" else ("clear", "set")[int(one_of(level, ("0", "1")))]
+    return Profile(operation=operation, field=field, bit=read_bit(detail, field))
+
+
+def _pattern(text: str) -> Pattern:
+    kind, *values = (part.strip() for part in text.split(":"))
+    form = PATTERN_FORMS[one_of(kind, PATTERN_FORMS)]
+    if kind == "file":
+        path, _, name = (part.strip() for part in text.partition(":")[2].rpartition(":"))
+        if not path or not name:
+            raise SDCError(f"write it as {form}")
+        return Pattern(kind, profiles=load_signature(Path(path), name))
+    if len(values) != form.count(":") and (kind, len(values)) != ("flip", 1):
+        raise SDCError(f"write it as {'flip:FIELD or ' * (kind == 'flip')}{form}")
+    if kind in ("flip", "multi", "stuck", "zero"):
+        return Pattern(kind, profiles=(_profile(kind, *values) if values else ZERO,))
+    if not values:
+        return Pattern(kind)
+    if kind in INTEGER_PATTERNS:
+        return Pattern(kind, bits=whole(values[-1], 1), stride=whole(values[0], 1) if values[1:] else 1)
+    if number(values[0]) == (0 if kind == "noise" else 1):
+        raise SDCError(f"{text} would change nothing")
+    return Pattern(kind, factor=float(values[0]))
+
+
+_READERS: dict[str, Callable[[str], object]] = {
+    "rank": lambda text: whole(text, 0),
+    "node": str,
+    "layer": lambda text: None if text == "all" else whole(text, 0),
+    "module": str,
+    "phase": lambda text: one_of(text, PHASES),
+    "step": lambda text: whole(text, 1),
+    "mode": lambda text: one_of(text, MODES),
+    "rate": share,
+    "length": lambda text: whole(text, 1),
+    "call": lambda text: whole(text, 1),
+    "pattern": _pattern,
+    "shape": read_shape,
+    "density": share,
+    "index": lambda text: whole(text, 0),
+    "seed": lambda text: whole(text, 0),
+}
+KEYS = tuple(_READERS)
+
+
+def _read_pairs(spec: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for pair in filter(str.strip, spec.split(",")):
+        key, _, text = (part.strip() for part in pair.partition("="))
+        if not text:
+            raise SDCError(f"{pair.strip()!r} is not KEY=VALUE")
+        if key not in _READERS:
+            raise SDCError(f"unknown key {key!r}; {suggest(key, _READERS)}")
+        if key in values:
+            raise SDCError(f"{key} is given twice; repeat the flag for a second fault")
+        with about(key):
+            values[key] = _READERS[key](text)
+    return values
+
+
+def _check_combination(values: dict[str, Any]) -> None:
+    if "rank" in values and "node" in values:
+        raise SDCError("give a rank or a node, not both")
+    for key in ("node" if "node" in values else "rank", "pattern"):
+        if key not in values:
+            raise SDCError(f"{key} is missing")
+    _check_timing(values)
+    _check_place(values)
+    _check_pattern(values)
+
+
+def _check_timing(values: dict[str, Any]) -> None:
+    mode = values.get("mode", "once")
+    if mode != "burst" and (mode == "intermittent") != ("rate" in values):
+        raise SDCError("rate and mode=intermittent go together; mode=burst may also have a rate")
+    if (mode == "burst") != ("length" in values):
+        raise SDCError("length and mode=burst go together")
+    if "call" in values and mode != "once":
+        raise SDCError("call goes only with mode=once")
+
+
+def _check_place(values: dict[str, Any]) -> None:
+    module, phase = values.get("module"), values.get("phase", "forward")
+    if "layer" in values and module == OUTPUT_LAYER:
+        raise SDCError(f"module={OUTPUT_LAYER} is in no layer")
+    if phase in RANK_WIDE_PHASES and ("layer" in values or "module" in values):
+        raise SDCError(f"phase={phase} has no layer or module")
+    if module in ATTENTION_KERNELS and phase not in ATTENTION_PHASES:
+        raise SDCError(f"module={module} has only the phases {' and '.join(ATTENTION_PHASES)}")
+
+
+def _check_pattern(values: dict[str, Any]) -> None:
+    pattern = values["pattern"]
+    if values.get("phase") == "transfer" and not pattern.works_on_bits:
+        raise SDCError(f"phase=transfer damages bytes, so it takes {BYTE_PATTERNS}")
+    if "shape" in values and pattern.kind in ("stride", "column", "swap", "pair"):
+        raise SDCError(f"the pattern {pattern.kind} has a shape of its own")
+    if "density" in values and pattern.kind in ("swap", "pair"):
+        raise SDCError(f"the pattern {pattern.kind} hits two elements, so it has no density")
+
+
+def parse_fault(spec: str) -> Fault:
+    try:
+        values = _read_pairs(spec)
+        _check_combination(values)
+    except SDCError as error:
+        raise bad_spec(spec, str(error)) from None
+    if values.get("mode") == "burst":
+        values.setdefault("rate", 0.0)
+    return Fault(spec=spec, **values)
+
+
+def bad_spec(spec: str, reason: str) -> SDCError:
+    return SDCError(f"--sdc-inject {spec!r}: {reason}")

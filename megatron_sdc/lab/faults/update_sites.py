@@ -1,0 +1,60 @@
+"""Connects the injector to what follows the backward pass: the reduction, the optimizer and its state."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.lab.faults.injector import Site
+from megatron_sdc.lab.faults.spec import bad_spec
+from megatron_sdc.mcore.data_parallel.ddp import Buffers
+from megatron_sdc.mcore.patch import patched
+
+PLACES = {
+    "reduction": "the gradients that the reduction gives it",
+    "optimizer": "the masters that its optimizer writes",
+    "moment": "its optimizer's first moment",
+}
+
+
+def _largest(optimizer: Any) -> Tensor | None:
+    masters = (master for group in optimizer.param_groups for master in group["params"])
+    return max(masters, key=Tensor.numel, default=None)
+
+
+def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextManager[None]:
+    ddp = chunks[0]
+    finish_grad_sync, zero_grad = ddp.finish_grad_sync, optimizer.zero_grad
+    inner = next(
+        (p.optimizer for p in getattr(optimizer, "chained_optimizers", [optimizer]) if p.optimizer), None
+    )
+    if inner is None:
+        raise bad_spec(site.fault.spec, f"rank {site.fault.rank} has nothing to train")
+    step = type(inner).step
+
+    def after_reduction(*args: Any, **kwargs: Any) -> None:
+        finish_grad_sync(*args, **kwargs)
+        site.visit(Buffers([ddp]).reduced_gradients()[0])
+
+    def after_kernel(any_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = step(any_optimizer, *args, **kwargs)
+        if (master := _largest(any_optimizer)) is not None:
+            site.visit(master)
+        return result
+
+    def between_updates(*args: Any, **kwargs: Any) -> None:
+        state = inner.state.get(_largest(inner), {})
+        if (moment := state.get("exp_avg", state.get("momentum_buffer"))) is not None:
+            # So that the outcome does not depend on how far another stream has got.
+            if moment.is_cuda:
+                torch.cuda.synchronize()
+            site.visit(moment)
+        zero_grad(*args, **kwargs)
+
+    return {
+        "reduction": patched(ddp, finish_grad_sync=after_reduction),
+        "optimizer": patched(type(inner), step=after_kernel),
+        "moment": patched(optimizer, zero_grad=between_updates),
+    }[site.fault.phase]

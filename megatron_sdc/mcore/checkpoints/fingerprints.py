@@ -1,0 +1,46 @@
+"""Fingerprints of what a checkpoint stores of this rank, the same before a save and after a load."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
+from megatron_sdc.mcore import te
+from megatron_sdc.mcore.models import names
+from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
+
+# These change the order of a weight's rows in memory.
+_SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+
+
+def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -> dict[str, list[Tensor]]:
+    """Each list is named by what it is, and by a digest of all that decides which values this rank gets."""
+    models = unwrap_model(list(chunks))
+    groups = models[0].pg_collection
+
+    def is_saved_from_here(parameter: Any) -> bool:
+        """Of the copies inside a replica, only the first is saved. Quantized weights change type."""
+        group = groups.expt_tp if names.is_expert(parameter) else groups.tp
+        is_copy = getattr(parameter, "shared", False) or (group.rank() and not names.is_split(parameter))
+        return not is_copy and type(parameter.data) is Tensor
+
+    def described(kind: str, tensors: Mapping[str, Tensor], *more: object) -> dict[str, list[Tensor]]:
+        places = [(group.rank(), group.size()) for group in (groups.tp, groups.pp, groups.ep, groups.expt_tp)]
+        shapes = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
+        settings = [getattr(models[0].config, name, None) for name in _SETTINGS]
+        name = f"{kind} {derive_key(repr((places, shapes, settings, more))):016x}"
+        return {name: list(tensors.values())} if tensors else {}
+
+    parameters = {name: p for name, p in names.parameters_of(models).items() if is_saved_from_here(p)}
+    found = described("weights", {name: te.stored_values(p) for name, p in parameters.items()})
+    if optimizer is not None:
+        state = {name: t for name, t in optimizer.tensors().items() if name.rpartition(".")[0] in parameters}
+        cuts = [(w.group.rank(), [tuple(b.shape) for b in w.buckets]) for w in optimizer.gathered_weights()]
+        found |= described("optimizer state", state, cuts)
+    return found
+
+
+def stored_fingerprint(tensors: Sequence[Tensor], key: int) -> int:
+    return int(fingerprint(fingerprints(tensors, key), key))

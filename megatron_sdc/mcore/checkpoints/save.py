@@ -1,0 +1,163 @@
+"""Around Megatron's saves: the check before, the record after, and the deletion of older checkpoints."""
+
+import contextlib
+import functools
+import shutil
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core.msc_utils import MultiStorageClientFeature
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+from megatron_sdc.core.checkpoint_contents import Items, total
+from megatron_sdc.core.manager import CheckpointTrust, SDCManager
+from megatron_sdc.formats.checkpoints.catalog import data_files, path_of, step_of
+from megatron_sdc.formats.checkpoints.records import CheckpointRecord, Contents
+from megatron_sdc.formats.checkpoints.retention import Retention
+from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stored_tensors
+from megatron_sdc.mcore.checkpoints.folders import Folders
+from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
+
+type Write = Callable[[Callable[[], None] | None], Any]
+"""Makes the trainer save, and call what it is given when the checkpoint is complete."""
+
+
+def rescue_hindrance(storage: TrainerCheckpoints | None) -> str:
+    if not storage:
+        return "the loop saves its own checkpoints"
+    if storage.has_own_layout():
+        return "the script has a checkpoint manager of its own"
+    return why_no_rescue(
+        storage.settings.save, MultiStorageClientFeature.is_enabled(), storage.saves_data_loader()
+    )
+
+
+def why_no_rescue(save: str | None, has_storage_client: bool, saves_data_loader: bool) -> str:
+    if not save:
+        return "there is no --save"
+    if "://" in save and not has_storage_client:
+        return "--save is not a local folder"
+    return "the data loader's state cannot be taken back" * saves_data_loader
+
+
+class UnsafeStateError(Exception):
+    """The state must not be saved."""
+
+
+class Saves:
+    def __init__(
+        self, job: MegatronModel, manager: SDCManager, folders: Folders, devices: list[str], origin: str
+    ) -> None:
+        self._job, self._manager, self._folders, self._origin = job, manager, folders, origin
+        self._storage, self._world, self._folder = folders.storage, folders.world, folders.save
+        self.devices = devices
+        self.steps: set[int] = set()
+        """Of all that this launch has saved."""
+        self._is_in_object_storage = self._folder in folders.mirrors
+        self.doubted: tuple[int, str] | None = None
+        """In observe mode: the first step that a fault may have reached, and the caveat from there on."""
+        folders.note_non_persistent(0, None)
+        if self._folder:
+            self._retention = Retention(self._folder, folders.records, folders.reporter.say)
+            # Every trainer and release deletes in its own way, but all through these two names.
+            with_ours = vars(shutil) | {"rmtree": self._retention.guarding(shutil.rmtree)}
+            self._storage.module.shutil = types.SimpleNamespace(**with_ours)
+            if MultiStorageClientFeature.is_enabled():
+                client = MultiStorageClientFeature.import_package()
+                client.delete = self._retention.guarding(client.delete)
+
+    def save(
+        self, step: int, write: Write, *, is_regular: bool, rescued: CheckpointTrust | None = None
+    ) -> Any:
+        """A regular checkpoint is one that goes into the folder for good."""
+        if not self._manager.check_before_save(step):
+            raise UnsafeStateError
+        self.steps.add(step)
+        with self._folders.on_rank_0(
+            step, "set aside an earlier checkpoint of this step", self._folder
+        ) as catalog:
+            if catalog and self._manager.protects and (is_regular or step not in catalog.steps):
+                catalog.make_room(step)
+                if is_regular and self._storage.keeps_highest_steps() and not self._is_in_object_storage:
+                    catalog.set_aside_marked(after=step)
+        if not (self._folder and (is_regular or self._storage.settings.non_persistent_ckpt_type)):
+            return write(None)
+        # Its collectives also keep the other ranks from writing before there is room.
+        fields, folder = self._describe(step, rescued), self._folder
+        self._retention.window_starts = {fields["doubt_from"], *self._manager.window_of_strikes()}
+        if is_regular:
+            self._retention.latest_save = step
+        else:
+            self._folders.note_non_persistent(step, CheckpointRecord(**fields, files={}))
+            folder = folder / self._storage.non_persistent_folder()
+            # Those on the nodes or in object storage have only that copy of the record.
+            if folder == self._folder or (self._is_in_object_storage and folder.parent == self._folder):
+                return write(None)
+        with self._noting_contents(fields):
+            return write(functools.partial(self._record, folder, fields))
+
+    @contextlib.contextmanager
+    def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
+        """Inside, `fields` gains the fingerprint of what a distributed save hands to its writer."""
+        items, save, resolve = Items(fields["key"]), dist_checkpointing.save, DefaultSavePlanner.resolve_data
+
+        def noting(planner: Any, item: Any) -> Any:
+            data = resolve(planner, item)
+            # Without room for a copy the item is left out, which the count then shows.
+            with contextlib.suppress(RuntimeError):
+                items.add(item.index, data)
+            return data
+
+        def save_and_add_up(state: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+            if "contents" in fields or step_of(Path(str(folder))) != fields["step"]:
+                return save(state, folder, *args, **kwargs)
+            with patched(DefaultSavePlanner, resolve_data=noting):
+                result = save(state, folder, *args, **kwargs)
+            said = self._world.gather([items.contents(), items.contents(only_objects=True)]).values()
+            for position, name in enumerate(("contents", "objects")):
+                fields[name] = [*total(Contents(*own[position]) for own in said)]
+            return result
+
+        with patched(dist_checkpointing, save=save_and_add_up):
+            yield
+
+    def _describe(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:
+        key = self._world.share(derive_key(uuid.uuid4().hex))
+        optimizer = self._job.optimizer if self._storage.saves_optimizer() else None
+        own = {
+            name: stored_fingerprint(t, key)
+            for name, t in stored_tensors(self._job.chunks, optimizer).items()
+        }
+        pairs = {pair for said in self._world.gather(own).values() for pair in said.items()}
+        known = dict(sorted(pairs))
+        # Of replicas that differ, it is not known whose copy is written.
+        differing = {name for name, value in pairs if known[name] != value}
+        return {
+            "step": step,
+            "key": key,
+            "fingerprints": {name: value for name, value in known.items() if name not in differing},
+            "devices": self.devices,
+            "is_rescue": rescued is not None,
+            "is_drill": self._folders.is_drill,
+            "origin": self._origin,
+            **asdict(rescued or self._manager.standing()),
+        }
+
+    def _record(self, folder: Path, fields: dict[str, Any]) -> None:
+        task = "write the record, so this checkpoint stays unverified"
+        with self._folders.on_rank_0(fields["step"], task, folder) as catalog:
+            if catalog:
+                path = path_of(catalog.folder, fields["step"])
+                if mirror := self._folders.mirrors.get(folder):
+                    mirror.add(fields["step"])
+                if self.doubted and fields["step"] >= self.doubted[0]:
+                    fields["caveat"] = fields["caveat"] or self.doubted[1]
+                CheckpointRecord(**fields, files=data_files(path)).write(path)

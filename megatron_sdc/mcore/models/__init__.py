@@ -1,0 +1,1 @@
+"""The model adapter, and one file for each model family."""

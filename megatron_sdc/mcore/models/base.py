@@ -1,0 +1,259 @@
+"""This rank's chunks of Megatron's GPT model, as a `Job`."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer.grad_scaler import DynamicGradScaler
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from megatron_sdc.checks.hooks import before_each_backward, first_tensor
+from megatron_sdc.errors import SDCError
+from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
+from megatron_sdc.mcore import replay_state, te
+from megatron_sdc.mcore.collective_hooks import Exchanges
+from megatron_sdc.mcore.data_parallel.ddp import Buffers, scratch_gradients
+from megatron_sdc.mcore.features import check_options, describe_kernels, has_fused
+from megatron_sdc.mcore.models import names
+from megatron_sdc.mcore.models.attention import attentions_of
+from megatron_sdc.mcore.models.linears import linear_of
+from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
+from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics
+from megatron_sdc.mcore.trainers.base import Trainer
+
+_TRACED = ("linear_", "core_attention", "router", "embedding", "output_layer")
+# For each choice of --recompute-modules, the module of a layer that is then run twice.
+_RECOMPUTED = {
+    "core_attn": "self_attention.core_attention",
+    "mlp": "mlp",
+    "moe": "mlp.experts",
+    "shared_experts": "mlp.shared_experts",
+}
+
+
+class MegatronModel:
+    def __init__(
+        self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, device: torch.device, host: Trainer
+    ) -> None:
+        self.device, self.host, args = device, host, host.settings
+        self.chunks, self.models = chunks, [unwrap_model(chunk) for chunk in chunks]
+        if not isinstance(self.models[0], GPTModel):
+            raise SDCError(f"--sdc supports GPTModel, not {type(self.models[0]).__name__}")
+        self.config = config = self.models[0].config
+        check_options(config)
+        if not all(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
+            raise SDCError("--sdc needs the model wrapped in Megatron's DistributedDataParallel")
+        self.root = nn.ModuleList(self.models)
+        self.groups = groups = self.models[0].pg_collection
+        self.buffers = Buffers(chunks)
+        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        self.optimizer = MegatronOptimizer(optimizer, chunks, args)
+        self.warm_up_steps = host.warm_up_steps(scheduler)
+
+        self._modules = {model: names.named(model, model.named_modules()) for model in self.models}
+        self._parameters = {model: names.named(model, model.named_parameters()) for model in self.models}
+        self.parameters: Mapping[str, Any] = {
+            name: p for named in self._parameters.values() for name, p in named.items()
+        }
+        self.layers: Mapping[str, Any] = {
+            f"decoder.layers.{layer.layer_number - 1}": layer
+            for m in self.models
+            for layer in m.decoder.layers
+        }
+        self.linears: Mapping[str, Linear] = dict(self._find_linears())
+        self.attentions: Mapping[str, Attention] = dict(attentions_of(self.layers, self.replaying))
+        self.recomputed: Mapping[str, nn.Module] = dict(self._find_recomputed())
+        self._states = functools.cache(ModuleState)
+
+        has_experts = bool(config.num_moe_experts)
+        self.model_parallel_groups = [
+            groups.tp,
+            groups.cp,
+            *[groups.ep, groups.expt_tp, groups.tp_ep] * has_experts,
+        ]
+        self._collectives = Exchanges(self.model_parallel_groups)
+        self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
+        self._attention = attention = [
+            m for name, m in self.root.named_modules() if name.endswith(".core_attention")
+        ]
+        self.kernels = describe_kernels(config, device, is_fused=has_fused(attention))
+        self.loss_scaling = self._loss_scaling() if config.fp16 else None
+        self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
+        # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
+        self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
+        self.infects_whole_mp_group = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
+        self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
+
+    def state(self, layer: nn.Module) -> Tree:
+        return self._states(layer).save()
+
+    def set_state(self, root: nn.Module, state: Tree) -> None:
+        self._states(root).load(state)
+
+    def noting_scales(self, layer: nn.Module, notes: dict[str, Tree]) -> AbstractContextManager[None]:
+        modules = self._scaled_modules(layer)
+        return before_each_backward(modules, lambda name, *_: notes.update({name: te.scales(modules[name])}))
+
+    def using_scales(self, root: nn.Module, notes: Mapping[str, Tree]) -> AbstractContextManager[None]:
+        modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
+        return before_each_backward(modules, lambda name, *_: te.set_scales(modules[name], notes[name]))
+
+    def mark_statistics(self) -> Callable[[], None]:
+        return mark_statistics(*self.host.statistics())
+
+    def portable(self, argument: Any) -> Tree:
+        return replay_state.portable(argument)
+
+    @contextlib.contextmanager
+    def replaying(self, root: nn.Module) -> Iterator[None]:
+        """Inside, passes through `root` touch no other replica. Afterwards all state is as it was."""
+        own, rewind_statistics = self.state(root), self.mark_statistics()
+        try:
+            with self.buffers.at_rest(), torch.enable_grad():
+                yield
+        finally:
+            self.set_state(root, own)
+            rewind_statistics()
+
+    def replay_layer(self, layer: Any, recording: Tree) -> None:
+        args = [replay_state.rebuilt(value, self.groups) for value in recording["args"]]
+        kwargs = {
+            name: replay_state.rebuilt(value, self.groups) for name, value in recording["kwargs"].items()
+        }
+        with self.replaying(layer), te.replaying(layer), scratch_gradients(layer, {}):
+            if "state" in recording:
+                self.set_state(layer, recording["state"])
+            with self.using_scales(layer, recording["scales"]):
+                with te.autocast(self.config, layer.layer_number):
+                    output = first_tensor(layer(*args, **kwargs))
+                if output is not None and "output_grad" in recording:
+                    output.backward(recording["output_grad"])
+
+    def traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
+        named, own = self._modules.get(root) or dict(root.named_modules()), "output"
+        if root in self._modules:
+            own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
+        traced = {
+            f"{name}.output": m for name, m in named.items() if name.rpartition(".")[2].startswith(_TRACED)
+        }
+        return traced | {own: root}
+
+    def traced_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
+        named = self._parameters.get(root) or dict(root.named_parameters())
+        # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
+        return {
+            name: p for name, p in named.items() if p.requires_grad and not re.search(r"\.bias\d*$", name)
+        }
+
+    def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
+        if not getattr(parameter, "grad_added_to_main_grad", False):
+            return [incoming]
+        # The fused kernel wrote main_grad. `incoming` is uninitialized memory, unless the weight is tied.
+        fused: Tensor = vars(parameter)["main_grad"]
+        return [fused, incoming] if getattr(parameter, "zero_out_wgrad", False) else [fused]
+
+    def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
+        return self._collectives.watching(observer)
+
+    def weights(self) -> Sequence[ReplicatedWeights]:
+        ddp = self.chunks[0]
+        return [
+            self._weights(ddp.dp_cp_group, is_expert=False),
+            self._weights(ddp.expt_dp_group, is_expert=True),
+        ]
+
+    def twins(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
+        dense = {n: p for n, p in self.parameters.items() if not (names.is_expert(p) or names.is_split(p))}
+        twins = [(self.groups.tp, {name: te.stored_values(p) for name, p in dense.items()})]
+        ends = [
+            m
+            for m in self.models
+            if m.share_embeddings_and_output_weights and m.pre_process != m.post_process
+        ]
+        if ends and self.groups.pp.size() > 1:
+            tied = ends[0].shared_embedding_or_output_weight()
+            twins.append((self.groups.embd, {"embedding.word_embeddings.weight": tied.data}))
+        return twins
+
+    def largest_attention_logit(self) -> Tensor:
+        tracked = (getattr(module, LOGITS, None) for module in self._attention)
+        of_heads = [logits.detach().reshape(-1) for logits in tracked if logits is not None]
+        return torch.cat([torch.zeros(1, device=self.device), *of_heads]).amax()
+
+    def outlives_update(self, weight_name: str) -> bool:
+        if weight_name.endswith(names.MASTER):
+            return True
+        parameter = self.parameters[weight_name]
+        return not parameter.requires_grad or (
+            parameter.dtype == torch.float32 and not self.buffers.is_sharded
+        )
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return {name: p.main_grad for name, p in self.parameters.items() if hasattr(p, "main_grad")}
+
+    def reduced_gradients(self) -> Sequence[Tensor]:
+        return self.buffers.reduced_gradients()
+
+    def parked_gradients(self) -> AbstractContextManager[None]:
+        return self.buffers.parked_gradients()
+
+    def _scaled_modules(self, root: nn.Module) -> dict[str, nn.Module]:
+        traced = self.traced_modules(root) if self._delays_scaling else {}
+        return {name: module for name, module in traced.items() if module is not root}
+
+    def _weights(self, group: Any, *, is_expert: bool) -> ReplicatedWeights:
+        parameters = {n: p for n, p in self.parameters.items() if names.is_expert(p) == is_expert}
+        tensors = {name: te.stored_values(parameter) for name, parameter in parameters.items()}
+        optimizers = []
+        if not self.buffers.is_sharded:
+            masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
+            tensors |= {
+                name + names.MASTER: master.data for name, master in masters.items() if master is not None
+            }
+            inner = [part.optimizer for part in self._optimizers if part.optimizer]
+            optimizers = [
+                o for o in inner if any(g["is_expert_parallel"] for g in o.param_groups) == is_expert
+            ]
+        return ReplicatedWeights(
+            group=group,
+            tensors=tensors,
+            derived=lambda name: te.derived_values(parameters[name]) if name in parameters else [],
+            optimizer_state=lambda: [tensor for o in optimizers for tensor in te.optimizer_state(o)],
+        )
+
+    def _find_linears(self) -> Iterator[tuple[str, Linear]]:
+        for model, named in self._modules.items():
+            for name, module in named.items():
+                layer = self.layers.get(".".join(name.split(".")[:3]))
+                if linear := linear_of(module, model, layer.layer_number if layer else 0):
+                    yield name, linear
+
+    def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
+        if self.config.recompute_granularity == "full":
+            yield from self.layers.items()
+        elif self.config.recompute_granularity == "selective":
+            chosen = [path for choice, path in _RECOMPUTED.items() if choice in self.config.recompute_modules]
+            for name, layer in self.layers.items():
+                inside = dict(layer.named_modules())
+                # "mlp" means the dense ones.
+                paths = [
+                    path
+                    for path in chosen
+                    if path in inside and (path != "mlp" or "mlp.experts" not in inside)
+                ]
+                yield from ((f"{name}.{path}", inside[path]) for path in paths)
+
+    def _loss_scaling(self) -> LossScaling:
+        scaler = self._optimizers[0].grad_scaler
+        is_dynamic = isinstance(scaler, DynamicGradScaler)
+        return LossScaling(
+            is_static=not is_dynamic, at_floor=lambda: is_dynamic and bool(scaler.scale <= scaler.min_scale)
+        )

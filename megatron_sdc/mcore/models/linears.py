@@ -1,0 +1,60 @@
+"""Megatron's own column- and row-parallel linears, as a `Linear`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from megatron_sdc.interfaces import Linear, Tree
+from megatron_sdc.mcore import te
+
+
+def linear_of(module: Any, model: Any, layer_number: int) -> Linear | None:
+    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+        is_tied = module.weight is None
+        return LocalLinear(module, model.shared_embedding_or_output_weight() if is_tied else module.weight)
+    return te.linear_of(module, model.config, layer_number)
+
+
+class LocalLinear:
+    def __init__(self, module: Any, weight: Tensor) -> None:
+        self.module: nn.Module = module
+        self.weight = weight
+        self.is_fp8 = False
+        self._linear = module
+
+    def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
+        linear = self._linear
+        shards = linear.tp_group.size() if linear.sequence_parallel and not linear.explicit_expert_comm else 1
+        repeats = (shards, 1) if isinstance(linear, ColumnParallelLinear) else (1, shards)
+        # A linear may be given, or give, all ranks' features.
+        outputs, inputs = self.weight.shape
+        given, gradient = args[0][..., :inputs], output_gradient.detach()[..., :outputs]
+        return torch.cat([given] * repeats[0]), self.weight.detach(), torch.cat([gradient] * repeats[1])
+
+    def run(self, operands: Tree) -> Mapping[str, Tensor]:
+        return dict(zip(("output", "input_grad", "weight.grad"), self.multiply(*operands), strict=True))
+
+    def multiply(
+        self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
+    ) -> Sequence[Tensor]:
+        inputs, scratch = inputs.detach().requires_grad_(), weight.detach().requires_grad_()
+        is_fused = self._linear.gradient_accumulation_fusion and hasattr(self.weight, "main_grad")
+        if is_fused:
+            vars(scratch)["main_grad"] = torch.full_like(vars(self.weight)["main_grad"], accumulated)
+        with torch.enable_grad():
+            output = self._linear._forward_impl(
+                input=inputs,
+                weight=scratch,
+                bias=None,
+                gradient_accumulation_fusion=is_fused,
+                allreduce_dgrad=False,
+                sequence_parallel=False,
+                tp_group=self._linear.tp_group,
+            )
+        output.backward(output_gradient.to(output.dtype))
+        weight_gradient = vars(scratch)["main_grad"] if is_fused else scratch.grad
+        assert inputs.grad is not None and weight_gradient is not None
+        return output.detach(), inputs.grad, weight_gradient

@@ -1,0 +1,1 @@
+"""The optimizer adapter, and one file for each optimizer."""

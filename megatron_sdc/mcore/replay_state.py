@@ -1,0 +1,154 @@
+"""What a forward pass reads and changes, besides the weights and the gradients."""
+
+import array
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.transformer.moe.router import Router
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from megatron_sdc.interfaces import Tree
+from megatron_sdc.kernels.transfers import clone_all
+from megatron_sdc.mcore import te
+
+
+def _frozen(state: Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _thawed(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def host_state() -> Tree:
+    """The generators that loading a batch can draw from."""
+    version, words, gauss = random.getstate()
+    name, keys, *rest = np.random.get_state()
+    return (
+        (version, array.array("I", words).tobytes(), gauss),
+        (name, np.asarray(keys).tobytes(), *rest),
+        _frozen(torch.get_rng_state()),
+    )
+
+
+def set_host_state(state: Tree) -> None:
+    (version, words, gauss), (name, keys, position, has_gauss, cached), torch_state = state
+    random.setstate((version, tuple(array.array("I", words)), gauss))
+    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), position, has_gauss, cached))
+    torch.set_rng_state(_thawed(torch_state))
+
+
+def full_state() -> Tree:
+    streams = {
+        name: _frozen(stream.get_state() if isinstance(stream, torch.Generator) else stream)
+        for name, stream in get_cuda_rng_tracker().get_states().items()
+    }
+    return host_state(), _frozen(torch.cuda.get_rng_state()), streams
+
+
+def set_full_state(state: Tree) -> None:
+    host, device, saved_streams = state
+    set_host_state(host)
+    torch.cuda.set_rng_state(_thawed(device))
+    tracker = get_cuda_rng_tracker()
+    streams = dict(tracker.get_states())
+    for name, saved in saved_streams.items():
+        # Transformer Engine's tracker holds live generators, which others refer to.
+        if isinstance(streams[name], torch.Generator):
+            streams[name].set_state(_thawed(saved))
+        else:
+            streams[name] = _thawed(saved)
+    tracker.set_states(streams)
+
+
+_PACKED = "packed sequences"
+# The peer has groups of its own in these roles.
+_GROUPS = {"cp_group": "cp", "tp_cp_group": "tp_cp"}
+
+
+def portable(argument: Any) -> Tree:
+    if isinstance(argument, PackedSeqParams):
+        fields = vars(argument) | {"cp_scatter_cache": None}
+        return {_PACKED: {name: isinstance(v, ProcessGroup) or v for name, v in fields.items()}}
+    # Activations may be overwritten or freed before the step ends. Masks and rotary tables are not.
+    if isinstance(argument, Tensor) and argument.requires_grad:
+        return argument.detach().clone().requires_grad_()
+    return argument
+
+
+def rebuilt(argument: Tree, groups: Any) -> Any:
+    if not (isinstance(argument, dict) and _PACKED in argument):
+        return argument
+    packed = PackedSeqParams()
+    vars(packed).update(argument[_PACKED])
+    for name, role in _GROUPS.items():
+        setattr(packed, name, getattr(groups, role) if getattr(packed, name) else None)
+    return packed
+
+
+LOGITS = "current_max_attn_logits"
+
+
+def _stateful_buffers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Buffers that no checkpoint holds are caches, such as rotary tables. But a router's count its tokens."""
+    for module in root.modules():
+        for name, _ in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set or isinstance(module, Router):
+                yield module, name
+
+
+class ModuleState:
+    """Random generators, and the buffers and FP8 scales below a module. A peer's copy can be loaded too."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._buffers = list(_stateful_buffers(root))
+        self._attention = [module for module in root.modules() if hasattr(module, LOGITS)]
+
+    def save(self) -> Tree:
+        buffers = clone_all([module.get_buffer(name) for module, name in self._buffers])
+        logits = [getattr(module, LOGITS) for module in self._attention]
+        return full_state(), buffers, te.scales(self._root), logits
+
+    def load(self, state: Tree) -> None:
+        generators, buffers, scales, logits = state
+        for module, largest in zip(self._attention, logits, strict=True):
+            setattr(module, LOGITS, largest)
+        set_full_state(generators)
+        for (module, name), saved in zip(self._buffers, buffers, strict=True):
+            buffer = module.get_buffer(name)
+            # A router's first forward turns its bias into FP32.
+            if (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype):
+                buffer.data.copy_(saved)
+            else:
+                setattr(module, name, saved.clone())
+        te.set_scales(self._root, scales)
+
+
+def _copied(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def mark_statistics(holder: object, names: Sequence[str]) -> Callable[[], None]:
+    """Returns a function that takes the logged sums back to what they are now: MoE's, and the named ones."""
+    entries = get_moe_metrics_tracker().metrics
+    losses = {name: entry.values.clone() for name, entry in entries.items()}
+    sums = {name: _copied(getattr(holder, name)) for name in names}
+
+    def rewind() -> None:
+        for name in list(entries):
+            if name in losses:
+                entries[name].values.copy_(losses[name])
+            else:
+                del entries[name]
+        for name, value in sums.items():
+            setattr(holder, name, _copied(value))
+
+    return rewind

@@ -1,0 +1,82 @@
+"""What the adapter needs of Transformer Engine. Without it, or a stand-in, all of this does next to nothing.
+
+Only the `engine*.py` files know its internals. `tests/external/test_engine_source.py` checks every name
+that they use against its source.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from megatron_sdc.mcore.te.linear import linear_of
+from megatron_sdc.mcore.te.replay import autocast, replaying, scales, set_scales
+
+__all__ = [
+    "autocast",
+    "derived_values",
+    "hidden_collectives",
+    "linear_of",
+    "optimizer_state",
+    "replaying",
+    "scales",
+    "set_scales",
+    "stored_values",
+]
+
+
+def stored_values(parameter: Tensor) -> Tensor:
+    """The plain tensor that holds the parameter's bytes.
+
+    For a quantized one, the row-wise data. Its scales are left out: they may have uninitialized padding.
+    """
+    for name in ("_rowwise_data", "_data"):
+        if isinstance(values := getattr(parameter, name, None), Tensor):
+            return values
+    return parameter.data
+
+
+def derived_values(parameter: Tensor) -> list[Tensor]:
+    """What a quantized parameter holds besides its stored values."""
+    names = ("_scale_inv", "_transpose", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
+    return [values for name in names if isinstance(values := getattr(parameter, name, None), Tensor)]
+
+
+def optimizer_state(optimizer: Any) -> list[Tensor]:
+    """The state of torch's, Transformer Engine's or Apex's optimizer, as plain tensors in a fixed order.
+
+    A step count that is a Python integer is left out: no device computes it.
+    """
+    precision_aware_scales = getattr(optimizer, "_scales", {})
+    found = []
+    for group in optimizer.param_groups:
+        found.append(group.get("step"))
+        for parameter in group["params"]:
+            for state in (optimizer.state.get(parameter, {}), precision_aware_scales.get(parameter, {})):
+                for key in sorted(state):
+                    found += [state[key], getattr(state[key], "_scale_inv", None)]
+    for group in getattr(optimizer, "param_groups_master", ()):
+        found += group["params"]
+    return [stored_values(value) for value in found if isinstance(value, Tensor)]
+
+
+def hidden_collectives(config: Any) -> tuple[str, ...]:
+    """Parts of the names of taps whose results may have crossed ranks unseen.
+
+    Seen are torch.distributed's collectives, when they are called from Python, one at a time.
+    """
+    hidden: list[str] = []
+    uses_engine = config.transformer_impl != "local"
+    if config.tensor_model_parallel_size > 1:
+        # Block recipes coalesce their gathers, and current scaling reduces a shard's amax from C++.
+        casts_shards = config.sequence_parallel and config.fp8 and config.fp8_recipe != "delayed"
+        if uses_engine and (config.tp_comm_overlap or casts_shards):
+            hidden.append("linear_")
+        elif uses_engine and config.symmetric_ar_type:
+            hidden += ["linear_proj", "linear_fc2"]
+    if uses_engine and config.context_parallel_size > 1:
+        ways = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
+        if any(way not in ("all_gather", "a2a") for way in ways):
+            hidden.append("core_attention")
+    if config.num_moe_experts and config.moe_token_dispatcher_type == "flex":
+        hidden.append("mlp.")
+    return tuple(hidden)

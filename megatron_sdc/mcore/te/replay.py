@@ -1,0 +1,108 @@
+"""FP8's state around a replay: the scales, the weight caches and the engine's global records."""
+
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from megatron.core import fp8_utils
+from torch import nn
+
+from megatron_sdc.interfaces import Tree
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.te.api import installed
+
+_STASH_POSITION = "global_fp8_buffer_pos_fwd_recompute"
+
+
+def _delayed_states(root: nn.Module) -> dict[str, Any]:
+    """A module has none before its first forward pass, and none under any other recipe."""
+    if not installed():
+        return {}
+    return {
+        f"{name}:{direction}": state
+        for name, module in root.named_modules()
+        for direction in ("scaling_fwd", "scaling_bwd")
+        if hasattr(state := vars(module).get("fp8_meta", {}).get(direction), "amax_history")
+    }
+
+
+def _flat_views(states: list[Any]) -> list[torch.Tensor]:
+    return [tensor.view(-1) for state in states for tensor in (state.scale, state.amax_history)]
+
+
+def scales(root: nn.Module) -> Tree:
+    """A copy of the delayed-scaling state of the modules in `root`, or None if there is none."""
+    states = _delayed_states(root)
+    return (list(states), torch.cat(_flat_views(list(states.values())))) if states else None
+
+
+def set_scales(root: nn.Module, saved: Tree) -> None:
+    """In place, because quantizers and the global amax buffers hold views of these tensors."""
+    states = _delayed_states(root)
+    if saved is not None:
+        names, values = saved
+        if absent := [name for name in names if name not in states]:
+            raise ValueError(f"there are saved scales for {absent[0]}, which has none here")
+        targets = _flat_views([states.pop(name) for name in names])
+        torch._foreach_copy_(targets, values.split([len(target) for target in targets]))
+    if created_since := list(states.values()):
+        torch._foreach_zero_(_flat_views(created_since))
+        torch._foreach_add_([state.scale for state in created_since], 1.0)
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@contextlib.contextmanager
+def replaying(root: nn.Module) -> Iterator[None]:
+    """Inside, `root` runs as on a first microbatch, and no scale is reduced or updated.
+
+    Enter `autocast` inside this, since leaving it is what starts an update. Passes still record their
+    amaxes, so the caller puts the scales back.
+    """
+    engine = installed()
+    if not engine:
+        yield
+        return
+    manager = engine.FP8GlobalStateManager
+    live = manager.quantization_state
+    scratch = dataclasses.replace(
+        live,
+        autocast_arguments=dict(live.autocast_arguments),
+        # Queues: a replay's recomputation must not take what a microbatch in flight has stashed.
+        fp8_tensors_recompute_buffer=[deque() for _ in live.fp8_tensors_recompute_buffer],
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            patched(
+                manager,
+                quantization_state=scratch,
+                reduce_and_update_fp8_tensors=_skip,
+                # Amaxes are reduced by position, so modules must join in the real pass's order on all ranks.
+                add_fp8_tensors_to_global_buffer=_skip,
+            )
+        )
+        stack.enter_context(patched(engine.activation_recompute_forward, _is_first_fp8_module=[]))
+        for module in root.modules():
+            own = vars(module)
+            if "is_first_microbatch" in own:
+                stack.enter_context(patched(module, is_first_microbatch=True))
+            if "fp8_meta" in own:
+                # A cast rewrites the cached weight in place, and a backward pass may be waiting to read it.
+                stack.enter_context(patched(module, _fp8_workspaces={}))
+                if _STASH_POSITION not in own["fp8_meta"]:
+                    stack.callback(own["fp8_meta"].pop, _STASH_POSITION, None)
+        yield
+
+
+def autocast(config: Any, layer_number: int) -> AbstractContextManager[object]:
+    """The FP8 context that the enclosing block gives this layer, which is counted from 1."""
+    if not config.fp8:
+        return contextlib.nullcontext()
+    context: AbstractContextManager[object] = fp8_utils.get_fp8_context(config, layer_number - 1)
+    return context

@@ -1,0 +1,220 @@
+"""Megatron-Bridge's `pretrain`. Its first event comes after the load, so its set-up is wrapped."""
+
+import functools
+import importlib
+import inspect
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from megatron.bridge.training import checkpointing
+from megatron.bridge.training.callbacks import CallbackManager
+from megatron.bridge.training.utils import train_utils
+
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.errors import EXIT_STOPPED, exit_with
+from megatron_sdc.mcore.compat import bridge_caution
+from megatron_sdc.mcore.hooks import StopError, TrainerHooks
+from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.trainers.base import (
+    Progress,
+    Settings,
+    Trainer,
+    TrainerCheckpoints,
+    extending_log_line,
+)
+
+_pretrain: Any = importlib.import_module("megatron.bridge.training.pretrain")
+_setup: Any = importlib.import_module("megatron.bridge.training.setup")
+_train: Any = importlib.import_module("megatron.bridge.training.train")
+_TRAIN_STEP_SIGNATURE = inspect.signature(_train.train_step)
+# Skipped, no checkpoint, and exit: Bridge's own way out, which completes the saves under way.
+_RESULT_OF_A_STOP: tuple[Any, ...] = ({}, True, False, True, EXIT_STOPPED, None, None, None)
+_UNSUPPORTED = {
+    "peft": "the audits cannot follow its adapters",
+    "dpo": "its step runs more than one model",
+    "tensor_inspect": "it would record the replays along with the real pass",
+}
+
+
+class _Checkpoints(TrainerCheckpoints):
+    loads_one_checkpoints_folder = True
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+        self._parts: tuple[Any, ...] = ()
+        self.has_stateful_loader = False
+
+    def adopt(self, manager: Any) -> None:
+        self._manager, self._save = manager, manager.save
+
+    def start(self, *model_optimizer_scheduler: Any) -> None:
+        self._parts = model_optimizer_scheduler
+
+    @property
+    def settings(self) -> Any:
+        return self._state.cfg.checkpoint
+
+    @property
+    def module(self) -> Any:
+        return checkpointing
+
+    def has_own_layout(self) -> bool:
+        return bool(self.settings.custom_manager_class)
+
+    def keeps_highest_steps(self) -> bool:
+        return bool(self.settings.most_recent_k > -1)
+
+    def saves_data_loader(self) -> bool:
+        return self.has_stateful_loader
+
+    def loading_step(self, step: int) -> AbstractContextManager[None]:
+        return patched(checkpointing, _resolve_checkpoint_iteration=lambda *args, **kwargs: (step, False))
+
+    def progress(self) -> Progress:
+        own = self._state.train_state
+        return Progress(counters=[(own, dict(vars(own)))], operations=own.floating_point_operations_so_far)
+
+    def write(self, request: Any, callbacks: Any, on_saved: Callable[[], None] | None) -> Any:
+        def announce(context: Any) -> None:
+            if on_saved:
+                on_saved()
+            if callbacks:
+                context.user_state = callbacks.user_state
+                callbacks.fire("on_checkpoint_save", context)
+
+        # Ours goes first: the user's callback may copy the checkpoint away.
+        with_ours = CallbackManager()
+        with_ours.register("on_checkpoint_save", announce)
+        return self._save(request, with_ours if on_saved else callbacks)
+
+    def save_rescue(self, step: int, progress: Progress, on_saved: Callable[[], None] | None) -> None:
+        request = checkpointing.CheckpointSaveContext(self._state, *self._parts, int(progress.operations))
+        with patched(self.settings, async_save=False, save_retain_interval=None, most_recent_k=-1):
+            self.write(request, None, on_saved)
+
+    def finish_saves(self) -> None:
+        self._manager.finalize_async_saves(state=self._state, blocking=True, terminate=True)
+
+
+class Bridge(Trainer):
+    storage: _Checkpoints
+
+    def __init__(self, state: Any) -> None:
+        self.state, self.storage = state, _Checkpoints(state)
+
+    @property
+    def settings(self) -> Any:
+        run = self.state.cfg
+        restarts = types.SimpleNamespace(inprocess_restart=getattr(run.inprocess_restart, "enabled", False))
+        return Settings(restarts, run.train, run.optimizer, run.ddp, run.dist, run.checkpoint, run.model)
+
+    def caution(self) -> str:
+        return " ".join(filter(None, (super().caution(), bridge_caution())))
+
+    def steps_done(self) -> int:
+        return int(self.state.train_state.step)
+
+    def consumed_samples(self) -> int:
+        return int(self.state.train_state.consumed_train_samples)
+
+    def statistics(self) -> tuple[object, tuple[str, ...]]:
+        return self.state, tuple(name for name in vars(self.state) if name.startswith("_flops_"))
+
+    def boards(self) -> tuple[Any, Any]:
+        return self.state.tensorboard_logger, self.state.wandb_logger
+
+    def monitor_client(self) -> Any:
+        return self.state.rank_monitor_client
+
+
+class BridgeProtection(TrainerHooks):
+    _host: Bridge
+
+    def __init__(self, config: SDCConfig, host: Bridge) -> None:
+        super().__init__(config, host)
+        for name, reason in _UNSUPPORTED.items():
+            if (given := getattr(host.state.cfg, name, None)) and getattr(given, "enabled", True):
+                exit_with(f"SDCCallback does not support cfg.{name}: {reason}")
+        if any(kind.__name__ == "DistillationProvider" for kind in type(host.state.cfg.model).__mro__):
+            exit_with("SDCCallback does not support distillation: its step runs more than one model")
+
+    def around_setup(self, setup: Callable[[], Any]) -> Any:
+        # Bridge makes its checkpoint manager once the ranks have met, and before it builds the model.
+        create = functools.partial(self._guarded_manager, _setup.create_checkpoint_manager)
+        with patched(_setup, create_checkpoint_manager=create):
+            built = setup()
+        if not hasattr(self, "_world"):
+            exit_with(
+                "this release of Megatron-Bridge is not supported: it loads without a checkpoint manager"
+            )
+        is_stateful = getattr(self._host.state.cfg.dataset, "dataloader_save", None) or hasattr(
+            getattr(built.train_data_iterator, "iterable", None), "save_state"
+        )
+        self._host.storage.has_stateful_loader = any(self._world.gather(bool(is_stateful)).values())
+        return built
+
+    def around_train(self, train: Callable[[], Any]) -> Any:
+        """Bridge's loop has taken hold of `train_step` by the time of its first event."""
+        self._train_step, self._training_log = _train.train_step, _train.training_log
+        with patched(_train, train_step=self._guarded_train_step, training_log=self._log):
+            return train()
+
+    def on_train_start(self, context: Any) -> None:
+        self._host.storage.start(context.model, context.optimizer, context.scheduler)
+        self.start(context.model, context.optimizer, context.scheduler)
+
+    def on_train_end(self, context: Any) -> None:
+        self.end()
+
+    def _guarded_manager(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.set_up()
+        self._host.storage.adopt(manager := create(*args, **kwargs))
+        manager.load, manager.save = functools.partial(self._guarded_load, manager.load), self._guarded_save
+        return manager
+
+    def _guarded_load(self, load: Callable[[Any], Any], request: Any) -> Any:
+        parts = request.model, request.optimizer, request.opt_param_scheduler
+        return self.load(functools.partial(load, request), *parts)
+
+    def _guarded_save(self, request: Any, callback_manager: Any = None) -> Any:
+        write = functools.partial(self._host.storage.write, request, callback_manager)
+        return self.save(self._host.steps_done(), write, is_regular=not request.non_persistent_ckpt)
+
+    def _guarded_train_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.train_step(self._train_step, _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs))
+        except StopError:
+            return _RESULT_OF_A_STOP
+
+    def _log(self, *args: Any, **kwargs: Any) -> Any:
+        if self._host.steps_done() % self._host.state.cfg.logger.tensorboard_log_interval == 0:
+            self._monitoring.log_to_boards()
+        return extending_log_line(self._training_log, train_utils, self._monitoring.log_fragment)(
+            *args, **kwargs
+        )
+
+
+def wrap_pretrain(
+    on_train_start: Callable[[Any], None],
+    around_setup: Callable[[Bridge, Callable[[], Any]], Any],
+    around_train: Callable[[Callable[[], Any]], Any],
+) -> None:
+    """They stand in for Bridge's set-up and loop, in the runs whose callbacks include `on_train_start`."""
+    setup, train = _pretrain.setup, _pretrain.train
+
+    def is_ours(callbacks: Any) -> bool:
+        return bool(callbacks and on_train_start in callbacks.list_callbacks("on_train_start"))
+
+    @functools.wraps(setup)
+    def setup_with_ours(state: Any, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(setup, state, *args, **kwargs)
+        return around_setup(Bridge(state), own) if is_ours(kwargs.get("callback_manager")) else own()
+
+    @functools.wraps(train)
+    def train_with_ours(*args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(train, *args, **kwargs)
+        return around_train(own) if is_ours(kwargs.get("callback_manager")) else own()
+
+    _pretrain.setup, _pretrain.train = setup_with_ours, train_with_ours

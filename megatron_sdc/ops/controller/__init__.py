@@ -1,0 +1,1 @@
+"""The controller, which takes the node of a `hardware` verdict out of service."""

@@ -1,0 +1,109 @@
+"""The devices that torchrun or srun has started a command on."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_sdc.comm.group import Group
+from megatron_sdc.comm.identity import identify
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.errors import SDCError
+from megatron_sdc.formats.identity import Identity
+from megatron_sdc.interfaces import Tree
+from megatron_sdc.mcore.startup import on_all_ranks_or_none
+from megatron_sdc.ops.slurm import host_names
+
+_TIME_OUT = timedelta(minutes=10)
+_FROM_SRUN = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+_PORT = "29500"
+
+
+class DeviceSet:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.world = Group(None, device)
+        self.rank = self.world.rank
+        # Random numbers and the order of sums depend on this too, and MIG slices may share a model's name.
+        size = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+        said = self.world.gather([dataclasses.astuple(identify(device)), size])
+        self.devices = [Identity(*identity) for identity, _ in said.values()]
+        alike: dict[tuple[str, int], list[int]] = {}
+        for rank, (_, size) in said.items():
+            alike.setdefault((self.devices[rank].kind, size), []).append(rank)
+        self.kinds = list(alike.values())
+        """Only the ranks within one of these can be compared."""
+        self.own_kind = next(ranks for ranks in self.kinds if self.rank in ranks)
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank}, node {self.devices[rank].node}, device {self.devices[rank].device}"
+
+    @contextlib.contextmanager
+    def together(self, task: str) -> Iterator[None]:
+        """For work with no collective. If it fails on any rank, all ranks say so and exit."""
+        with on_all_ranks_or_none(self.world):
+            try:
+                yield
+            except SDCError as error:
+                raise SDCError(f"{error} (on {self.devices[self.rank].node})") from error
+            except Exception as error:
+                raise SDCError(f"{self.name(self.rank)} cannot {task}: {error!r}"[:600]) from error
+
+    def announce(self, source: int, tree: Tree) -> Tree:
+        """The source's tree, on the host. Damage on the way would make the receiver look wrong."""
+        buffer = pack(tree if self.rank == source else None, torch.device("cpu"))
+        size = int(self.world.maximum(torch.tensor([len(buffer) * (self.rank == source)])))
+        if self.rank != source:
+            buffer = torch.empty(size, dtype=torch.uint8)
+        self.world.copy_from(source, buffer)
+        digests = self.world.gather(hashlib.sha256(buffer.numpy()).hexdigest()[:16])
+        with on_all_ranks_or_none(self.world):
+            if digests[self.rank] != digests[source]:
+                raise SDCError(f"results were damaged between {self.name(source)} and {self.name(self.rank)}")
+        return unpack(buffer)
+
+
+@contextlib.contextmanager
+def convened(*, on_cpu: bool) -> Iterator[DeviceSet]:
+    find_ranks()
+    if on_cpu:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo", timeout=_TIME_OUT)
+    else:
+        device = _own_gpu()
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", timeout=_TIME_OUT, device_id=device)
+    panel = DeviceSet(device)
+    yield panel
+    # The launcher kills the other ranks as soon as one exits, perhaps before the verdict is written.
+    panel.world.gather(None)
+    dist.destroy_process_group()
+
+
+def find_ranks() -> None:
+    environment = os.environ
+    if "RANK" not in environment and all(name in environment for name in _FROM_SRUN.values()):
+        environment.update({name: environment[theirs] for name, theirs in _FROM_SRUN.items()})
+        environment.setdefault("MASTER_PORT", _PORT)
+        if "MASTER_ADDR" not in environment:
+            try:
+                environment["MASTER_ADDR"] = host_names(environment["SLURM_STEP_NODELIST"])[0]
+            except (SDCError, KeyError, IndexError) as error:
+                raise SDCError(f"set MASTER_ADDR to the first node's name: {error}") from error
+    if not all(name in environment for name in (*_FROM_SRUN, "MASTER_ADDR", "MASTER_PORT")):
+        raise SDCError("start this command under torchrun or srun, with one process for each device")
+
+
+def _own_gpu() -> torch.device:
+    count, index = torch.cuda.device_count(), int(os.environ["LOCAL_RANK"])
+    if not count:
+        raise SDCError("there is no GPU here; --cpu compares CPUs")
+    # Slurm may show each task only its own GPU.
+    if count > 1 and index >= count:
+        raise SDCError(f"this node has {count} GPUs and more processes; start one for each GPU")
+    return torch.device("cuda", index % count)

@@ -1,0 +1,20 @@
+"""`megatron-sdc diagnose`: candidates and references replay the evidence of an ambiguous alarm."""
+
+import argparse
+from pathlib import Path
+
+from megatron_sdc.ops.diagnosis.options import add_shared_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = "a folder in SDC_DIR/evidence, or one of its files. Default: the newest"
+    parser.add_argument("bundle", nargs="?", type=Path, metavar="BUNDLE", help=what)
+    add_shared_arguments(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    from megatron_sdc.ops.diagnosis.devices import convened
+    from megatron_sdc.ops.diagnosis.replay import retry
+
+    with convened(on_cpu=options.cpu) as panel:
+        return retry(panel, options.bundle, options.dir, options.ledger)

@@ -1,0 +1,121 @@
+"""A part of the model as JSON, from which `rebuilt` makes it again. No code travels, only known names."""
+
+import enum
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.activations import squared_relu
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from torch import Tensor, nn
+from torch.nn import functional
+
+from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.ops.diagnosis import switches
+
+_CONFIGS = {kind.__name__: kind for kind in (TransformerConfig, MLATransformerConfig)}
+_ACTIVATIONS = {
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "squared_relu": squared_relu,
+    "quick_gelu": quick_gelu,
+}
+_KNOWN_MAKERS = ("megatron.core.", "megatron_sdc.", "torch.", "transformer_engine.", "apex.")
+_FOR_VALIDATION = ("hidden_size", "num_attention_heads", "fp8", "fp8_recipe")
+
+
+def is_standard(layer: Any) -> bool:
+    """Whether Megatron alone can build it. A script's own classes are not there when it is rebuilt."""
+    return (
+        type(layer.config) in _CONFIGS.values()
+        and layer.config.activation_func in _ACTIVATIONS.values()
+        and all(type(module).__module__.startswith(_KNOWN_MAKERS) for module in layer.modules())
+    )
+
+
+def classes_in(root: nn.Module) -> dict[str, str]:
+    return {name: type(module).__name__ for name, module in root.named_modules()}
+
+
+def describe(job: MegatronModel, part: str) -> dict[str, Any]:
+    parameters: Mapping[str, Tensor]
+    if part in job.layers:
+        module = job.layers[part]
+        parameters = dict(module.named_parameters())
+    else:
+        module, parameters = job.linears[part].module, {"weight": job.linears[part].weight}
+    settings = {}
+    for name, value in vars(module.config).items():
+        try:
+            settings[name] = _encoded(value)
+        except TypeError:
+            # Initializers, timers and the schedule's callbacks. A layer's passes use none.
+            continue
+    return {
+        "device": job.device.type,
+        "switches": switches.current(),
+        "config_class": "MLATransformerConfig"
+        if module.config.multi_latent_attention
+        else "TransformerConfig",
+        "config": settings,
+        "layer_number": getattr(module, "layer_number", 0),
+        "token_shape": job.token_shape,
+        "classes": classes_in(module),
+        "parameters": {
+            name: {
+                "shape": list(parameter.shape),
+                "dtype": _encoded(parameter.dtype),
+                "requires_grad": parameter.requires_grad,
+                "main_grad": _encoded(getattr(getattr(parameter, "main_grad", None), "dtype", None)),
+            }
+            for name, parameter in parameters.items()
+        },
+    }
+
+
+def config_of(blueprint: Mapping[str, Any]) -> Any:
+    settings = {name: decoded(value) for name, value in blueprint["config"].items()}
+    # The settings have been validated, and validation changes them. So it sees just a few.
+    config = _CONFIGS[blueprint["config_class"]](num_layers=1, **{n: settings[n] for n in _FOR_VALIDATION})
+    vars(config).update(settings)
+    return config
+
+
+def decoded(value: Any) -> Any:
+    match value:
+        case list():
+            return [decoded(item) for item in value]
+        case {"tuple": items}:
+            return tuple(decoded(items))
+        case {"dtype": name} if isinstance(dtype := getattr(torch, name), torch.dtype):
+            return dtype
+        case {"activation": name}:
+            return _ACTIVATIONS[name]
+        case {"enum": [module, kind, member]} if isinstance(
+            found := vars(sys.modules[module])[kind], enum.EnumType
+        ):
+            return found.__members__[member]
+        case dict():
+            raise ValueError(f"unknown setting {value}")
+    return value
+
+
+def _encoded(value: Any) -> Any:
+    match value:
+        case enum.Enum() if type(value).__module__.startswith("megatron.core."):
+            return {"enum": [type(value).__module__, type(value).__name__, value.name]}
+        case None | bool() | int() | float() | str():
+            return value
+        case list():
+            return [_encoded(item) for item in value]
+        case tuple():
+            return {"tuple": _encoded(list(value))}
+        case torch.dtype():
+            return {"dtype": str(value).removeprefix("torch.")}
+    for name, activation in _ACTIVATIONS.items():
+        if value is activation:
+            return {"activation": name}
+    raise TypeError(type(value).__name__)

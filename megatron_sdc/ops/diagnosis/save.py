@@ -1,0 +1,191 @@
+"""Saves the work behind an ambiguous alarm, for `megatron-sdc diagnose`."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from torch import Tensor
+
+from megatron_sdc.checks.base import Attempt, Check
+from megatron_sdc.checks.layer_audit import LayerAudit
+from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.tolerance import Tolerances
+from megatron_sdc.checks.shard_audit import ShardAudit
+from megatron_sdc.comm.group import Group
+from megatron_sdc.comm.ring import LinkDownError
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.formats.identity import Identity
+from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.startup import on_all_ranks_or_none
+from megatron_sdc.mcore.te.linear import plain_copy
+from megatron_sdc.ops.diagnosis import bundle, layer_spec
+from megatron_sdc.ops.diagnosis.capture import Capture, first_non_finite
+from megatron_sdc.ops.diagnosis.repro import Form, Repro, Result, depose, show_dispute
+from megatron_sdc.verdict.appeal import names_no_rank
+from megatron_sdc.verdict.types import Action, Attribution
+
+# In a launch. An alarm that stops the job, or would, has as many of its own.
+_MOST_TRIES = 4
+# Well below the usual distributed time-out, since the other ranks wait.
+_SECONDS_TO_WRITE = 120
+_FORM_OF_ORIGINAL = {LayerAudit: Form.LAYER, ShardAudit: Form.LINEARS}
+
+
+class EvidenceKeeper:
+    def __init__(
+        self, job: MegatronModel, world: Group, devices: Sequence[Identity], sdc_dir: Path, reporter: Reporter
+    ) -> None:
+        with on_all_ranks_or_none(world):
+            bundle.require_safetensors("--sdc-evidence")
+        self._job, self._world, self._devices, self._reporter = job, world, devices, reporter
+        self._sdc_dir = Path(world.share(str(sdc_dir)))
+        self._tries = dict.fromkeys((True, False), 0)
+        self._tried: set[tuple[object, ...]] = set()
+        self._documented: set[tuple[object, ...]] = set()
+
+    def keep(self, check: Check, attempt: Attempt, attributions: Sequence[Attribution]) -> None:
+        """All ranks call it together, with the same rulings."""
+        ambiguous = [
+            attribution for attribution in attributions if names_no_rank(attribution) and attribution.parties
+        ]
+        if not ambiguous:
+            return
+        attribution = max(ambiguous, key=lambda attribution: attribution.proposed_action is Action.STOP)
+        stops = attribution.proposed_action is Action.STOP
+        # A lasting fault is found again by other checks, and in observe mode on every audit.
+        alarm = (stops, attribution.parties)
+        if (
+            alarm in self._documented
+            or (alarm, check.name) in self._tried
+            or self._tries[stops] >= _MOST_TRIES
+        ):
+            return
+        self._tried.add((alarm, check.name))
+        self._tries[stops] += 1
+        try:
+            text, shows_dispute = self._save(check, attempt, attribution)
+        except LinkDownError:
+            text, shows_dispute = "no evidence was saved: it was damaged between two ranks.", False
+        if shows_dispute:
+            self._documented.add(alarm)
+        self._reporter.notice(attempt.step, check.name, text)
+
+    def _save(self, check: Check, attempt: Attempt, attribution: Attribution) -> tuple[str, bool]:
+        """What to tell the user, and whether a bundle now shows the dispute."""
+        job, world = self._job, self._world
+        attribution = dataclasses.replace(
+            attribution, tensor=first_non_finite(check, attempt) or attribution.tensor
+        )
+        capture = self._capture(check, attempt, attribution)
+        for find in (capture.real_work, capture.matmuls_on_noise):
+            repro = find()
+            if (results := depose(check, repro, attempt.key)) is not None:
+                break
+        if repro is None or results is None:
+            return "no evidence was saved: the disputed work is too large to copy.", False
+        if isinstance(check, Audit) and check.original and repro.is_real and repro.part:
+            is_same_work = _FORM_OF_ORIGINAL.get(type(check)) is repro.form
+            results += [Result(world.rank, check.original.on_host(), is_original=True)] * is_same_work
+
+        # By rank: None where there is nothing to save.
+        noise = check.noise if isinstance(check, Audit) else Tolerances(job.kernels)
+        shown = world.gather(show_dispute(results, noise) if repro.part and results else None)
+        holders = [rank for rank in shown if shown[rank] is not None]
+        writers = sorted(holders, key=lambda rank: (not shown[rank], rank not in attribution.parties))
+        writers = writers[: bundle.MOST_FILES]
+        name = world.share(bundle.bundle_name(f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}", attempt.step))
+        folder, problem = self._sdc_dir / bundle.FOLDER / name, None
+        if world.rank in writers:
+            try:
+                about = self._about(check, attempt, attribution, repro, shown[world.rank])
+                tensors = self._staged(repro, results)
+                problem = _in_time(lambda: bundle.write(folder, about, tensors))
+            except Exception as error:
+                problem = _in_words(error)
+        problems = world.gather(problem)
+        written = [rank for rank in writers if not problems[rank]]
+        if world.rank in (written or writers):
+            _in_time(lambda: bundle.prune(folder.parent))
+        if written:
+            text = f"evidence is in {folder}. Run megatron-sdc diagnose on the candidates and on other nodes."
+            return text, any(shown[rank] for rank in written)
+        return f"no evidence was saved: {problems[writers[0]] if writers else 'its replay failed'}.", False
+
+    def _capture(self, check: Check, attempt: Attempt, attribution: Attribution) -> Capture:
+        job, layout = self._job, check.peers.layout
+        parts = [*job.layers, *job.linears]
+        part = next((name for name in parts if (attribution.tensor or "").startswith(f"{name}.")), "")
+        # The embedding and the loss work on tokens. A layer of the same devices is the next best thing.
+        if not any(self._world.gather(part).values()):
+            part = next(iter(parts), "") * (layout.places[attribution.parties[0]][0] == check.peers.stage)
+        is_alone = layout.mp_group_size == 1 and not job.layers_span_replicas
+        return Capture(
+            check=check,
+            attempt=attempt,
+            part=part,
+            ends=("decoder.layers.0", f"decoder.layers.{job.config.num_layers - 1}"),
+            whole_layers={
+                name for name, layer in job.layers.items() if is_alone and layer_spec.is_standard(layer)
+            },
+        )
+
+    def _about(
+        self, check: Check, attempt: Attempt, attribution: Attribution, repro: Repro, shows_dispute: bool
+    ) -> bundle.About:
+        return bundle.About(
+            training=str(self._sdc_dir),
+            step=attempt.step,
+            last_pass=attempt.step if attribution.last_pass is None else attribution.last_pass,
+            check=check.name,
+            tensor=attribution.tensor,
+            origin=self._world.rank,
+            candidates={self._devices[rank].place: self._devices[rank].node for rank in attribution.parties},
+            form=repro.form,
+            part=repro.part,
+            is_real=repro.is_real,
+            shows_dispute=shows_dispute,
+            key=attempt.key,
+            blueprint=layer_spec.describe(self._job, repro.part),
+        )
+
+    def _staged(self, repro: Repro, results: Sequence[Result]) -> dict[str, Tensor]:
+        weights = {}
+        if repro.form is Form.LAYER:
+            parameters = self._job.layers[repro.part].named_parameters()
+            weights = {name: plain_copy(parameter) for name, parameter in parameters}
+        recorded = [
+            {
+                "rank": result.rank,
+                "node": self._devices[result.rank].node,
+                "kind": self._devices[result.rank].kind,
+                "is_original": result.is_original,
+                "readings": result.readings.as_tree(),
+            }
+            for result in results
+        ]
+        return bundle.staged({"operands": repro.operands, "weights": weights, "results": recorded})
+
+
+def _in_time(task: Callable[[], None]) -> str | None:
+    """What went wrong, if anything did. Storage that hangs holds up only a thread of its own."""
+    problems: list[str | None] = [f"the storage did not answer in {_SECONDS_TO_WRITE} seconds"]
+
+    def run() -> None:
+        try:
+            task()
+            problems.append(None)
+        except Exception as error:
+            problems.append(_in_words(error))
+
+    with contextlib.suppress(RuntimeError):
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(_SECONDS_TO_WRITE)
+    return problems[-1]
+
+
+def _in_words(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error) or repr(error)).splitlines()[0][:300]

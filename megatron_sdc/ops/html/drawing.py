@@ -1,0 +1,58 @@
+"""Matplotlib figures as inline SVG."""
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.style
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from megatron_sdc.ops.html.output import visible
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+BLUE, SKY, GREEN, YELLOW = "#0072b2", "#56b4e9", "#009e73", "#f0e442"
+ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
+BLACK, GREY, PALE = "#1b1f24", "#6a737d", "#d5d9de"
+# In inches. Text in a narrow figure can still be read on a phone.
+WIDE, NARROW = 10.0, 3.4
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 8.5,
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eceef0",
+    "legend.frameon": False,
+}
+
+
+@contextlib.contextmanager
+def canvas(width: float, height: float) -> Iterator[Axes]:
+    """Draw, and call `as_svg`, inside it. The user's matplotlibrc has no say: it might turn on TeX."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield Figure((width, height), layout="constrained").subplots()
+
+
+def as_svg(axes: Axes, description: str) -> Markup:
+    """`description` is for those who cannot see the figure."""
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # Matplotlib has escaped every "<" in a label, so these find only its own tags.
+    opening = re.search(r'<svg [^>]*(viewBox="[^"]*")[^>]*>', text.getvalue())
+    assert opening
+    body = re.sub(r'<g id="[^"]*"', "<g", text.getvalue()[opening.end() :])
+    body = re.sub(r">\s+<", "><", body)
+    label = Markup('role="img" aria-label="{}"').format(visible(description))
+    return Markup(f"<svg {label} {opening[1]}>{body}")

@@ -1,0 +1,81 @@
+"""`megatron-sdc ledger list|clear DIR`."""
+
+import argparse
+import contextlib
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from megatron_sdc.errors import SDCError, suggest
+from megatron_sdc.formats.device_ledger import QUARANTINE, SCHEMA, STRIKE, DeviceLedger, Filed
+from megatron_sdc.formats.events import run_folder
+from megatron_sdc.formats.io import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, dest="action")
+    listing = actions.add_parser("list", help="list the devices that have strikes or are in quarantine")
+    clearing = actions.add_parser("clear", help="forget what is held against devices")
+    for action in (listing, clearing):
+        action.add_argument(
+            "dir", type=Path, metavar="DIR", help="the jobs' --sdc-ledger, or one job's --sdc-dir or --save"
+        )
+    listing.add_argument("--json", action="store_true", help="every entry, for scripts")
+    clearing.add_argument("names", nargs="*", metavar="NAME", help="a device, or a node for all its devices")
+    clearing.add_argument("--all", action="store_true", help="every device")
+
+
+def main(options: argparse.Namespace) -> int:
+    folder = options.dir
+    with contextlib.suppress(SDCError):
+        folder = run_folder(folder) / "ledger"
+    if not folder.exists():
+        raise SDCError(f"there is no ledger at {str(folder)!r}; a job with --sdc makes it")
+    ledger = DeviceLedger(folder)
+    for problem in ledger.problems:
+        print(f"left out: {printable(problem)}", file=sys.stderr)
+    if options.action == "clear":
+        _clear(ledger, options.names, everything=options.all)
+    elif options.json:
+        entries = [{"time": filed.time.isoformat(), **asdict(filed.entry)} for filed in ledger.filed]
+        print(json.dumps({"schema": SCHEMA, "entries": entries}, indent=2))
+    else:
+        others = " that can be read" * bool(ledger.problems)
+        print(_table(ledger.filed) if ledger.filed else f"The ledger has no entry{others}.")
+    return 0
+
+
+def _clear(ledger: DeviceLedger, names: list[str], *, everything: bool) -> None:
+    if bool(names) == everything:
+        raise SDCError("name the devices or nodes to clear, or give --all")
+    known = {name: None for filed in ledger.filed for name in (filed.entry.device, filed.entry.node)}
+    for name in names:
+        if name not in known:
+            raise SDCError(
+                f"the ledger has nothing on {name!r}; {suggest(name, known) if known else 'it is empty'}"
+            )
+    devices = {
+        f.entry.device for f in ledger.filed if everything or {f.entry.device, f.entry.node} & {*names}
+    }
+    try:
+        ledger.clear(filed for filed in ledger.filed if filed.entry.device in devices)
+    except OSError as error:
+        raise SDCError(f"cannot change the ledger {str(ledger.folder)!r}: {error.strerror}") from error
+    print(printable(f"cleared: {', '.join(sorted(devices)) or 'nothing'}"))
+
+
+def _table(entries: list[Filed]) -> str:
+    by_device: dict[str, list[Filed]] = {}
+    for filed in entries:
+        by_device.setdefault(filed.entry.device, []).append(filed)
+    rows = [["device", "node", "strikes", "quarantined", "latest (UTC)", "reason"]]
+    for device, own in sorted(by_device.items()):
+        kinds, latest = [filed.entry.kind for filed in own], own[-1]
+        drills = [filed.entry.is_drill for filed in own if filed.entry.kind == QUARANTINE]
+        standing = [str(kinds.count(STRIKE)), "no" if not drills else "in drills" if all(drills) else "YES"]
+        row = [device, latest.entry.node, *standing, f"{latest.time:%Y-%m-%d %H:%M}", latest.entry.reason]
+        rows.append(list(map(printable, row)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The supervisor, which restarts training inside a Slurm job."""

@@ -1,0 +1,80 @@
+"""The Slurm job that this process runs in. Nothing here needs an administrator's rights."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.ops.slurm import host_names, one_node, slurm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    """As Slurm has it now. The environment's node list is out of date once HyperPod has replaced a node."""
+
+    job: str
+    nodes: list[str]
+    required: list[str]
+    excluded: list[str]
+    is_running: bool
+    may_requeue: bool
+
+    def requeue_without(self, bad_nodes: list[str]) -> None:
+        """Unlike a second sbatch, this keeps the job's id, options, script and environment.
+
+        Slurm takes exclusions only for a waiting job. So they follow the requeue, in the time between its
+        SIGTERM, which the caller must ignore, and its SIGKILL. The job cannot start again before that.
+        """
+        changes = [f"ExcNodeList={_joined([*self.excluded, *bad_nodes])}"]
+        if set(self.required) & set(bad_nodes):
+            changes.append(f"ReqNodeList={_joined([n for n in self.required if n not in bad_nodes])}")
+        slurm("scontrol", "requeue", self.job)
+        slurm("scontrol", "update", f"JobId={self.job}", *changes)
+
+
+def own_job() -> str:
+    # The plain id of an array's last task also means the whole array.
+    if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return job
+    raise SDCError("supervise runs inside a Slurm job, and SLURM_JOB_ID is not set; start it with sbatch")
+
+
+def read_allocation(job: str) -> Allocation:
+    fields = _show("job", job)
+    return Allocation(
+        job=job,
+        nodes=_nodes(fields.get("NodeList")),
+        required=_nodes(fields.get("ReqNodeList")),
+        excluded=_nodes(fields.get("ExcNodeList")),
+        is_running=fields.get("JobState") == "RUNNING",
+        may_requeue=fields.get("Requeue") == "1" and fields.get("BatchFlag") != "0",
+    )
+
+
+def host_of(node: str) -> str:
+    return _show("node", one_node(node)).get("NodeHostName", node)
+
+
+def terminate_step(job: str, name: str) -> bool:
+    """Sends SIGTERM to the tasks of the job's step of this name. False if it has no such step."""
+    listed = slurm("squeue", "--steps", f"--jobs={job}", "--noheader", "--format=%i %j").splitlines()
+    steps = [line.split()[0] for line in listed if line.split()[1:] == [name]]
+    if steps:
+        slurm("scancel", "--signal=TERM", *steps)
+    return bool(steps)
+
+
+def _show(kind: str, name: str) -> dict[str, str]:
+    # Text that the user chose is on the first line, and after the fields that are read here.
+    rest = slurm("scontrol", "show", kind, name).partition("\n")[2]
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", rest)))
+
+
+def _nodes(node_list: str | None) -> list[str]:
+    return host_names(node_list) if node_list and node_list != "(null)" else []
+
+
+def _joined(nodes: list[str]) -> str:
+    return ",".join(map(one_node, dict.fromkeys(nodes)))

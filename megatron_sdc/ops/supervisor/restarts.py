@@ -1,0 +1,139 @@
+"""Which stops a restart can cure, and the count that keeps restarts from going on for ever."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.checkpoints.choice import resume_point
+from megatron_sdc.formats.checkpoints.marks import SUSPECT, Mark
+from megatron_sdc.formats.io import UnreadableError, read_record, write_record
+from megatron_sdc.formats.verdict_file import LEDGER_CHECK, VerdictFile
+
+SCHEMA = 1
+STATE_FILE = "supervisor.json"
+_FIELDS: dict[str, tuple[type, ...]] = {
+    "job": (str,),
+    "bad_nodes": (list, str),
+    **dict.fromkeys(("node_count", "best_step", "stops"), (int,)),
+}
+_INCURABLE = {
+    "inconclusive": "it is not known which device is wrong, so training would go on with it",
+    "reproducible": "the same batches would fail again",
+    "software": "the same software would fail again",
+}
+
+
+@dataclass(kw_only=True)
+class Restarts:
+    """What outlasts a requeue."""
+
+    job: str = ""
+    node_count: int = 0
+    """How many nodes this job trains on."""
+    bad_nodes: list[str] = field(default_factory=list)
+    """Named by this job's verdicts."""
+    best_step: int = 0
+    """Progress is a usable checkpoint beyond this, so falling back and catching up again is none."""
+    stops: int = 0
+    """Since the last progress, in this job and the ones before it."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / STATE_FILE
+        if not path.exists():
+            return cls()
+        try:
+            found = read_record(path, SCHEMA, _FIELDS)
+        except UnreadableError as error:
+            raise SDCError(f"{error}. To go on, remove {str(path)!r} and submit the job again") from None
+        return cls(**{name: found[name] for name in _FIELDS})
+
+    def write(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_record(folder / STATE_FILE, SCHEMA, asdict(self))
+        except OSError as error:
+            raise SDCError(f"cannot write {STATE_FILE} in {str(folder)!r}: {error.strerror}") from error
+
+    def begin(self, job: str, node_count: int, step: int) -> None:
+        self._note_progress(step)
+        if job != self.job:
+            # Someone may have set the checkpoints back, or put new machines under the old names.
+            self.job, self.node_count, self.bad_nodes, self.best_step = job, node_count, [], step
+
+    def count(self, stop: VerdictFile, step: int) -> None:
+        self._note_progress(step)
+        new_nodes = [node for node in stop.bad_nodes if node not in self.bad_nodes]
+        self.bad_nodes += new_nodes
+        # Meeting a device that was known to be bad is no failure of training, and each is met only once.
+        if not (stop.check == LEDGER_CHECK and new_nodes):
+            self.stops += 1
+
+    def _note_progress(self, step: int) -> None:
+        if step > self.best_step:
+            self.best_step, self.stops = step, 0
+
+
+def saved_step(checkpoints: Path, records: Path | None = None) -> int:
+    """The step that a restart resumes from."""
+    try:
+        newest = resume_point(Catalog(checkpoints, records))
+    except OSError:
+        return 0
+    return newest.step if newest else 0
+
+
+def distrust_checkpoints(stop: VerdictFile, checkpoints: Path, records: Path | None = None) -> str:
+    """A preflight's bad device may have trained the newest checkpoint since its last audit."""
+    places = {*stop.devices, *(f"{node}/{device}" for node in stop.nodes for device in stop.devices)}
+    try:
+        catalog = Catalog(checkpoints, records)
+        newest = catalog.newest_usable()
+        if not (newest and newest.record and places & set(newest.record.devices)) or newest.was_spared_for(
+            places
+        ):
+            return ""
+        start = newest.record.doubt_from
+        reason = f"a device that failed a preflight trained the steps from {start} on, which are in doubt"
+        if start > newest.step:
+            return ""
+        if not (older := catalog.newest_usable(before=start)):
+            for step in (step for step in catalog.steps if start <= step <= newest.step):
+                catalog.add_caveat(step, reason)
+            return f"{reason}; with no older checkpoint, they are kept"
+        steps = {
+            *(step for step in catalog.steps if start <= step <= newest.step),
+            saved_step(checkpoints, records),
+        }
+        if catalog.non_persistent.local_step >= start:
+            steps.add(catalog.non_persistent.local_step)
+        catalog.mark(dict.fromkeys(steps, Mark(SUSPECT, reason)))
+        catalog.settle()
+        catalog.note_spared(older.step, places)
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        return f"checkpoints from before the failed preflight cannot be marked: {error.strerror}"
+    return f"{reason}; training goes back to step {older.step}"
+
+
+def why_incurable(stop: VerdictFile, checkpoints: Path, records: Path | None = None) -> str:
+    """Empty if a restart may cure it."""
+    if stop.verdict == "hardware":
+        return "" if stop.bad_nodes else "it names no node"
+    if stop.verdict == "checkpoint":
+        if not _is_marked(checkpoints, records, stop.step):
+            return "a restart would load the same checkpoint. Have the storage checked"
+        return "" if stop.resume_from else "there is no older checkpoint"
+    if stop.verdict in ("transient", "transport"):
+        return ""
+    return _INCURABLE.get(stop.verdict, "this release does not know that verdict")
+
+
+def _is_marked(checkpoints: Path, records: Path | None, step: int) -> bool:
+    try:
+        return step in Catalog(checkpoints, records).marks
+    except OSError:
+        return False

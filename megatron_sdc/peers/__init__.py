@@ -1,1 +1,0 @@
-"""How ranks find each other, pass work around and agree. Tensors travel as tensors, never as pickles."""
