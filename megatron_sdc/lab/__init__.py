@@ -1,1 +1,1 @@
-"""What studies and proves the product: CPU mode, the fault injector, the benchmark, campaigns and the demo."""
+"""What studies the product: CPU mode, the fault injector, the benchmark, campaigns and the demo."""

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.interfaces import MicrobatchContext, Observers, StageBoundary, Tree
+from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.train_step import StepBatches
 
 _FORWARD_STEP_SIGNATURE = inspect.signature(schedules.forward_step)
 

@@ -1,10 +1,9 @@
 """One call of Megatron's schedule, as `Work` that can be run again."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
@@ -12,76 +11,12 @@ from torch import Tensor
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import MicrobatchContext, Observers, Tree
-from megatron_sdc.mcore import replay_state, te
+from megatron_sdc.mcore import te
+from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.data_parallel.ddp import scratch_gradients, watching_reductions
 from megatron_sdc.mcore.microbatches import following, replay_parts
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
-
-_MASK = "attention_mask"
-
-
-def _copied(batch: Any) -> Any:
-    """Scripts change their batches in place. The attention mask is large and only ever read."""
-    if type(batch) is dict:
-        return {key: value if key == _MASK else copy.deepcopy(value) for key, value in batch.items()}
-    return copy.deepcopy(batch)
-
-
-class StepBatches:
-    """Each entry is a batch and, if loading it drew random numbers, the generators' state afterwards."""
-
-    def __init__(self, source: Iterator[Any] | None, entries: Tree = ()) -> None:
-        self.entries = list(entries)
-        self._source = source
-        self._position = 0
-        self._as_loaded: list[Any] = []
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if self._position == len(self.entries):
-            self._load()
-        batch, state_after = self.entries[self._position]
-        self._position += 1
-        if state_after is not None:
-            replay_state.set_host_state(state_after)
-        # The first pass gets the loader's own tensors, which may be in pinned memory.
-        return self._as_loaded.pop() if self._as_loaded else _copied(batch)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_source"), name)
-
-    def first(self) -> Tree:
-        """The first entry, loaded ahead of time if need be."""
-        if not self.entries:
-            self._load()
-        return self.entries[0]
-
-    def all(self) -> Tree:
-        """Every entry. Equal attention masks become one tensor, or they would fill a device in transit."""
-        shared = None
-        for batch, _ in self.entries:
-            mask = batch.get(_MASK) if type(batch) is dict else None
-            if isinstance(mask, torch.Tensor):
-                shared = batch[_MASK] = shared if shared is not None and torch.equal(mask, shared) else mask
-        return self.entries
-
-    def rewind(self) -> None:
-        self._position = 0
-
-    def _load(self) -> None:
-        if self._source is None:
-            raise RuntimeError("the forward step asked for more batches than were recorded")
-        before = replay_state.host_state()
-        batch = next(self._source)
-        after = replay_state.host_state()
-        self._as_loaded.append(batch)
-        self.entries.append((_copied(batch), None if after == before else after))
-        if after != before:
-            replay_state.set_host_state(before)
-
 
 _IN_THE_SCHEDULE = (
     "finalize_model_grads_func",

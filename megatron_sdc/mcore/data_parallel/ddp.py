@@ -5,15 +5,17 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.interfaces import GatheredWeights, Observers, Reduction
-from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
+
+if TYPE_CHECKING:
+    from megatron_sdc.mcore.models.base import MegatronModel
 
 
 class Buffers:
@@ -137,7 +139,7 @@ def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Itera
 
 
 @contextlib.contextmanager
-def watching_reductions(job: MegatronModel, observers: Observers) -> Iterator[None]:
+def watching_reductions(job: "MegatronModel", observers: Observers) -> Iterator[None]:
     owners = {group: (ddp, ddp.dp_cp_group) for ddp in job.chunks for group in ddp.bucket_groups}
     owners |= {g: (ddp, ddp.expt_dp_group) for ddp in job.chunks for g in ddp.expert_parallel_bucket_groups}
     pending = set(owners)
