@@ -1,19 +1,27 @@
-"""The checks. A check only finds that something is off; it blames no one and changes nothing."""
+"""The checks. `base.Check` is their interface, and `CHECKS` lists them."""
 
-from megatron_sdc.checks.base import Check
+from collections.abc import Mapping
+
+from megatron_sdc.checks.base import Check, CheckContext
 from megatron_sdc.checks.collective import CollectiveCheck
 from megatron_sdc.checks.gradient import GradientCheck
 from megatron_sdc.checks.layer_audit import LayerAudit
 from megatron_sdc.checks.microbatch_audit import MicrobatchAudit
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.recompute_audit import RecomputeAudit
+from megatron_sdc.checks.replay.kernel_tests import KernelTests
 from megatron_sdc.checks.shard_audit import ShardAudit
-from megatron_sdc.checks.update import UpdateCheck
+from megatron_sdc.checks.suspect_window import Launch, SuspectWindows
+from megatron_sdc.checks.update.finite import FiniteUpdateCheck
+from megatron_sdc.checks.update.grad_norm import GradNormCheck
+from megatron_sdc.checks.update.spikes import UpdateCheck
 from megatron_sdc.checks.weights import WeightsCheck
 
-# In the order in which findings are cross-examined. The shard audit comes before the audits whose
-# cross-examination borrows it, and those before the checks that redo the whole step.
-CHECKS: tuple[type[Check], ...] = (
+# Findings are attributed in this order. The gradient norms come first, since they tell all ranks whether there
+# was an update. The shard audit precedes the audits whose attribution borrows it, and those precede the checks
+# that replay the whole step.
+CHECKS: list[type[Check]] = [
+    GradNormCheck,
     WeightsCheck,
     ShardAudit,
     LayerAudit,
@@ -23,4 +31,17 @@ CHECKS: tuple[type[Check], ...] = (
     CollectiveCheck,
     OptimizerCheck,
     UpdateCheck,
-)
+    FiniteUpdateCheck,
+]
+
+
+def build_checks(context: CheckContext, intervals: Mapping[str, int], launch: Launch) -> list[Check]:
+    """Returns one of each kind in `CHECKS`, and completes `context` with them and the services that need them."""
+    checks = []
+    for kind in CHECKS:
+        checks.append(kind(context, intervals.get(kind.name, 0)))
+        if not kind.is_part:
+            context.checks.append(checks[-1])
+    context.windows = SuspectWindows(context.checks, context.peers, launch)
+    context.kernel_tests = KernelTests(context.find(ShardAudit))
+    return checks

@@ -10,19 +10,19 @@ _FLOPS_PER_TOKEN_AND_PARAMETER = 6
 class Hardware(NamedTuple):
     name: str
     flops_per_second: float
-    """That training sustains."""
+    """The rate that training sustains."""
     seconds_per_token: float
-    """On top of that, in each layer: on a CPU, softmax, dropout and norms take as long as the matmuls."""
+    """The further time in each layer. On a CPU, softmax, dropout and norms take as long as the matmuls."""
     bytes_per_second: float
-    """That the checks read."""
+    """The rate at which the checks read memory."""
     seconds_per_step: float
-    """For the host's bookkeeping and the two tallies, whatever the model's size."""
+    """The time of the host's bookkeeping and of the two all-reduces, whatever the model's size."""
     snapshot_reads: float
     """What the snapshot's copy costs the step, in readings of the state. On a GPU it runs beside the pass."""
 
 
 _H100 = Hardware("an H100", 400e12, 0, 2.5e12, 0.003, 0)
-# Fitted to the first two shapes of `bench --suite budget`.
+# These are fitted to the first two shapes of `bench --suite budget`.
 _CPU = Hardware("a CPU core", 60e9, 34e-6, 4e9, 0.014, 1)
 
 
@@ -37,13 +37,13 @@ def step_seconds(workload: Workload) -> float:
 
 
 def cost_of_reading(bytes_per_parameter: float, workload: Workload) -> float:
-    """One pass over model-sized memory, as a share of a step."""
+    """Returns the time of one pass over model-sized memory, as a share of a step."""
     seconds = bytes_per_parameter * workload.parameters / hardware_of(workload).bytes_per_second
     return seconds / step_seconds(workload)
 
 
-def cost_of_keeping(workload: Workload, *, has_snapshot: bool) -> float:
-    """What belongs to no check."""
+def fixed_cost_of_core(workload: Workload, *, has_snapshot: bool) -> float:
+    """Returns the cost that belongs to no check, as a share of a step: the snapshot and the bookkeeping."""
     hardware = hardware_of(workload)
-    copy = cost_of_reading(has_snapshot * hardware.snapshot_reads * workload.state_bytes, workload)
+    copy = cost_of_reading(hardware.snapshot_reads * workload.state_bytes, workload) if has_snapshot else 0
     return copy + hardware.seconds_per_step / step_seconds(workload)

@@ -1,4 +1,4 @@
-"""What a rank keeps of every pass, to compare with its own recompute if the step stands out."""
+"""Norms and checksums of a pass's gradients, which several checks share so that they are read only once."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from megatron_sdc.verdict.spikes import Sizes
 
 
 def norm(gradient: Tensor) -> Tensor:
-    """Infinite also when finite values are so large that the optimizer's own norm would overflow."""
+    """Returns the L2 norm, which is infinite also for values so large that the optimizer's own norm would overflow."""
     dtype = torch.float32 if gradient.dtype == torch.float16 else None
     result: Tensor = torch.linalg.vector_norm(gradient.detach(), dtype=dtype)
     return result
@@ -23,16 +23,18 @@ def norm_of(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 class OwnSizes:
-    def __init__(self, job: ModelAdapter, observers: Observers) -> None:
-        self._job = job
+    """What a rank keeps of every pass, to compare with a replay if the step stands out."""
+
+    def __init__(self, model: ModelAdapter, observers: Observers) -> None:
+        self._model = model
         self._summed = summed_reductions(observers)
         self._received: dict[bool, list[Tensor]] = {True: [], False: []}
         observers.boundaries.append(self._on_boundary)
 
     def read(self, losses: Sequence[Tensor], *, was_reduced: bool) -> Sizes:
-        """A pass without a reduction has left its gradient in the buffer."""
-        device = self._job.device
-        gradients = [local_norm(self._summed, device)] if was_reduced else self._job.gradients().values()
+        """Returns the sizes. After a pass without a reduction, the gradient is read from its buffer."""
+        device = self._model.device
+        gradients = [local_norm(self._summed, device)] if was_reduced else self._model.gradients().values()
         measures = gradients, losses, self._received[True], self._received[False]
         return Sizes(*(float(norm_of(tensors, device)) for tensors in measures))
 
@@ -42,9 +44,11 @@ class OwnSizes:
 
 
 class Summed(NamedTuple):
+    """One bucket of gradients, with its checksums."""
+
     reduction: Reduction
     columns: Tensor
-    """Of all rows before the reduction, or of this rank's after it."""
+    """The checksums of all rows before the reduction, or of this rank's row after it."""
 
 
 class _Reader:
@@ -60,7 +64,7 @@ class _Reader:
 
 
 def summed_reductions(observers: Observers, *, with_results: bool = False) -> Sequence[Summed]:
-    """Fills during the pass. All who ask share one reading of the gradient."""
+    """Returns a list that fills during the pass. All checks that ask share one reading of the gradient."""
     reader: _Reader | None = observers.gradient_reader
     if reader is None:
         reader = observers.gradient_reader = _Reader()
@@ -70,6 +74,6 @@ def summed_reductions(observers: Observers, *, with_results: bool = False) -> Se
 
 
 def local_norm(summed: Sequence[Summed], device: torch.device) -> Tensor:
-    """Of this rank's own gradient, before the reduction."""
+    """Returns the norm of this rank's own gradient, before the reduction."""
     squares = [columns[SQUARES].view(-1) for reduction, columns in summed if not reduction.is_done]
     return torch.cat(squares).sum().float().sqrt() if squares else torch.zeros((), device=device)

@@ -1,67 +1,249 @@
-"""Loss and gradients must be finite, on each rank before the reduction and again after it."""
+"""The `gradient` check: the loss and the gradients must be finite, before the reduction and after it."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Check
+from megatron_sdc.checks.base import Attempt, Check, CheckContext, Planning
 from megatron_sdc.checks.costs import cost_of_reading
+from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_reductions
 from megatron_sdc.checks.nan_tracer import NaNTracer
-from megatron_sdc.comm.ring import Peers
-from megatron_sdc.interfaces import ModelAdapter, Workload
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.interfaces import ModelAdapter, Observers, Tree, Workload
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.overflow import OverflowWatch
+from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, trace_pipeline
+from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
+from megatron_sdc.verdict.votes import ReplayResult
+
+# After a NaN that could not be traced to one rank, collectives are traced for this many steps.
+_STEPS_OF_TRACING = 1000
+# An overflow that is still there at this share of the loss scale is no matter of rounding.
+_SHARE_OF_SCALE = 1 / 16
+# An incident names no more samples than this.
+_MOST_SAMPLES = 256
+
+
+class GradientCheck(Check):
+    """Finds NaN and Inf in the loss and the gradients, and has `NonFinitePass` tell where they came from."""
+
+    name = "gradient"
+    purpose = "NaN, Inf or overflow in the loss and gradients, before and after the reduction"
+    sees_only_gross_faults = True
+
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self.uses_gradient_buffer = True
+        self._summed: Sequence[Summed] = ()
+        replicas = self.peers.layout.replicas
+        self._overflows = OverflowWatch(replicas if replicas > 1 else len(self.peers.world))
+        self._left_to_scaler = 0
+        """The latest step whose NaN or Inf has proved to follow the data, and which the loss scaler skips."""
+
+    @staticmethod
+    def cost(workload: Workload) -> float:
+        return cost_of_reading(workload.gradient_bytes, workload)
+
+    @classmethod
+    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+        if planning.workload.mp_group_size > 1:
+            yield "A one-off NaN between audits is recomputed, but often traced only to the ranks that share it."
+        if not intervals[cls.name]:
+            yield "NaN and Inf are left to Megatron."
+
+    def before_forward(self, attempt: Attempt) -> None:
+        self._summed = summed_reductions(attempt.observers)
+        self._tracer = NaNTracer(self.model, attempt.observers, is_traced=attempt.step <= self.alert_until)
+
+    def after_backward(self, attempt: Attempt) -> Tensor:
+        reduced_norms = map(norm, self.model.reduced_gradients())
+        return _any_non_finite([*attempt.work.losses, local_norm(self._summed, self.model.device), *reduced_norms])
+
+    def confirm(self, attempt: Attempt) -> bool:
+        """Notes on which ranks the pass was not finite, and lets a routine FP16 overflow go."""
+        attempt.facts.is_pass_finite = False
+        self._pass = NonFinitePass(self, attempt, self._tracer, self._own_failure(attempt.work.losses))
+        if attempt.step == self._left_to_scaler or self._pass.is_routine_overflow(self._overflows):
+            return False
+        attempt.facts.non_finite_ranks = frozenset(self._pass.originals)
+        return True
+
+    def attribute(self, attempt: Attempt) -> Resolution:
+        found = self.context.kernel_tests.refine_whole_step(self._pass.attributions(), attempt)
+        if self._pass.is_for_the_loss_scaler():
+            found = [a for a in found if a.verdict is not Verdict.REPRODUCIBLE]
+        if any(a.candidates for a in found):
+            self.alert_until = attempt.step + _STEPS_OF_TRACING
+        found = self.context.on_reproducible.on_non_finite(
+            attempt.step, found, loss_scaler_would_skip=self._pass.has_bad_scaled_loss
+        )
+        if any(a.is_already_fixed for a in found):
+            self._left_to_scaler = attempt.step
+        # The replays have overwritten the gradients.
+        return Resolution(found, retry=True)
+
+    def _own_failure(self, losses: Sequence[Tensor]) -> str | None:
+        """Returns the name of what was not finite in this rank's own part of the pass, before the reduction."""
+        if not _any_non_finite([*losses, local_norm(self._summed, self.model.device)]):
+            return None
+        return _first_non_finite(self.model, losses) or "gradient norm"
+
+
+class NonFinitePass:
+    """Tells where a NaN or Inf came from, by running the whole step again.
+
+    First each replica replays its own batches. If all come out finite, the fault was a one-off on the rank
+    where it first showed. If it comes back, peers replay the same batches: a NaN that stays with the device is
+    `hardware`, and one that follows the batches is `reproducible`. All ranks make each call together.
+    """
+
+    def __init__(self, check: Check, attempt: Attempt, tracer: NaNTracer, own_failure: str | None) -> None:
+        """Gathers what the real pass has left, so it must run before any replay overwrites the gradients."""
+        self._check = check
+        self._work = attempt.work
+        self._world = check.peers.world
+        self._layout = check.peers.layout
+        self._scaling = check.model.loss_scaling
+        losses = attempt.work.losses
+        self.has_bad_scaled_loss = bool(self._scaling) and any(self._world.gather(_non_finite_loss(losses)).values())
+        """Whether the loss itself is not finite under loss scaling, which Megatron takes for an overflow."""
+        self._is_overflow = bool(self._scaling) and not self.has_bad_scaled_loss
+        self.originals = self._gather_first(tracer, own_failure)
+        """For each rank whose real pass was not finite, the first thing that was not."""
+        self._microbatches = _non_finite_microbatches(losses)
+        self._after_reduction = None if self._scaling else _first_non_finite(check.model, [])
+
+    def is_routine_overflow(self, watch: OverflowWatch) -> bool:
+        if not (self._scaling and self._is_overflow):
+            return False
+        parties = set(self.originals)
+        if self._layout.replicas > 1:
+            parties = {self._layout.places[rank][1] for rank in parties}
+        is_static, at_floor = self._scaling.is_static, self._scaling.at_floor()
+        return not watch.is_suspicious(self._work.step, parties, is_static=is_static, at_floor=at_floor)
+
+    def is_for_the_loss_scaler(self) -> bool:
+        """Returns whether it is an overflow that a lower scale may cure, if it follows the data."""
+        return self._scaling is not None and self._is_overflow and not self._scaling.at_floor()
+
+    def attributions(self) -> list[Attribution]:
+        check, ring = self._check, self._check.ring
+        if not self.originals:
+            return [] if self._scaling else [self._damaged_in_reduction()]
+        recording = self._work.whole_step()
+        replayed = self._replay(0, recording)
+        again = {result.origin for result in replayed if result.result == judge.NON_FINITE}
+        originals = self._results(0, self.originals, is_original=True)
+        # An overflow that is gone at a lower scale was no fault.
+        results = [result for result in originals if result.origin in again or not self._is_overflow] + replayed
+        # A whole step is costly, so peers replay it only if it has failed again where it came from.
+        if again:
+            buffer = None
+            with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+                buffer = pack(recording, check.model.device)
+            for offset in ring.offsets:
+                received = ring.send_recv(buffer, offset, channel=check.name)
+                if received is None:
+                    return [] if self._is_overflow else [self._without_peers(results)]
+                results += self._replay(offset, unpack(received))
+        return [
+            replace(a, samples=self._samples(again)) if a.verdict is Verdict.REPRODUCIBLE else a
+            for a in judge.judge_non_finite(check.name, self._with_counterparts(results))
+        ]
+
+    def _replay(self, offset: int, recording: Tree) -> list[ReplayResult]:
+        """Runs the batches of the replica that is `offset` behind, and returns every replica's result."""
+        observers = Observers()
+        tracer = NaNTracer(self._check.model, observers, is_traced=True)
+        loss_factor = 1.0
+        if self.has_bad_scaled_loss:
+            loss_factor = 0
+        elif self._is_overflow:
+            loss_factor = _SHARE_OF_SCALE
+        self._work.replay_step(recording, observers, loss_factor)
+        failure = _first_non_finite(self._check.model, self._work.losses)
+        return self._results(offset, self._gather_first(tracer, failure))
+
+    def _gather_first(self, tracer: NaNTracer, failure: str | None) -> dict[int, FirstMismatch]:
+        # Under loss scaling, gradients may overflow anywhere, and say nothing about a bad forward.
+        if self.has_bad_scaled_loss:
+            failure = _non_finite_loss(self._work.losses)
+        return gather_mismatches(self._world, tracer.first_non_finite(failure, forward_only=self.has_bad_scaled_loss))
+
+    def _results(
+        self, offset: int, found: Mapping[int, FirstMismatch], is_original: bool = False
+    ) -> list[ReplayResult]:
+        """Returns a result for each replica, which goes by its first rank."""
+        replicas, results = list(zip(*self._layout.stages, strict=True)), []
+        for position, mp_groups in enumerate(replicas):
+            origin = replicas[(position - offset) % len(replicas)][0][0]
+            suspects = trace_pipeline(found, mp_groups)
+            value, tensor = (judge.NON_FINITE, suspects.tensor) if suspects else (judge.FINITE, None)
+            results.append(ReplayResult(origin, mp_groups[0][0], value, tensor, is_original, suspects=suspects))
+        return results
+
+    def _with_counterparts(self, results: Sequence[ReplayResult]) -> list[ReplayResult]:
+        """Gives each finite result the ranks that did the disputed part, in case no majority is found."""
+        by_origin = {result.origin: result.suspects for result in results if result.suspects}
+
+        def counterparts(result: ReplayResult) -> Suspects:
+            return Suspects(tuple(self._layout.counterpart(r, result.device) for r in by_origin[result.origin].ranks))
+
+        return [r if r.suspects or r.origin not in by_origin else replace(r, suspects=counterparts(r)) for r in results]
+
+    def _samples(self, origins: set[int]) -> tuple[int, ...]:
+        """Returns the samples of the microbatches whose loss is not finite; if only gradients are not, of all."""
+        rank, places = self._world.rank, self._layout.places
+        is_struck = rank in self.originals and places[rank][1] in {places[origin][1] for origin in origins}
+        own = self._work.samples(self._microbatches) if is_struck else []
+        gathered = self._world.gather([bool(self._microbatches), own[:_MOST_SAMPLES]]).values()
+        chosen = [row for by_loss, row in gathered if by_loss and row] or [row for _, row in gathered]
+        return tuple(sorted({sample for row in chosen for sample in row})[:_MOST_SAMPLES])
+
+    def _damaged_in_reduction(self) -> Attribution:
+        seen = {rank: name for rank, name in self._world.gather(self._after_reduction).items() if name}
+        return Attribution(
+            verdict=Verdict.TRANSPORT,
+            check=self._check.name,
+            reason=f"Gradients were finite before the reduction, but not on {len(seen)} rank(s) after it.",
+            tensor=next(iter(seen.values()), None),
+        )
+
+    def _without_peers(self, results: Sequence[ReplayResult]) -> Attribution:
+        found = [result.suspects for result in results if result.suspects]
+        return Attribution(
+            verdict=Verdict.INCONCLUSIVE,
+            check=self._check.name,
+            reason="The NaN or Inf repeats, and the batches cannot be sent to a witness.",
+            ranks=tuple(sorted({rank for suspects in found for rank in suspects.ranks})),
+            tensor=found[0].tensor,
+            proposed_action=Action.STOP,
+        )
 
 
 def _any_non_finite(values: Iterable[Tensor]) -> Tensor:
     return ~torch.cat([value.reshape(-1).float() for value in values]).isfinite().all()
 
 
-def non_finite_microbatches(losses: Sequence[Tensor]) -> list[int]:
+def _non_finite_microbatches(losses: Sequence[Tensor]) -> list[int]:
     return [index for index, loss in enumerate(losses) if _any_non_finite([loss])]
 
 
-def non_finite_loss(losses: Sequence[Tensor]) -> str | None:
-    return next((f"loss of microbatch {index + 1}" for index in non_finite_microbatches(losses)), None)
+def _non_finite_loss(losses: Sequence[Tensor]) -> str | None:
+    return next((f"loss of microbatch {index + 1}" for index in _non_finite_microbatches(losses)), None)
 
 
-class GradientCheck(Check):
-    name = "gradient"
-    purpose = "NaN, Inf or overflow in the loss and gradients, before and after the reduction"
-    sees_only_gross_faults = True
-
-    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
-        super().__init__(job, peers, interval)
-        self.uses_gradient_buffer = True
-        self._summed: Sequence[Summed] = ()
-
-    @staticmethod
-    def cost(workload: Workload) -> float:
-        return cost_of_reading(workload.gradient_bytes, workload)
-
-    def prepare(self, attempt: Attempt) -> None:
-        self._summed = summed_reductions(attempt.observers)
-        self.trail = NaNTracer(self.job, attempt.observers, is_traced=attempt.step <= self.alert_until)
-
-    def inspect(self, attempt: Attempt) -> Tensor:
-        reduced_norms = map(norm, self.job.reduced_gradients())
-        return _any_non_finite(
-            [*attempt.work.losses, local_norm(self._summed, self.job.device), *reduced_norms]
-        )
-
-    def local_failure(self, losses: Sequence[Tensor]) -> str | None:
-        """What was not finite in this rank's own part of the real pass, if anything."""
-        if not _any_non_finite([*losses, local_norm(self._summed, self.job.device)]):
-            return None
-        return self.first_non_finite(losses) or "gradient norm"
-
-    def first_non_finite(self, losses: Sequence[Tensor]) -> str | None:
-        """Looks at the gradient buffer as it is now, in the order of the backward pass."""
-        if loss := non_finite_loss(losses):
-            return loss
-        norms = {name: norm(gradient) for name, gradient in reversed(list(self.job.gradients().items()))}
-        for name, size in norms.items():
-            if _any_non_finite([size]):
-                return f"{name}.grad"
-        total = norm(torch.stack([size.float() for size in norms.values()]))
-        return "gradient norm" if _any_non_finite([total]) else None
+def _first_non_finite(model: ModelAdapter, losses: Sequence[Tensor]) -> str | None:
+    """Returns the name of the first loss or gradient that is not finite, in the order of the backward pass."""
+    if loss := _non_finite_loss(losses):
+        return loss
+    norms = {name: norm(gradient) for name, gradient in reversed(list(model.gradients().items()))}
+    for name, size in norms.items():
+        if _any_non_finite([size]):
+            return f"{name}.grad"
+    total = norm(torch.stack([size.float() for size in norms.values()]))
+    return "gradient norm" if _any_non_finite([total]) else None

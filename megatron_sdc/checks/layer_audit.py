@@ -1,86 +1,111 @@
-"""A peer replays one layer of the step's first microbatch. The layer and the peer rotate."""
+"""The `layer_audit` check: a peer replays one layer of the step's first microbatch. Layer and peer rotate."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron_sdc.checks.base import Attempt, Contribution
+from megatron_sdc.checks.base import Attempt, Contribution, Planning
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.interfaces import MicrobatchContext, ModelAdapter, Tree, Workload
 
-# Fingerprints and the transfer, on top of the replay itself.
+# The fingerprints and the transfer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.4
 
 
-def layer_in_turn(job: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
-    """The layer to audit, if this stage has any, and a number that picks the peer."""
-    # By step number, so that the rotation goes on across restarts.
-    cycle, index = divmod((step - 1) // interval, len(job.layers) or 1)
-    return [*job.layers, ""][index], cycle + index
-
-
-def _uncopied(value: Any) -> Any:
-    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+def layer_in_turn(model: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
+    """Returns the layer to audit, or an empty string on a stage with none, and a number that picks the peer."""
+    layers = list(model.layers) or [""]
+    # It goes by the step's number, so that the rotation goes on across restarts.
+    cycle, index = divmod((step - 1) // interval, len(layers))
+    return layers[index], cycle + index
 
 
 class LayerAudit(Audit):
     name = "layer_audit"
     purpose = "a peer replays one layer of the first microbatch; the layer rotates"
     budget_share = 0.6
-    needs_hooks = True
+    # To audit a layer on every step is worth some of the microbatch audit's share.
+    most_share_for_every_step = 0.8
 
     @staticmethod
     def cost(workload: Workload) -> float:
         return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
 
+    @classmethod
+    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+        """Returns what the three audits together leave unseen, since each can stand in for another."""
+        workload, replicas = planning.workload, planning.replicas
+        whole = intervals["microbatch_audit"]
+        round_of_layers = intervals[cls.name] * workload.layers
+        round_of_shards = intervals.get("shard_audit", 0) * workload.layers
+        if not (whole or round_of_layers or round_of_shards):
+            yield "No audit is on, so a wrong but finite result goes unseen."
+            return
+        yield "Audits sample, so a small one-off fault outside the audited work goes unseen."
+        by_replicas = (round_of_layers or whole) if replicas > 1 else 0
+        if delay := by_replicas or round_of_shards:
+            yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
+        if not whole:
+            yield "Embedding, head and loss are not audited."
+        if replicas == 1 and round_of_shards:
+            yield "With one replica, a fault that repeats is seen only in the layers' linears: not in attention."
+        elif replicas == 1:
+            yield "With one replica, audits replay on the same device: they miss a fault that repeats."
+        elif replicas == 2:
+            where = " outside the linears" if workload.mp_group_size > 1 else ""
+            yield f"With two replicas, a permanent fault{where} stops the job but is not pinned on one of them."
+
     def subjects(self) -> Iterable[str]:
-        return self.job.layers or [""]
+        return self.model.layers or [""]
 
-    def prepare(self, attempt: Attempt) -> None:
-        window = self.choose(attempt, *layer_in_turn(self.job, attempt.step, self.interval))
+    def before_forward(self, attempt: Attempt) -> None:
+        recording = self.choose(attempt, *layer_in_turn(self.model, attempt.step, self.interval))
         if self.subject:
-            attempt.observers.first_microbatch.append(window)
+            attempt.observers.first_microbatch.append(recording)
 
-    def choose(self, attempt: Attempt, subject: str, turn: int = 0) -> MicrobatchContext:
-        """Returns the window in which a pass through that layer is recorded."""
+    def choose(self, attempt: Attempt, layer: str, turn: int = 0) -> MicrobatchContext:
+        """Makes `layer` the subject, and returns the context in which a microbatch's pass through it is recorded."""
         self.begin(turn)
-        self.subject, self.recording, self._points = subject, {}, self.new_tracer(attempt)
-        self._points.is_paused = True
-        return self._watching
+        self.subject = layer
+        self.recording = {}
+        self._tracer = self.new_tracer(attempt)
+        self._tracer.is_paused = True
+        return self._recording_layer
 
-    def inspect(self, attempt: Attempt) -> Contribution:
-        self.keep_original(self._points)
-        return self.hand_over(attempt)
+    def after_backward(self, attempt: Attempt) -> Contribution:
+        self.keep_original(self._tracer)
+        return self.send_and_compare(attempt)
 
-    def run(self, attempt: Attempt, recording: Tree, points: TraceHooks) -> None:
+    def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
         if self.subject:
-            layer = self.job.layers[self.subject]
-            with points.on(layer):
-                self.job.replay_layer(layer, recording)
+            layer = self.model.layers[self.subject]
+            with tracer.on(layer):
+                self.model.replay_layer(layer, recording)
 
     @contextlib.contextmanager
-    def _watching(self, _: nn.Module) -> Iterator[None]:
-        job, recording, points = self.job, self.recording, self._points
-        layer = job.layers[self.subject]
+    def _recording_layer(self, _: nn.Module) -> Iterator[None]:
+        """Copies the layer's inputs, state and output gradient, and traces its forward and its backward."""
+        model, recording, tracer = self.model, self.recording, self._tracer
+        layer = model.layers[self.subject]
 
         def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if torch.is_grad_enabled():
-                # If the copies fail, this still lets the rank follow its team through a replay.
+                # If the copies fail, this still lets the rank follow its model-parallel group through a replay.
                 recording["args"] = tuple(map(_uncopied, args))
                 recording["kwargs"] = {name: _uncopied(value) for name, value in kwargs.items()}
             with self.failing_softly():
                 # With activation recomputation, the state is the first forward's, and the rest the second's.
                 if "state" not in recording:
-                    recording["state"] = job.state(layer)
+                    recording["state"] = model.state(layer)
                 if torch.is_grad_enabled():
-                    recording["args"] = tuple(map(job.portable, args))
-                    recording["kwargs"] = {name: job.portable(value) for name, value in kwargs.items()}
-                    points.is_paused = False
+                    recording["args"] = tuple(map(model.portable, args))
+                    recording["kwargs"] = {name: model.portable(value) for name, value in kwargs.items()}
+                    tracer.is_paused = False
 
         def after_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
             pause()
@@ -93,15 +118,19 @@ class LayerAudit(Audit):
             recording["output_grad"] = _uncopied(gradient)
             with self.failing_softly():
                 recording["output_grad"] = gradient.detach().clone()
-            points.is_paused = False
+            tracer.is_paused = False
 
         def pause(_: Tensor | None = None) -> None:
-            points.is_paused = True
+            tracer.is_paused = True
 
         with (
-            points.on(layer),
-            job.noting_scales(layer, recording.setdefault("scales", {})),
+            tracer.on(layer),
+            model.noting_scales(layer, recording.setdefault("scales", {})),
             layer.register_forward_pre_hook(before_forward, with_kwargs=True),
             layer.register_forward_hook(after_forward, with_kwargs=True),
         ):
             yield
+
+
+def _uncopied(value: Any) -> Any:
+    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value

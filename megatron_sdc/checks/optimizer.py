@@ -1,192 +1,213 @@
-"""The optimizer's state must not change between updates, and a peer must get the same update from it."""
+"""The `optimizer` check: its state must not change between updates, and a peer must get the same update."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Check, Contribution, Inspection
+from megatron_sdc.checks.base import (
+    Attempt,
+    Check,
+    CheckContext,
+    Contribution,
+    Evidence,
+    Inspection,
+    Planning,
+)
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.checks.replay.transfer import Opener, PeerTransfer
-from megatron_sdc.checks.state_fingerprint import StateFingerprint
+from megatron_sdc.checks.replay.attribution import REPEATS
+from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.comm.ring import Peers
-from megatron_sdc.interfaces import ModelAdapter, Tree, Workload
-from megatron_sdc.kernels.fingerprint import derive_key, fingerprints
+from megatron_sdc.interfaces import Capability, Tree, Workload
+from megatron_sdc.state.update_stats import Place
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.types import Attribution, Resolution
+from megatron_sdc.verdict.votes import ReplayResult, is_majority
 
 STEPS_BETWEEN_SLICES = 10
 SLICE = 1 << 16
+"""The number of elements whose update a peer replays."""
 # Kernels may round the end of a tensor in another way than its middle.
 _ROUNDING = 2**-20
-_SEALS, _SLICES = "seals", "slices"
+_STATE, _SLICES = "state", "slices"
+# In a vote on a slice, this is the result of its origin, and of each replay that agrees with that.
+_AS_CLAIMED = 0
 
 
 class OptimizerCheck(Check):
+    """Compares the state with its committed fingerprints, and has a peer replay a slice of the update."""
+
     name = "optimizer"
     purpose = f"its state is sealed between updates; every {STEPS_BETWEEN_SLICES} steps a peer redoes a slice"
-    is_of_the_pass = False
+    requires = (Capability.OPTIMIZER_STATE,)
+    uses_snapshot = True
+    checks_the_pass = False
 
-    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
-        super().__init__(job, peers, interval)
-        self.ring = (
-            peers.replicas if peers.layout.replicas > 2 or peers.layout.mp_group_size == 1 else peers.shards
-        )
-        self.audits_slices = True
-        self.is_asked = True
-        """Whether the next update gets a slice audit, due or not."""
-        self.place: tuple[str, int] | None = None
-        """The shard and element that this rank wants it to cover."""
-        self.recording: Tree = None
-        self.shard: str | None = None
-        """Whose slice the recording holds."""
-        self._start = self.offset = 0
-        self._handover = PeerTransfer(self, _SLICES)
-        self._next_key = derive_key(self.name)
-        self._written: dict[str, Tensor] = {}
-        self.weight_fingerprint = StateFingerprint({}, self._next_key, job.device)
-        self._changed_in_gather: Tensor | None = None
-        """Of the latest update, if it gathered the weights at once."""
-        self._changed_before_step: Tensor | None = None
-        """Since the seal, if the gather is left to the next forward."""
-        self._changed_in_forced_gather = False
-        """Since the latest update."""
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self._committed = context.rollback.fingerprints
+        self._committed.are_checked = bool(interval)
+        layout = self.peers.layout
+        if layout.replicas <= 2 and layout.mp_group_size > 1:
+            # Two replicas give no majority, and any rank can replay any slice.
+            self.ring = self.peers.shards
+        # In protect mode, a wrong update that cannot be undone is not worth finding in a slice.
+        self._replays_slices = context.rollback.can_undo or not context.can_retry
+        self._is_requested = True
+        """Whether a slice of the next update is replayed, due or not."""
+        self._requested_place: Place | None = None
+        self._recording: Tree = None
+        self._shard: str | None = None
+        """The shard whose slice the recording holds."""
+        self._start = 0
+        self._offset = 0
+        self._transfer = PeerTransfer(self, _SLICES)
 
     @staticmethod
     def cost(workload: Workload) -> float:
         return cost_of_reading(2 * workload.state_bytes, workload)
 
-    @property
-    def has_passed_a_slice(self) -> bool:
-        return _SLICES in self.last_passes
+    @classmethod
+    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+        if not intervals[cls.name]:
+            yield "The optimizer's state is not checked."
+        elif why_no_snapshot and planning.config.mode != "observe":
+            yield "The optimizer's kernel is not checked, and damage to state without a copy stops the job."
+
+    def request_slice(self, place: Place | None) -> None:
+        """Has a slice of the next update replayed: the one around `place`, on a rank that gives one."""
+        self._is_requested = True
+        self._requested_place = place or self._requested_place
 
     @property
     def last_passed_slice(self) -> int | None:
         return self.last_passes.get(_SLICES)
 
-    def replaying_peer(self) -> int:
-        return self.ring.neighbour(self.offset)
+    def has_finite_gradient_in_slice(self) -> bool:
+        """Returns whether this rank has recorded a slice of the latest update, with finite gradients."""
+        return bool(self._shard) and bool(self._recording["given"]["gradient"].isfinite().all())
 
-    def subjects(self) -> Iterable[str]:
-        return [_SEALS, *[_SLICES] * self.audits_slices]
+    def after_backward(self, attempt: Attempt) -> Tensor:
+        self.subject = _STATE
+        return self._committed.any_changed()
 
-    def note_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """As the update has just written them, before a gather can damage them."""
-        if weights:
-            self._written |= zip(weights, fingerprints(list(weights.values()), self._next_key), strict=True)
+    def before_save(self, inspection: Inspection) -> Tensor | None:
+        return self._committed.any_changed() if self.interval else None
 
-    def note_gathered(self) -> None:
-        """Right after an update: its gather must have left this rank's own weights as they were written."""
-        self._changed_in_gather, self._changed_in_forced_gather = None, False
-        if self._written:
-            own = self.job.optimizer.own_weights()
-            now = fingerprints([own[name] for name in self._written], self._next_key)
-            self._changed_in_gather = torch.ne(now, torch.stack([*self._written.values()])).any()
-
-    def note_step_start(self) -> None:
-        """Before the forward, in which an overlapped gather runs."""
-        if self.interval and self.job.optimizer.is_sharded and self._changed_in_gather is None:
-            self._changed_before_step = self.weight_fingerprint.is_broken(self.job.optimizer.own_weights())
-
-    @contextlib.contextmanager
-    def watching_forced_gather(self) -> Iterator[None]:
-        """An overlapped gather is forced for an evaluation or a save, so the host may wait here."""
-        before = StateFingerprint(self.job.optimizer.own_weights(), self._next_key, self.job.device)
-        yield
-        self._changed_in_forced_gather |= bool(before.is_broken(self.job.optimizer.own_weights()))
-
-    def gather_may_have_changed_weights(self, *, is_after_forward: bool) -> bool:
-        """For a broken seal on the weights: False if the change was seen to happen elsewhere."""
-        if self.job.optimizer.gathers_between_steps:
-            return True
-        is_left_to_forward = self.job.optimizer.is_sharded and self._changed_in_gather is None
-        is_unseen = is_left_to_forward and is_after_forward and not self._changed_before_step
-        return is_unseen or self._changed_in_forced_gather or bool(self._changed_in_gather)
-
-    def seal(self, *, follows_update: bool, is_late: bool = False) -> None:
-        """A late seal takes in what a script has changed since the update, but not what its gather has."""
-        key, optimizer, written = self._next_key, self.job.optimizer, self._written if follows_update else {}
-        self.state_fingerprint = StateFingerprint(optimizer.tensors(), key, self.job.device)
-        if not (is_late and self.gather_may_have_changed_weights(is_after_forward=False)):
-            # Ranks compare these seals, so one that is kept must have the same key as those that are not.
-            shared_key = self.weight_fingerprint.key if is_late else key
-            self.weight_fingerprint = StateFingerprint(
-                optimizer.own_weights(), shared_key, self.job.device, written
-            )
-        self._next_key, self._written, self._changed_before_step = derive_key(key), {}, None
-
-    def inspect(self, attempt: Attempt) -> Tensor:
-        return self.inspect_state(attempt)
-
-    def inspect_state(self, occasion: Inspection) -> Tensor:
-        self.subject, optimizer = _SEALS, self.job.optimizer
-        return self.state_fingerprint.is_broken(optimizer.tensors()) | self.weight_fingerprint.is_broken(
-            optimizer.own_weights()
-        )
-
-    def prepare(self, attempt: Attempt) -> None:
-        self._written = {}
-
-    def before_kernels(self, attempt: Attempt) -> None:
-        if not self._is_due(attempt):
+    def before_update(self, attempt: Attempt) -> None:
+        if not self._is_slice_due(attempt):
             return
-        self.recording = {}
-        if shards := self.job.optimizer.shards():
+        self._recording = {}
+        if shards := self.model.optimizer.shards():
             cycle, index = divmod(attempt.step // STEPS_BETWEEN_SLICES, len(shards))
-            in_turn = shards[index].name, cycle % -(-len(shards[index].master) // SLICE) * SLICE
-            (self.shard, element), self.place = self.place or in_turn, None
+            slices = -(-len(shards[index].master) // SLICE)
+            self._shard, element = self._requested_place or (shards[index].name, cycle % slices * SLICE)
+            self._requested_place = None
             self._start = element - element % SLICE
-            self.recording = {"given": self.job.optimizer.slice_of(self.shard, self._start, SLICE)}
+            self._recording = {"given": self.model.optimizer.slice_of(self._shard, self._start, SLICE)}
 
-    def inspect_update(self, attempt: Attempt) -> Contribution | None:
-        if not self._is_due(attempt):
+    def after_update(self, attempt: Attempt) -> Contribution | None:
+        if not self._is_slice_due(attempt):
             return None
-        if self.shard:
-            self.recording["result"] = _values(self.job.optimizer.slice_of(self.shard, self._start, SLICE))
+        if self._shard:
+            self._recording["result"] = _values(self.model.optimizer.slice_of(self._shard, self._start, SLICE))
         offsets = self.ring.audit_offsets
-        self.offset = offsets[attempt.step // STEPS_BETWEEN_SLICES % len(offsets)]
+        self._offset = offsets[attempt.step // STEPS_BETWEEN_SLICES % len(offsets)]
 
-        def look(opener: Opener | None) -> Tensor:
-            self.has_compared = opener is not None
-            self.disputed = self._disputes(opener() if opener else None)
-            return self.disputed
+        def compare(unpack_received: Unpack | None) -> Tensor:
+            self.has_compared = unpack_received is not None
+            self._is_disputed = self._disputes(unpack_received() if unpack_received else None)
+            return self._is_disputed
 
-        share = self._handover.share(self.recording, self.offset, look)
+        contribution = self._transfer.send_and_compare(self._recording, self._offset, compare)
 
-        def judge(totals: Tensor) -> bool | Tensor | Contribution:
-            self.is_asked, self.subject = False, _SLICES
-            return share.judge(totals)
+        def evaluate(totals: Tensor) -> bool | Evidence:
+            # This is not reached after an overflow, so a request then holds for the next update.
+            self._is_requested = False
+            self.subject = _SLICES
+            return contribution.evaluate(totals)
 
-        return Contribution(share.values, judge)
+        return Contribution(contribution.values, evaluate)
+
+    def attribute(self, attempt: Attempt) -> Resolution:
+        # `StateVerifier` has attributed a change of the state, as it does before any other finding.
+        if self.subject == _STATE or not self._replays_slices:
+            return Resolution()
+        found = self._vote_on_slices()
+        if self.context.failures.report(self, attempt.step):
+            return Resolution(judge.judge_cut_short(self.name, found or []) if self.last_passed_slice else [])
+        if found is None:
+            if attempt.facts.is_update_finite:
+                self.switch_off(attempt.step, "most devices do not repeat their own update")
+            return Resolution()
+        self._is_requested = self.context.can_retry
+        return Resolution(found or [judge.unexplained(self.name)])
 
     def release(self) -> None:
-        self.recording = self.shard = None
+        self._recording = self._shard = None
 
-    def send(self, offset: int) -> Tensor | None:
-        buffer = None
-        with self.failing_softly():
-            buffer = pack(self.recording, self.job.device)
-        return self.ring.send_recv(buffer, offset, channel=self.name)
+    def subjects(self) -> Iterable[str]:
+        return [_STATE, _SLICES] if self._replays_slices else [_STATE]
 
-    def disputes(self, buffer: Tensor | None) -> Tensor:
-        """Whether this device gets another update from a slice than its origin did."""
-        return self._disputes(None if buffer is None else unpack(buffer))
+    def replaying_peer(self) -> int:
+        return self.ring.neighbour(self._offset)
+
+    def switch_off(self, step: int, why: str) -> None:
+        """Ends only the replay of slices. The fingerprints of the state need no peer."""
+        self._replays_slices = False
+        self.context.reporter.switched_off(step, self.name, why, part="the peer's redo of a slice of the update")
+
+    def _is_slice_due(self, attempt: Attempt) -> bool:
+        return self._replays_slices and (self._is_requested or attempt.step % STEPS_BETWEEN_SLICES == 0)
+
+    def _vote_on_slices(self) -> list[Attribution] | None:
+        """Has each rank's slice replayed by itself and by its peers.
+
+        Returns None if most devices miss their own update, so that the replay itself is in doubt.
+        """
+        ring = self.ring
+        own = [(ring.neighbour(-self._offset), bool(self._is_disputed))]
+        for offset in (0, *ring.offsets):
+            buffer = None
+            with self.failing_softly():
+                buffer = pack(self._recording, self.model.device)
+            received = ring.send_recv(buffer, offset, channel=self.name)
+            for _ in range(REPEATS):
+                is_disputed = self._disputes(None if received is None else unpack(received))
+                own.append((ring.neighbour(-offset), bool(is_disputed)))
+        gathered = self.peers.world.gather([self._shard, own])
+        found: list[Attribution] = []
+        for replica_ring in ring.replica_rings:
+            for devices in zip(*replica_ring, strict=True):
+                shards = {rank: gathered[rank][0] for rank in devices if gathered[rank][0]}
+                results = [ReplayResult(r, r, _AS_CLAIMED, shard, is_original=True) for r, shard in shards.items()]
+                results += [
+                    ReplayResult(origin, device, int(differs), shards[origin])
+                    for device in devices
+                    for origin, differs in gathered[device][1]
+                    if origin in shards
+                ]
+                miss_their_own = {r.origin for r in results if r.origin == r.device and r.result}
+                is_lone_and_proven = len(devices) == 1 and self.last_passed_slice
+                if is_majority(len(miss_their_own), len(devices)) and not is_lone_and_proven:
+                    return None
+                found += judge.judge_replays(self.name, results)
+        return [replace(a, reason=f"In the optimizer's kernel: {a.reason}") for a in found]
 
     def _disputes(self, recording: Tree) -> Tensor:
-        flags = [torch.zeros((), dtype=torch.bool, device=self.job.device)]
+        """Returns a flag on the device: whether it gets another update from a slice than its origin did."""
+        flags = [torch.zeros((), dtype=torch.bool, device=self.model.device)]
         if recording:
             with self.failing_softly():
                 before = {name: values.abs() for name, values in _values(recording["given"]).items()}
-                for name, own in self.job.optimizer.update_slice(recording["given"]).items():
+                for name, own in self.model.optimizer.update_slice(recording["given"]).items():
                     theirs = recording["result"][name]
-                    room = _ROUNDING * (before.get(name, 0) + torch.minimum(own.abs(), theirs.abs()))
-                    is_close = (own - theirs).abs() <= room + torch.finfo(own.dtype).smallest_normal
+                    tolerance = _ROUNDING * (before.get(name, 0) + torch.minimum(own.abs(), theirs.abs()))
+                    is_close = (own - theirs).abs() <= tolerance + torch.finfo(own.dtype).smallest_normal
                     # The same NaN here clears the origin's kernel. The NaN itself is a finding of its own.
                     flags.append(~(is_close | (own == theirs) | (own.isnan() & theirs.isnan())).all())
         return torch.stack(flags).any()
-
-    def _is_due(self, attempt: Attempt) -> bool:
-        return self.audits_slices and (self.is_asked or attempt.step % STEPS_BETWEEN_SLICES == 0)
 
 
 def _values(recording: Tree) -> Mapping[str, Tensor]:

@@ -1,35 +1,43 @@
-"""With activation recomputation, a forward runs twice on the same device. The two results must be equal."""
+"""The `recompute_audit` check: under activation recomputation, a forward's two runs must give the same bits."""
 
 import contextlib
 import functools
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megatron_sdc.checks.base import Attempt, Check
+from megatron_sdc.checks.base import Attempt, Check, CheckContext
 from megatron_sdc.checks.costs import cost_of_reading
+from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.hooks import first_tensor
-from megatron_sdc.comm.ring import Peers
-from megatron_sdc.interfaces import ModelAdapter, Workload
+from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import distance, sketch
-from megatron_sdc.verdict.suspects import FirstMismatch, Severity
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity, trace
+from megatron_sdc.verdict.types import Attribution, Resolution
+from megatron_sdc.verdict.votes import is_majority
+
+# After a finding, all microbatches are traced and sketched for this many steps.
+_STEPS_OF_TRACING = 1000
 
 
 @dataclass
 class _Call:
+    """One forward of a recomputed module."""
+
     module: str
     is_traced: bool
-    """Whether what it puts into collectives is read too, which tells the ranks of a team apart."""
-    has_exchanged: bool = False
+    """Whether what it puts into collectives is read too, which tells the ranks of a group apart."""
+    has_run_collective: bool = False
     follows_sum: bool = False
-    readings: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
-    """Fingerprint, sketch, and whether the tensor is shared."""
+    results: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
+    """For each tensor that was read: its fingerprint, its sketch, and whether other ranks had a part in it."""
     repeat: "_Call | None" = None
 
 
@@ -43,11 +51,11 @@ class _Difference(NamedTuple):
 class RecomputeAudit(Check):
     name = "recompute_audit"
     purpose = "each recomputed forward is compared with the first one, on the same device"
-    needs_hooks = True
+    requires = (Capability.MODULE_HOOKS,)
 
-    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
-        super().__init__(job, peers, interval)
-        self.unsteady: set[int] = set()
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self._rounding_ranks: set[int] = set()
         """The ranks whose forward has failed to repeat by no more than rounding."""
         self._calls: list[_Call] = []
 
@@ -56,51 +64,81 @@ class RecomputeAudit(Check):
         return cost_of_reading(2 * workload.recomputed_bytes, workload)
 
     @staticmethod
-    def lacks(workload: Workload) -> str | None:
-        return None if workload.recomputed_bytes else "it needs activation recomputation"
+    def why_not_applicable(workload: Workload) -> str:
+        return "" if workload.recomputed_bytes else "it needs activation recomputation"
 
-    def prepare(self, attempt: Attempt) -> None:
+    def before_forward(self, attempt: Attempt) -> None:
         self._calls = []
         attempt.observers.whole_pass.append(self._watching(attempt))
 
-    def inspect(self, attempt: Attempt) -> Tensor:
+    def after_backward(self, attempt: Attempt) -> Tensor:
         pairs = [
             (one[0], other[0])
             for call in self._calls
             if call.repeat
-            for one, other in zip(call.readings, call.repeat.readings, strict=False)
+            for one, other in zip(call.results, call.repeat.results, strict=False)
         ]
         if not pairs:
-            return torch.zeros((), dtype=torch.bool, device=self.job.device)
+            return torch.zeros((), dtype=torch.bool, device=self.model.device)
         first, second = (torch.stack(side) for side in zip(*pairs, strict=True))
         return torch.ne(first, second).any()
 
     def release(self) -> None:
         self._calls = []
 
-    def mismatch(self) -> FirstMismatch | None:
-        if not (found := self._first_difference()):
-            return None
-        order, module, is_shared, gap = found
-        size = (
-            Severity.UNKNOWN
-            if gap is None
-            else Severity.ROUNDING
-            if gap <= self.job.kernels.drift
-            else Severity.LARGE
-        )
-        return FirstMismatch(order, f"{module}.output", is_shared, size)
+    def attribute(self, attempt: Attempt) -> Resolution:
+        difference = self._first_difference()
+        mismatches = gather_mismatches(self.peers.world, difference and self._as_mismatch(difference))
+        is_finite = not any(self.peers.world.gather(difference is not None and difference.gap == math.inf).values())
+        found, is_widespread, is_rounding = self._trace_to_ranks(mismatches)
+        # Only a check that is already alert knows the size of a difference.
+        is_again = self.pending is not None or (not self.context.can_retry and attempt.step <= self.alert_until)
+        self.alert_until = attempt.step + _STEPS_OF_TRACING
+        if is_widespread and is_again and not is_finite:
+            self.pending = []
+            return Resolution([judge.not_finite_on_most(self.name, found[0].tensor)])
+        if (is_rounding and is_finite) or (is_widespread and is_again):
+            self.switch_off(attempt.step, "the forward does not repeat on most devices")
+            self.pending = []
+        elif is_widespread:
+            self.pending = self.dated(found)
+        else:
+            return Resolution(self.context.kernel_tests.refine(found, attempt, None))
+        return Resolution(retry=True)
 
-    def departs_by_nan_or_inf(self) -> bool:
-        """Known only while it is alert."""
-        found = self._first_difference()
-        return found is not None and found.gap == math.inf
+    def _trace_to_ranks(self, mismatches: Mapping[int, FirstMismatch]) -> tuple[list[Attribution], bool, bool]:
+        """Returns the attributions, and two facts about most devices of any stage.
+
+        The first is whether they have just differed. The second is whether they have by now differed, by no
+        more than rounding. Both runs were on one model-parallel group, so only its ranks need telling apart.
+        """
+        found: list[Attribution] = []
+        is_widespread = is_rounding = False
+        for stage in self.peers.layout.stages:
+            suspected = 0
+            for mp_group in stage:
+                if own := {rank: mismatches[rank] for rank in mp_group if rank in mismatches}:
+                    suspects = trace(own, mp_group)
+                    suspected += len(suspects.ranks)
+                    found += judge.wrong_once(self.name, suspects, "a forward or its recomputation")
+                    if suspects.size.is_small:
+                        self._rounding_ranks.update(suspects.ranks)
+            ranks = {rank for mp_group in stage for rank in mp_group}
+            is_widespread |= is_majority(suspected, len(ranks))
+            is_rounding |= is_majority(len(self._rounding_ranks & ranks), len(ranks))
+        return found, is_widespread, is_rounding
+
+    def _as_mismatch(self, difference: _Difference) -> FirstMismatch:
+        size = Severity.UNKNOWN
+        if difference.gap is not None:
+            size = Severity.ROUNDING if difference.gap <= self.model.kernels.drift else Severity.LARGE
+        return FirstMismatch(difference.order, f"{difference.module}.output", difference.is_shared, size)
 
     def _first_difference(self) -> _Difference | None:
         order = 0
         for call in self._calls:
-            repeated = call.repeat.readings if call.repeat else []
-            for (one, summary, is_shared), (other, again, _) in zip(call.readings, repeated, strict=False):
+            repeated = call.repeat.results if call.repeat else []
+            for (one, summary, is_shared), (other, again, _) in zip(call.results, repeated, strict=False):
                 order += 1
                 if one != other:
                     gap = None if summary is None or again is None else float(distance(summary, again))
@@ -126,17 +164,17 @@ class RecomputeAudit(Check):
                 running.append(first.repeat)
 
         def read(call: _Call, tensor: Tensor) -> None:
-            is_shared = call.follows_sum or (call.has_exchanged and not call.is_traced)
-            is_shared |= bool(self.job.kernels.hidden_collectives)
+            is_shared = call.follows_sum or (call.has_run_collective and not call.is_traced)
+            is_shared |= bool(self.model.kernels.hidden_collectives)
             with self.failing_softly():
                 summary = sketch(tensor) if is_alert else None
-                call.readings.append((fingerprint(tensor, attempt.key), summary, is_shared))
+                call.results.append((fingerprint(tensor, attempt.key), summary, is_shared))
 
         def on_collective(contribution: Tensor, is_summed: bool) -> None:
             for call in running:
                 if call.is_traced:
                     read(call, contribution)
-                call.has_exchanged, call.follows_sum = True, is_summed
+                call.has_run_collective, call.follows_sum = True, is_summed
 
         def after_linear(_: nn.Module, args: Any, outputs: Any) -> None:
             # With the sum read by itself, what follows it is the rank's own work again.
@@ -151,10 +189,10 @@ class RecomputeAudit(Check):
                 read(call, output)
 
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(self.job.watching_collectives(on_collective))
-            for linear in self.job.linears.values():
+            hooks.enter_context(self.model.watching_collectives(on_collective))
+            for linear in self.model.linears.values():
                 hooks.enter_context(linear.module.register_forward_hook(after_linear))
-            for name, module in self.job.recomputed.items():
+            for name, module in self.model.recomputed.items():
                 hooks.enter_context(module.register_forward_pre_hook(functools.partial(before_forward, name)))
                 hooks.enter_context(module.register_forward_hook(after_forward))
             yield

@@ -1,4 +1,8 @@
-"""Origin and neighbour each run one layer's linears on the origin's operands, with no collective."""
+"""The `shard_audit` check: a rank and its neighbour each run one layer's linears on the rank's operands.
+
+The linears run with no collective, so any rank that holds the layer can be the neighbour. That gives a vote
+even with one or two replicas.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -6,53 +10,66 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Contribution
+from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Planning
 from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
-from megatron_sdc.comm.ring import Peers
 from megatron_sdc.interfaces import Linear, ModelAdapter, Tree, Workload
 
+_REPLICAS_FOR_A_MAJORITY = 3
 
-def linears_in(job: ModelAdapter, part: str) -> dict[str, Linear]:
-    """The linears of a layer, or the one of this name."""
-    return {name: linear for name, linear in job.linears.items() if f"{name}.".startswith(f"{part}.")}
+
+def linears_in(model: ModelAdapter, part: str) -> dict[str, Linear]:
+    """Returns the linears of the layer called `part`, or the one linear of that name."""
+    return {name: linear for name, linear in model.linears.items() if f"{name}.".startswith(f"{part}.")}
 
 
 class ShardAudit(Audit):
     name = "shard_audit"
     purpose = "a neighbour runs one layer's linears on this rank's weights and operands"
     budget_share = LayerAudit.budget_share
-    needs_hooks = True
+    budget_lead = LayerAudit.name
 
-    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
-        super().__init__(job, peers, interval)
-        self.ring = peers.shards
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self.ring = self.peers.shards
 
     @staticmethod
     def cost(workload: Workload) -> float:
-        # Two runs of the linears, which are about three quarters of a layer.
+        # It runs the linears twice, and they are about three quarters of a layer.
         return 1.5 * LayerAudit.cost(workload)
 
     @staticmethod
-    def lacks(workload: Workload) -> str | None:
-        return None if workload.mp_group_size > 1 else "it needs tensor, context or expert parallelism"
+    def why_not_applicable(workload: Workload) -> str:
+        return "" if workload.mp_group_size > 1 else "it needs tensor, context or expert parallelism"
+
+    @classmethod
+    def why_off(cls, planning: Planning) -> str:
+        if why := super().why_off(planning):
+            return why
+        if planning.replicas >= _REPLICAS_FOR_A_MAJORITY and not planning.is_asked_for(cls.name):
+            return "the replicas can outvote each other; it runs when a finding needs it"
+        if planning.given_interval(LayerAudit.name) == 0 and not planning.given_interval(cls.name):
+            return "it goes with the layer audit, which is off"
+        return ""
 
     def subjects(self) -> Iterable[str]:
-        return self.job.layers or [""]
+        return self.model.layers or [""]
 
-    def prepare(self, attempt: Attempt) -> None:
-        subject, turn = layer_in_turn(self.job, attempt.step, self.interval)
-        self.choose(subject, turn)
+    def before_forward(self, attempt: Attempt) -> None:
+        self.choose(*layer_in_turn(self.model, attempt.step, self.interval))
         attempt.observers.first_microbatch.append(lambda _: self.recording_operands())
 
-    def choose(self, subject: str, turn: int = 0) -> None:
+    def choose(self, part: str, turn: int = 0) -> None:
+        """Makes a layer, or one linear, the subject."""
         self.begin(turn)
-        self.subject, self.recording = subject, {}
+        self.subject = part
+        self.recording = {}
 
     def recording_operands(self) -> AbstractContextManager[None]:
-        linears = linears_in(self.job, self.subject)
+        """Returns a context in which the operands of the subject's linears are recorded."""
+        linears = linears_in(self.model, self.subject)
 
         def keep(name: str, args: Sequence[Any], output_gradient: Tensor) -> None:
             with self.failing_softly():
@@ -62,24 +79,26 @@ class ShardAudit(Audit):
         return before_each_backward(modules, keep, with_arguments=True)
 
     def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
-        points = self.new_tracer(attempt, sketch_all=sketch_all)
+        """Runs the recorded linears on this device. The real pass gives no trace of them without collectives."""
+        tracer = self.new_tracer(attempt, sketch_all=sketch_all)
         with self.failing_softly():
-            self.run(attempt, self.recording, points)
-            self.original = points.readings()
+            self.run(attempt, self.recording, tracer)
+            self.original = tracer.readings()
 
-    def inspect(self, attempt: Attempt) -> Contribution:
+    def after_backward(self, attempt: Attempt) -> Contribution:
         if self.subject and not self.recording:
             self.failure = self.failure or f"no linear of a known kind ran in {self.subject}"
         self.run_original(attempt)
-        return self.hand_over(attempt)
+        return self.send_and_compare(attempt)
 
-    def compares_everything(self) -> bool:
+    def verifies_other_checks(self) -> bool:
         return False
 
     def may_abandon_replay(self, place: str) -> bool:
         return True
 
-    def run(self, attempt: Attempt, recording: Tree, points: TraceHooks) -> None:
-        for name, linear in linears_in(self.job, self.subject).items():
-            for result, tensor in (linear.run(recording[name]) if name in recording else {}).items():
-                points.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)
+    def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
+        for name, linear in linears_in(self.model, self.subject).items():
+            if name in recording:
+                for result, tensor in linear.run(recording[name]).items():
+                    tracer.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)

@@ -1,41 +1,157 @@
-"""Replicas must hold the same weights."""
+"""The `weights` check: all ranks that hold a weight must hold the same bits."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
-from megatron_sdc.checks.base import Attempt, Check, Contribution, Inspection
+from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Planning
 from megatron_sdc.checks.costs import cost_of_reading
+from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.comm.all_reduce import cancelling
-from megatron_sdc.comm.ring import Peers
-from megatron_sdc.interfaces import ModelAdapter, Workload
-from megatron_sdc.kernels.fingerprint import fingerprint, fingerprints
+from megatron_sdc.comm.group import Group
+from megatron_sdc.interfaces import ModelAdapter, ReplicatedWeights, Workload
+from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
+from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict.types import Attribution, Resolution
 
 
 class WeightsCheck(Check):
-    """Runs after backward: between an update and the next forward, gathered weights are stale."""
+    """Compares the fingerprints of all copies of the weights.
+
+    It runs after the backward pass, because between an update and the next forward, gathered weights are stale.
+    """
 
     name = "weights"
     purpose = "all copies of each weight are compared, and of each master that is not sharded"
     budget_share = 0.1
-    is_of_the_pass = False
+    checks_the_pass = False
 
-    def __init__(self, job: ModelAdapter, peers: Peers, interval: int) -> None:
-        super().__init__(job, peers, interval)
-        self.runs_before_saves = True
-        self.compares_tied_weights = True
-        """Until some have drifted: the others' gradients then differ too."""
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self._runs_before_saves = context.config.checks is None or self.name in context.config.checks
+        self._compares_tied_weights = True
 
     @staticmethod
     def cost(workload: Workload) -> float:
         return cost_of_reading(workload.weight_bytes, workload)
 
-    def inspect(self, attempt: Attempt) -> Contribution:
-        return self.inspect_state(attempt)
+    @classmethod
+    def why_off(cls, planning: Planning) -> str:
+        copies = max(planning.replicas, planning.workload.weight_copies)
+        return "" if copies > 1 or planning.workload.has_tied_weights else "it needs 2 replicas"
 
-    def inspect_state(self, occasion: Inspection) -> Contribution:
-        copies = [(weights.group, weights.tensors) for weights in self.job.weights()]
-        differences = torch.zeros(4, dtype=torch.float64, device=self.job.device)
-        for group, tensors in [*copies, *(self.job.twins() if self.compares_tied_weights else ())]:
+    @classmethod
+    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+        if not intervals[cls.name]:
+            yield "Weights are not compared on a schedule."
+        elif intervals[cls.name] > 1:
+            yield f"A flip in a 16-bit weight lasts one step; 1 step in {intervals[cls.name]} is checked."
+
+    def is_due(self, step: int, *, is_first: bool, is_after_repair: bool) -> bool:
+        return is_after_repair or super().is_due(step, is_first=is_first, is_after_repair=is_after_repair)
+
+    def after_backward(self, attempt: Attempt) -> Contribution:
+        return self._contribution(attempt.key)
+
+    def before_save(self, inspection: Inspection) -> Contribution | None:
+        return self._contribution(inspection.key) if self._runs_before_saves else None
+
+    def attribute(self, attempt: Attempt) -> Resolution:
+        """Returns nothing new: `StateVerifier` has attributed this finding, as it does before any other."""
+        return Resolution()
+
+    def attribute_tied_weights(self, key: int) -> list[Attribution]:
+        """Names the weights whose copies inside one replica differ, and stops comparing such copies."""
+        own: list[str] = []
+        for group, tensors in self.model.tied_weights() if self._compares_tied_weights else ():
+            if group.size() > 1 and tensors:
+                values = fingerprints(list(tensors.values()), key)
+                # At least one rank of a group that differs sees it.
+                differs = torch.ne(Group(group, self.model.device).maximum(values), values)
+                own += itertools.compress(tensors, differs.tolist())
+        names = sorted({name for names in self.peers.world.gather(own).values() for name in names})
+        # Once some have drifted apart, the gradients of the others differ too.
+        self._compares_tied_weights &= not names
+        return state.drifted(self.name, names)
+
+    def switch_off(self, step: int, why: str) -> None:
+        self._runs_before_saves = False
+        super().switch_off(step, why)
+
+    def _contribution(self, key: int) -> Contribution:
+        copies = [(weights.group, weights.tensors) for weights in self.model.weights()]
+        if self._compares_tied_weights:
+            copies += self.model.tied_weights()
+        differences = torch.zeros(4, dtype=torch.float64, device=self.model.device)
+        for group, tensors in copies:
             if tensors and group.size() > 1:
-                digest = fingerprint(fingerprints(list(tensors.values()), occasion.key), occasion.key)
-                differences += cancelling(digest, group)
+                differences += cancelling(fingerprint(fingerprints(list(tensors.values()), key), key), group)
         return Contribution(differences, lambda totals: bool(totals.any()))
+
+
+class WeightVote:
+    """Compares every replica's weights with the majority's. All ranks create it, and make each call, together."""
+
+    def __init__(self, check: WeightsCheck, key: int) -> None:
+        self._check = check
+        sets = [weights for weights in check.model.weights() if weights.tensors and weights.group.size() > 1]
+        self._copies = [_Copies(check.model, weights, key) for weights in sets]
+        self._first_differing: dict[tuple[tuple[int, ...], bool], dict[int, str]] = {}
+        """By group and by whether that has a majority: the first differing weight of each rank that has one."""
+        self.outlives_update = False
+        """Whether any of the damage would survive the next update."""
+        own = [(copies.group.ranks, copies.damage()) for copies in self._copies]
+        for group, findings in gather_by_group(check.peers.world, own):
+            by_majority: dict[bool, dict[int, str]] = {}
+            for rank, (has_majority, name, outlives_update) in findings:
+                by_majority.setdefault(has_majority, {}).setdefault(rank, name)
+                self.outlives_update |= outlives_update
+            self._first_differing |= {(group, has_majority): names for has_majority, names in by_majority.items()}
+
+    def attributions(self, first_step: int) -> list[Attribution]:
+        last_pass, suspect_from = self._check.last_pass(""), None
+        # Damage that no update overwrites may have fed every step since the last comparison.
+        if self.outlives_update:
+            suspect_from = last_pass + 1 if last_pass else first_step
+        return [
+            replace(attribution, last_pass=last_pass or first_step, suspect_from=suspect_from)
+            for (group, has_majority), names in self._first_differing.items()
+            for attribution in judge.judge_weights(self._check.name, names, group, has_majority)
+        ]
+
+    def repair(self) -> None:
+        """Copies each damaged weight from a rank of the majority."""
+        for copies in self._copies:
+            copies.repair()
+
+
+class _Copies:
+    """One set of weights, on the ranks that must hold it alike."""
+
+    def __init__(self, model: ModelAdapter, weights: ReplicatedWeights, key: int) -> None:
+        self._weights = weights
+        self.group = Group(weights.group, model.device)
+        own = fingerprints(list(weights.tensors.values()), key)
+        self._holder = judge.majority_holder(self.group.gather(derive_key(*own.tolist())))
+        reference = own.clone()
+        self.group.copy_from(self.group.ranks[0] if self._holder is None else self._holder, reference)
+        self._differing = list(itertools.compress(weights.tensors, (own != reference).tolist()))
+        anywhere = self.group.maximum((own != reference).long()).tolist()
+        self._damaged = sorted(itertools.compress(weights.tensors, anywhere))
+        self._outlives_update = any(map(model.outlives_update, self._damaged))
+
+    def damage(self) -> tuple[bool, str, bool] | None:
+        """Returns whether there is a majority, this rank's first differing weight, and whether damage lasts."""
+        return (self._holder is not None, self._differing[0], self._outlives_update) if self._differing else None
+
+    def repair(self) -> None:
+        assert self._holder is not None
+        tensors = [self._weights.tensors[name] for name in self._damaged]
+        tensors += [tensor for name in self._damaged for tensor in self._weights.derived(name)]
+        if self._outlives_update:
+            # What moved a master may sit in the moments, from where it would move the master again.
+            tensors += self._weights.optimizer_state()
+        for tensor in tensors:
+            self.group.copy_from(self._holder, tensor)

@@ -1,51 +1,57 @@
-"""Stands over the whole run: begins and ends each step's transaction, and vouches for the state between."""
+"""The manager of a protected run. Megatron's side calls it around each step and before each save."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_sdc.checks import CHECKS
-from megatron_sdc.checks.base import find
-from megatron_sdc.checks.optimizer import OptimizerCheck
-from megatron_sdc.checks.replay.audit import Audit
-from megatron_sdc.checks.update import UpdateCheck
-from megatron_sdc.checks.weights import WeightsCheck
+from megatron_sdc.checks import build_checks
+from megatron_sdc.checks.base import CheckContext
+from megatron_sdc.checks.failures import Failures
+from megatron_sdc.checks.state_verifier import StateVerifier
+from megatron_sdc.checks.suspect_window import Launch
 from megatron_sdc.comm.all_reduce import PiggybackedValues
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.device_history import DeviceHistory
-from megatron_sdc.core.examiner import Examiner
-from megatron_sdc.core.inspector import Inspector
 from megatron_sdc.core.reporter import Reporter
-from megatron_sdc.core.rollback import StateRollback
 from megatron_sdc.core.startup_block import Plan
-from megatron_sdc.core.step import Transaction, check_state
+from megatron_sdc.core.step import Step
 from megatron_sdc.core.stopwatch import Stopwatch
-from megatron_sdc.core.suspect_window import Launch, SuspectWindows
 from megatron_sdc.interfaces import ModelAdapter, ReplayableStep
-from megatron_sdc.verdict.policy import RetryPolicy
+from megatron_sdc.state.rollback import StateRollback
+from megatron_sdc.verdict.policy import ReproduciblePolicy, RetryPolicy
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Action, Incident, Moment
-from megatron_sdc.verdict.update_rules import PublishedRule
 
+# Checkpoint records hold this text, and `inherit` knows it by its wording.
 _PAUSED = "the checks were paused"
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointTrust:
-    """What the checks can say about the state between two steps."""
+    """What the checks can say about the state between two steps. A checkpoint's record holds these fields."""
 
     last_passes: dict[str, int | None]
     doubt_from: int
+    """The first step that a lasting fault, if one is found later, may have reached."""
     update_guard: dict[str, Any]
+    """What the checks have learned about the run, such as the usual size of an update."""
     caveat: str
+    """Why the state cannot be verified, or an empty string."""
 
 
 class SDCManager:
+    """Owns the checks, the committed state and the strikes, for as long as training lasts.
+
+    All ranks make each call together. A step is `begin_step`, `compute`, the returned step's `update`, and
+    `end_step`, which commits it and reports its incidents.
+    """
+
     def __init__(
         self,
-        job: ModelAdapter,
+        model: ModelAdapter,
         peers: Peers,
         plan: Plan,
         config: SDCConfig,
@@ -53,145 +59,150 @@ class SDCManager:
         launch: Launch,
         history: DeviceHistory,
     ) -> None:
-        self._reporter, self._observe = reporter, config.mode == "observe"
-        self.protects = not self._observe
-        self._planned = {check.name: check.interval for check in plan.checks}
-        self._checks = checks = [check(job, peers, self._planned.get(check.name, 0)) for check in CHECKS]
-        find(checks, WeightsCheck).runs_before_saves = (
-            config.checks is None or WeightsCheck.name in config.checks
-        )
-        self.update = update = find(checks, UpdateCheck)
-        self.rollback = StateRollback(find(checks, OptimizerCheck), update, plan)
-        self.rollback.check.audits_slices = self.rollback.can_undo or self._observe
-        update.on_reproducible = config.on_reproducible
-        if config.update_rule == "published":
-            update.rule = PublishedRule(job.warm_up_steps)
-        update.decides_early = not self.rollback.can_undo and config.update_rule != "published"
-        self._inspector = Inspector(checks, reporter)
-        self._windows = SuspectWindows(checks, launch)
-        self.examiner = Examiner(
-            checks, self._inspector, self.rollback, self._windows, reporter, observe=self._observe
-        )
+        self._reporter = reporter
         self._history = history
+        self._launch = launch
+        self._intervals = {check.name: check.interval for check in plan.checks}
         self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
-        self.stopwatch = Stopwatch(job.device)
+        self.rollback = StateRollback(model, peers.world, plan.snapshot, plan.host_copies, rescues=plan.rescues)
+        self._context = context = CheckContext(
+            config=config,
+            model=model,
+            peers=peers,
+            reporter=reporter,
+            rollback=self.rollback,
+            on_reproducible=ReproduciblePolicy(config.on_reproducible),
+            failures=Failures(),
+        )
+        checks = build_checks(context, self._intervals, launch)
         self.piggybacked = PiggybackedValues(peers.world)
+        """Values for `Monitoring`, which reach all ranks in each step's last all-reduce."""
+        piggybacks = self.piggybacked, context.windows.starts_of_stages
+        self.runner = CheckRunner(checks, context, StateVerifier(context), piggybacks)
+        self.stopwatch = Stopwatch(model.device)
+        self.protects = context.can_retry
+        self.step: Step | None = None
         self.recomputes = 0
         self.is_paused = False
-        self.transaction: Transaction | None = None
         self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
-        """It may narrow the incident's window."""
+        """Gets the incident that stops the job, before it is reported, and may narrow its suspect window."""
         self.after_letting_through: Callable[[Incident], None] = lambda incident: None
-        """In observe mode."""
+        """Gets each incident of a step whose fault `observe` mode has left in the state."""
         self._is_quiet = False
-        self.caveat = ""
-        """Why the state cannot be vouched for, if it cannot."""
+        self._caveat = ""
         self.rollback.commit()
 
-    @property
-    def runs(self) -> dict[str, int]:
-        return dict.fromkeys(self._planned, 0) | self._inspector.runs
-
-    def inherit_caveat(self, caveat: str) -> None:
-        """From the checkpoint that was loaded. A fault stays in the weights; a pause does not."""
-        self.caveat = "" if caveat == _PAUSED else caveat
-
-    def strikes_by_device(self) -> dict[str, int]:
-        return self._strikes.tally(lambda rank: self._history.devices[rank].place)
-
-    def window_of_strikes(self) -> list[int]:
-        """The first step that would be in doubt if a device were convicted on its strikes, if any has one."""
-        ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
-        return sorted(map(self._strikes.window_start, ranks))[:1]
-
-    def last_clean_audit(self) -> int:
-        """Or the step before this launch's first, if no audit has passed."""
-        passes = (step for c in self._checks if isinstance(c, Audit) for step in c.last_passes.values())
-        return max(passes, default=self._windows.launch.first_step - 1)
-
-    def set_paused(self, is_paused: bool) -> None:
-        """Between steps. While it is paused, steps do not come here."""
-        self.is_paused = is_paused
-        self.rollback.wait_for_copies()
-        # What was usual before a pause may not be after it.
-        self.update.rule.start_over()
-        if not is_paused:
-            self.rollback.commit()
-            self._inspector.reopen()
+    def inherit(self, caveat: str, learned: Mapping[str, Any] | None) -> None:
+        """Takes over what the loaded checkpoint's record says, before the first step."""
+        # A fault stays in the weights. A pause does not.
+        self._caveat = "" if caveat == _PAUSED else caveat
+        if learned is not None:
+            for check in self.runner.checks:
+                check.load_learned_state(learned)
 
     def begin_step(self, step: int, progress: Callable[[CheckpointTrust], Any]) -> None:
-        self.rollback.commit_late()
-        self.rollback.check.note_step_start()
+        """Runs before Megatron's step. `progress` gives the trainer's part of a rescue checkpoint."""
+        self.rollback.commit_script_changes()
+        self.rollback.fingerprints.before_step()
         if self.rollback.rescues:
-            standing = self.standing()
-            self.rollback.hold_for_rescue(step - 1, standing.doubt_from, lambda: progress(standing))
+            trust = self.checkpoint_trust()
+            self.rollback.hold_for_rescue(step - 1, trust.doubt_from, lambda: progress(trust))
 
-    def compute(self, work: ReplayableStep) -> Transaction:
+    def compute(self, work: ReplayableStep) -> Step:
+        """Runs the step's forward and backward passes under the checks, and returns the step."""
         # Megatron's own rerun may bring a step here a second time.
-        self._close()
-        self.examiner.begin_step()
-        piggybacks = self.piggybacked, self._windows.of_stages
-        parts = self._inspector, self.examiner, self.rollback, self.stopwatch, piggybacks
-        self.transaction = Transaction(
-            work, RetryPolicy(work.step, self._strikes), *parts, observe=self._observe
-        )
-        self.transaction.compute()
-        return self.transaction
+        self._close_step()
+        for check in self.runner.checks:
+            check.begin_step()
+        policy = RetryPolicy(work.step, self._strikes)
+        self.step = Step(work, self.runner, policy, self.rollback, self.stopwatch, can_retry=self.protects)
+        self.step.compute()
+        return self.step
 
     def end_step(self) -> None:
-        is_kept = (
-            self.rollback.is_updated and self.transaction is not None and not self.transaction.is_abandoned
-        )
-        self._close()
-        self.update.end_step(is_kept=is_kept)
-        if is_kept:
+        """Reports the step's incidents, and commits its update unless the step was abandoned."""
+        is_committed = self.rollback.is_updated and self.step is not None and not self.step.is_abandoned
+        self._close_step()
+        for check in self.runner.checks:
+            check.end_step(is_committed=is_committed)
+        if is_committed:
             self.rollback.commit()
 
     def check_before_save(self, step: int) -> bool:
-        """False if the state must not be saved, and the job must stop."""
+        """Checks and repairs the state. Returns False if it must not be saved, and the job must stop."""
         if not self.is_paused:
-            self.rollback.commit_late()
-        retry_policy, inspector = (
-            RetryPolicy(step, self._strikes, Moment.SAVE),
-            None if self.is_paused else self._inspector,
+            self.rollback.commit_script_changes()
+        policy = RetryPolicy(step, self._strikes, Moment.SAVE)
+        while True:
+            resolution = self.runner.before_save(step, is_paused=self.is_paused)
+            action = policy.choose(resolution)
+            if not self.protects or action not in (Action.REPAIR, Action.RECOMPUTE):
+                break
+            if resolution.repair:
+                resolution.repair()
+        self._report(policy)
+        return not self.protects or action is not Action.STOP
+
+    def checkpoint_trust(self) -> CheckpointTrust:
+        """Returns what a checkpoint of the present state may claim. Call it between steps."""
+        planned = [check for check in self._context.checks if check.name in self._intervals]
+        return CheckpointTrust(
+            last_passes={check.name: max(check.last_passes.values(), default=None) for check in planned},
+            doubt_from=self._context.windows.doubt_from(),
+            update_guard={key: value for check in planned for key, value in check.learned_state().items()},
+            caveat=self._caveat or self.rollback.caveat or (_PAUSED if self.is_paused else ""),
         )
-        action = check_state(step, retry_policy, inspector, self.examiner, observe=self._observe)
-        self._report(retry_policy)
-        return self._observe or action is not Action.STOP
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Pauses or resumes the checks between steps. While they are paused, steps bypass the manager."""
+        self.is_paused = is_paused
+        self.rollback.wait_for_copies()
+        for check in self.runner.checks:
+            check.on_pause()
+        if not is_paused:
+            self.rollback.commit()
+            self.runner.start_over()
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
-        """After a stop: what the checks still find must not replace its verdict."""
+        """Reports nothing inside, so that what the checks find after a stop cannot replace its verdict."""
         self._is_quiet = True
         try:
             yield
         finally:
             self._is_quiet = False
 
-    def standing(self) -> CheckpointTrust:
-        """All ranks call it together."""
-        return CheckpointTrust(
-            last_passes={
-                c.name: max(c.last_passes.values(), default=None)
-                for c in self._checks
-                if c.name in self._planned
-            },
-            doubt_from=self._windows.doubt_from(),
-            update_guard=self.update.rule.state(),
-            caveat=self.caveat or self.rollback.caveat or _PAUSED * self.is_paused,
-        )
+    # Any rank may read these by itself.
 
-    def _close(self) -> None:
-        if self.transaction:
-            self.transaction.decide()
-            self.recomputes += max(self.transaction.passes - 1, 0)
-            self._report(self.transaction.retry_policy)
-            self.transaction = None
+    @property
+    def runs(self) -> dict[str, int]:
+        """How often each planned check has run."""
+        return dict.fromkeys(self._intervals, 0) | self.runner.runs
 
-    def _report(self, retry_policy: RetryPolicy) -> None:
-        incidents = [] if self._is_quiet else retry_policy.incidents()
-        if self._observe and any(i.action not in (Action.NONE, Action.RESEND) for i in incidents):
-            self.caveat = self.caveat or f"observe mode let a fault at step {incidents[0].step} through"
+    def strikes_by_device(self) -> dict[str, int]:
+        return self._strikes.tally(lambda rank: self._history.devices[rank].place)
+
+    def window_of_strikes(self) -> list[int]:
+        """Returns the first step in doubt if a device were convicted on its strikes, in a list of one or none."""
+        ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
+        return sorted(map(self._strikes.window_start, ranks))[:1]
+
+    def last_clean_audit(self) -> int:
+        """Returns the last step on which an audit passed, or else the step before this launch's first."""
+        passes = (step for c in self._context.checks if c.is_audit for step in c.last_passes.values())
+        return max(passes, default=self._launch.first_step - 1)
+
+    def _close_step(self) -> None:
+        if self.step:
+            self.step.decide()
+            self.recomputes += max(self.step.passes - 1, 0)
+            self._report(self.step.policy)
+            self.step = None
+
+    def _report(self, policy: RetryPolicy) -> None:
+        incidents = [] if self._is_quiet else policy.incidents()
+        if not self.protects and any(not incident.action.is_harmless for incident in incidents):
+            self._caveat = self._caveat or f"observe mode let a fault at step {incidents[0].step} through"
             for incident in incidents:
                 self.after_letting_through(incident)
         elif incidents and incidents[-1].action is Action.STOP:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-# One long cross-examination should not colour the figure for ever.
+# One long attribution should not colour the figure for ever.
 _WEIGHT_OF_THE_PAST = 0.99
 
 
 class _HostMark:
-    """With the methods of a CUDA event."""
+    """A point in time on the host, with the methods of a CUDA event."""
 
     def record(self) -> None:
         self._seconds = time.perf_counter()
@@ -39,7 +39,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, *, is_ours: bool) -> Iterator[None]:
-        """Blocks may nest. Time outside all of them is nobody's."""
+        """Counts the time inside as the plugin's or as Megatron's. Blocks may nest."""
         outer = self._is_ours
         self._switch(is_ours)
         try:
@@ -48,14 +48,15 @@ class Stopwatch:
             self._switch(outer)
 
     def settle(self) -> None:
-        """Once a step."""
+        """Adds up the time that the device has got through. Call it once a step."""
         self._ours *= _WEIGHT_OF_THE_PAST
         self._theirs *= _WEIGHT_OF_THE_PAST
         while len(self._marks) > 1 and self._marks[1][0].query():
             start, is_ours = self._marks.popleft()
-            spent = 0.0 if is_ours is None else start.elapsed_time(self._marks[0][0])
-            self._ours += spent * bool(is_ours)
-            self._theirs += spent * (not is_ours)
+            if is_ours:
+                self._ours += start.elapsed_time(self._marks[0][0])
+            elif is_ours is not None:
+                self._theirs += start.elapsed_time(self._marks[0][0])
 
     def _switch(self, is_ours: bool | None) -> None:
         mark = torch.cuda.Event(enable_timing=True) if self._is_cuda else _HostMark()

@@ -1,9 +1,9 @@
-"""Gets a recording to the peer that will look at it, if possible without making the host wait.
+"""Gets a recording to the peer that will replay it, if possible without making the host wait.
 
-To unpack a parcel, the host must read it, and all ranks must know that theirs arrived whole. That is a wait
-and a collective. But peers mostly record the same shapes and the same random state. So once that has been
-seen, a rank reads its peer's tensors by its own outline, and the device checks the guess. If any rank's guess
-is wrong or its parcel damaged, the step's tally says so, and all of them do it again the careful way.
+To unpack a buffer, the host must read its metadata, and all ranks must know that theirs arrived whole. That is
+a wait and a collective. But peers mostly record the same shapes and the same random state. So once that has
+been seen, a rank reads its peer's tensors by its own metadata, and the device checks that guess. If any rank's
+guess is wrong or its buffer damaged, the step's all-reduce says so, and all ranks do it again with the wait.
 """
 
 import functools
@@ -16,65 +16,70 @@ from megatron_sdc.checks.base import Check, Contribution
 from megatron_sdc.comm.packing import SEAL_BYTES, pack_with_host_part, unpack
 from megatron_sdc.interfaces import Tree
 
-type Opener = Callable[[], Tree]
-type Look = Callable[[Opener | None], Tensor]
-"""Given the means to unpack what arrived, if anything did: a boolean scalar, true for a finding."""
+type Unpack = Callable[[], Tree]
+type Compare = Callable[[Unpack | None], Tensor]
+"""Gets the function that unpacks what has arrived, if anything has, and returns a flag for a finding."""
 
-# After each wrong guess, twice as many must be alike. The first is free: early parcels may be smaller.
+# After each wrong guess, twice as many buffers must be alike. The first is free: early ones may be smaller.
 _MOST_DOUBLINGS = 10
 
 
 class PeerTransfer:
     def __init__(self, check: Check, channel: str) -> None:
-        self._check, self._channel = check, f"{check.name} {channel}"
-        self._alike_in_a_row = self._wrong_guesses = 0
+        self._check = check
+        self._channel = f"{check.name} {channel}"
+        self._alike_in_a_row = 0
+        self._wrong_guesses = 0
 
-    def share(self, tree: Tree, offset: int, look: Look, *, is_whole: bool = True) -> Contribution:
-        """All ranks call it together, also one whose `tree` is not fit to be sent."""
+    def send_and_compare(self, tree: Tree, offset: int, compare: Compare, *, is_whole: bool = True) -> Contribution:
+        """Sends `tree` to the peer `offset` ahead, and runs `compare` on that of the peer as far behind.
+
+        All ranks call it together, also one whose tree is not whole. Returns the check's contribution.
+        """
         check, packed = self._check, None
         if is_whole:
             with check.failing_softly():
-                packed = pack_with_host_part(tree, check.job.device)
-        carefully = functools.partial(self._carefully, packed, offset, look)
+                packed = pack_with_host_part(tree, check.model.device)
+        with_wait = functools.partial(self._with_wait, packed, offset, compare)
         if self._alike_in_a_row < 2 ** min(max(self._wrong_guesses - 1, 0), _MOST_DOUBLINGS):
-            return carefully()
+            return with_wait()
 
-        own = packed[0] if packed else None
-        received, is_damaged = check.ring.send_recv_once(own, offset, self._channel)
-        if packed and own is not None:
-            is_alike = _starts_alike(received, *packed)
-            is_usable = is_alike & ~is_damaged
-            # Bytes that are not what the outline says could send a kernel out of bounds.
-            if len(received) >= len(own):
-                words = received[: len(own)].view(torch.int64)
-                own = torch.where(is_usable, words, own.view(torch.int64), out=words).view(torch.uint8)
-            finding = look(functools.partial(unpack, own, packed[1]))
+        received, is_damaged = check.ring.send_recv_once(packed[0] if packed else None, offset, self._channel)
+        if packed:
+            buffer, host_part = packed
+            is_usable = _starts_alike(received, buffer, host_part) & ~is_damaged
+            # Bytes that are not what the metadata says could send a kernel out of bounds.
+            if len(received) >= len(buffer):
+                words = received[: len(buffer)].view(torch.int64)
+                buffer = torch.where(is_usable, words, buffer.view(torch.int64), out=words).view(torch.uint8)
+            finding = compare(functools.partial(unpack, buffer, host_part))
         else:
-            # Its team waits for it in the replay's collectives.
-            look(lambda: tree)
+            # The rest of its model-parallel group waits for this rank in the replay's collectives.
+            compare(lambda: tree)
             finding = is_usable = torch.zeros_like(is_damaged)
 
-        def judge(totals: Tensor) -> bool | Contribution:
+        def evaluate(totals: Tensor) -> bool | Contribution:
             findings, unusable, damaged = totals.tolist()
             if damaged:
                 check.ring.note_damage(offset, is_damaged)
             elif unusable:
-                self._alike_in_a_row, self._wrong_guesses = 0, self._wrong_guesses + 1
-            return carefully() if unusable else bool(findings)
+                self._alike_in_a_row = 0
+                self._wrong_guesses += 1
+            return with_wait() if unusable else bool(findings)
 
-        return Contribution(torch.stack([finding, ~is_usable, is_damaged]), judge)
+        return Contribution(torch.stack([finding, ~is_usable, is_damaged]), evaluate)
 
-    def _carefully(self, packed: tuple[Tensor, Tensor] | None, offset: int, look: Look) -> Contribution:
+    def _with_wait(self, packed: tuple[Tensor, Tensor] | None, offset: int, compare: Compare) -> Contribution:
         received = self._check.ring.send_recv(packed[0] if packed else None, offset, self._channel)
-        finding = look(None if received is None else functools.partial(unpack, received))
-        is_alike = _starts_alike(received, *packed) if packed and received is not None else finding & False
+        finding = compare(None if received is None else functools.partial(unpack, received))
+        is_alike = _starts_alike(received, *packed) if packed and received is not None else torch.zeros_like(finding)
 
-        def judge(totals: Tensor) -> bool:
+        def evaluate(totals: Tensor) -> bool:
             findings, unlike = totals.tolist()
             self._alike_in_a_row = 0 if unlike else self._alike_in_a_row + 1
             return bool(findings)
 
-        return Contribution(torch.stack([finding, ~is_alike]), judge)
+        return Contribution(torch.stack([finding, ~is_alike]), evaluate)
 
 
 def _starts_alike(received: Tensor, own: Tensor, host_part: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A layer audit's cross-examination in a simulated cluster, by the code that a job runs.
+"""The attribution of a layer audit's finding in a simulated cluster, by the code that a job runs.
 
 Two things are simulated. The transport: a gather is a list of JSON texts. And the arithmetic: a run's result
 is just which of its ranks were wrong, and how. A permanent fault also fails the small-integer test.
@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from megatron_sdc.checks.replay.attribution import REPEATS, ReplayRounds
+from megatron_sdc.checks.replay.kernel_tests import KernelTests
 from megatron_sdc.checks.replay.known_answers import INTEGERS
 from megatron_sdc.comm.ring import Ring
 from megatron_sdc.comm.topology import Team
-from megatron_sdc.core.hearings.audit import REPEATS, AuditHearing
-from megatron_sdc.core.hearings.linears import LinearHearings
 from megatron_sdc.lab.bench.scale_cluster import Cluster, Fault
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import Strikes
@@ -49,7 +49,7 @@ class Gathering:
 
 @dataclass(frozen=True)
 class _Result:
-    """Stands in for one rank's readings of one run. Equal numbers are equal results."""
+    """Stands in for one rank's trace of one run. Equal numbers are equal results."""
 
     of_mp_group: int
     of_rank: int
@@ -73,8 +73,8 @@ class _Comparison:
         return None
 
 
-class _Hearing(AuditHearing):
-    """One rank's. `results` are those of its work: the original, then the replays by offset."""
+class _SimulatedRounds(ReplayRounds):
+    """One rank's rounds. `results` are those of its work: the original, then the replays by offset."""
 
     def __init__(self, ring: Any, world: Gathering, results: Sequence[_Result]) -> None:
         self._replays = iter(results[1:])
@@ -82,27 +82,28 @@ class _Hearing(AuditHearing):
             name="layer_audit",
             subject=_LAYER,
             last_passes={_LAYER: 1},
-            job=SimpleNamespace(layers_span_replicas=False),
+            model=SimpleNamespace(layers_span_replicas=False),
             peers=SimpleNamespace(world=world),
-            noise=SimpleNamespace(unsteady={}),
+            tolerances=SimpleNamespace(unsteady={}),
             ring=ring,
             offset=ring.audit_offsets[0],
             original=results[0],
             replayed=True,
             self_replayed=None,
-            send=lambda *_, **__: None,
+            send_recording=lambda *_, **__: None,
             new_tracer=lambda *_, **__: None,
             replay=lambda *_, **__: True,
             comparison=_Comparison,
         )
         super().__init__(audit, _NOT_USED)
+        self.run()
 
-    def _sent_back(self, offset: int, replays: Sequence[Any]) -> list[Any]:
+    def _send_back(self, offset: int, replays: Sequence[Any]) -> list[Any]:
         return [was_run and next(self._replays) for was_run in replays]
 
 
 class Simulation:
-    """Every rank would judge the same evidence in the same way, so only rank 0 does."""
+    """One finding in a simulated cluster. Every rank would read the evidence alike, so only rank 0 does."""
 
     def __init__(self, cluster: Cluster, faults: Mapping[int, Fault], *, are_alike: bool, seed: int) -> None:
         self._cluster, self._faults, self._are_alike = cluster, faults, are_alike
@@ -113,28 +114,28 @@ class Simulation:
         self.struck: set[int] = set()
         """The ranks that have given a wrong result."""
         self.seconds = 0.0
-        """What one rank spends on the gathered evidence."""
+        """The time that one rank spends on the gathered evidence."""
 
     def incidents(self) -> list[Incident]:
         cluster, started = self._cluster, time.process_time()
-        hearing = self.hear(cluster.peers.replicas)
+        rounds = self.replay_rounds(cluster.peers.replicas)
         self._is_over = True
-        # Faults that were taken for noise would be ruled on by nobody.
-        attributions = [] if hearing.noisy_points(counting_originals=False) else hearing.attributions()
+        # Faults that were taken for noise would be attributed to nobody.
+        attributions = [] if rounds.noisy_points(counting_originals=False) else rounds.attributions()
         audit: Any = SimpleNamespace()
-        attributions = _Appeals(self, cluster).on_appeal(attributions, audit, audit)
+        attributions = _SimulatedKernelTests(self, cluster).refine(attributions, audit, audit)
         retry_policy = RetryPolicy(2, Strikes(cluster.ranks, cluster.nodes))
         retry_policy.decide(attributions)
         incidents = retry_policy.incidents()
         self.seconds += time.process_time() - started
         return incidents
 
-    def hear(self, ring: Ring) -> AuditHearing:
+    def replay_rounds(self, ring: Ring) -> ReplayRounds:
         started = time.process_time()
         self.world.answers, own = self._diffs_by_rank(ring)
         # That was the other ranks' time.
         self.seconds -= time.process_time() - started
-        return _Hearing(ring, self.world, own)
+        return _SimulatedRounds(ring, self.world, own)
 
     def test_on_integers(self) -> None:
         ranks = range(self._cluster.ranks)
@@ -145,7 +146,7 @@ class Simulation:
 
         @functools.cache
         def run_diffs(of_mp_group: tuple[int, ...], of_rank: tuple[int, ...]) -> str:
-            _Hearing(alone, world := Gathering(), list(map(_Result, of_mp_group, of_rank)))
+            _SimulatedRounds(alone, world := Gathering(), list(map(_Result, of_mp_group, of_rank)))
             return world.own
 
         replays = [offset for offset in (0, *ring.offsets) for _ in range(REPEATS)]
@@ -160,14 +161,15 @@ class Simulation:
                     runs = [self._run(other, is_original=not run) for run, other in enumerate(mp_groups)]
                     for rank, own in zip(mp_group, zip(*runs, strict=True), strict=True):
                         answers[rank] = run_diffs(_numbered(runs), _numbered(own))
-        # The gather ignores what rank 0 says now: it has testified with the others.
+        # The gather ignores what rank 0 says now: its diffs are among the others'.
         return answers, list(map(_Result, healthy, healthy))
 
     def _run(self, mp_group: Team, *, is_original: bool) -> tuple[int, ...]:
-        """Each rank's answer. 0 is right."""
+        """Returns each rank's result, where 0 is the right one."""
         wrong = {rank for rank in mp_group if self._is_wrong(self._faults.get(rank), is_original)}
         self.struck |= wrong
-        return tuple((rank in wrong) * (1 if self._are_alike else 1 + rank) for rank in mp_group)
+        errors = {rank: 1 if self._are_alike else 1 + rank for rank in wrong}
+        return tuple(errors.get(rank, 0) for rank in mp_group)
 
     def _is_wrong(self, fault: Fault | None, is_original: bool) -> bool:
         if fault is Fault.INTERMITTENT:
@@ -179,15 +181,15 @@ def _numbered(values: Sequence[object]) -> tuple[int, ...]:
     return tuple(map(values.index, values))
 
 
-class _Appeals(LinearHearings):
+class _SimulatedKernelTests(KernelTests):
     def __init__(self, simulation: Simulation, cluster: Cluster) -> None:
         self._simulation, self._ring = simulation, cluster.peers.shards
         peers = SimpleNamespace(layout=cluster.layout, stage=0, world=simulation.world)
-        shard: Any = SimpleNamespace(job=SimpleNamespace(layers={}, linears={}, parameters={}), peers=peers)
+        shard: Any = SimpleNamespace(model=SimpleNamespace(layers={}, linears={}, parameters={}), peers=peers)
         super().__init__(shard)
 
     def _replay_shards(self, *_: Any) -> list[Attribution]:
-        return self._simulation.hear(self._ring).attributions()
+        return self._simulation.replay_rounds(self._ring).attributions()
 
     def _failing(self, *_: Any) -> list[dict[int, str]]:
         self._simulation.test_on_integers()

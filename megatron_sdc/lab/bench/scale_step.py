@@ -1,6 +1,6 @@
 """The part of one rank's healthy step that knows about other ranks or the past, in a simulated cluster.
 
-Only torch.distributed is replaced. On a healthy step a peer's parcel is like a rank's own and all that is
+Only torch.distributed is replaced. On a healthy step a peer's buffer is like a rank's own and all that is
 summed comes to zero, so it echoes, clears and counts.
 """
 
@@ -18,15 +18,14 @@ import torch.distributed as dist
 from megatron_sdc.checks import grad_stats
 from megatron_sdc.checks.base import Attempt, Check, Contribution
 from megatron_sdc.checks.collective import CollectiveCheck
-from megatron_sdc.checks.replay.transfer import Opener, PeerTransfer
+from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.comm.all_reduce import PiggybackedValues
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.device_history import DeviceHistory
-from megatron_sdc.core.outcome import Outcome
-from megatron_sdc.core.poll import Poll
 from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.interfaces import Observers, Reduction
@@ -37,6 +36,7 @@ from megatron_sdc.verdict.strikes import Strike, Strikes
 
 _CPU = torch.device("cpu")
 _GRADIENTS = 1 << 30
+_NOT_USED: Any = None
 _DONE = SimpleNamespace(wait=lambda: None)
 
 
@@ -79,7 +79,7 @@ class Wire:
 
 
 class HealthySteps:
-    """Of the last rank, which any search through the ranks finds last."""
+    """The healthy steps of the last rank, which any search through the ranks finds last."""
 
     def __init__(self, cluster: Cluster, strikes: Sequence[Strike] = ()) -> None:
         self.wire, self._devices, self._step = Wire(cluster.ranks), cluster.devices, 0
@@ -90,14 +90,17 @@ class HealthySteps:
         replicas = cluster.layout.replicas
         group: Any = mock.Mock(spec=(), size=lambda: replicas, rank=lambda: replicas - 1)
         weights = SimpleNamespace(group=group, tensors={"weight": torch.ones(128, 128)})
-        job: Any = SimpleNamespace(device=_CPU, weights=lambda: [weights], twins=list)
-        self._collective, self._weights = CollectiveCheck(job, peers, 1), WeightsCheck(job, peers, 1)
+        model = SimpleNamespace(device=_CPU, weights=lambda: [weights], tied_weights=list)
+        context: Any = SimpleNamespace(config=SDCConfig(), model=model, peers=peers)
+        self._collective = CollectiveCheck(context, 1)
+        self._weights = WeightsCheck(context, 1)
+        self._runner = CheckRunner([], context, _NOT_USED)
         # As the ranks agree on the first step.
         groups = cluster.ranks // replicas
-        self._collective.books, self._collective.book_count = {group: groups - 1}, groups
+        self._collective.slots, self._collective.slot_count = {group: groups - 1}, groups
         # An audit would replay what it is handed. This check stands in for one, and only unpacks it.
-        self._audit = WeightsCheck(job, peers, 1)
-        self._handover = PeerTransfer(self._audit, "audit")
+        self._audit = WeightsCheck(context, 1)
+        self._transfer = PeerTransfer(self._audit, "audit")
         rows = torch.ones(()).expand(replicas, _GRADIENTS // replicas)
         self._reductions = [
             Reduction(group=group, rows=rows, own_row=replicas - 1, factor=1 / replicas, is_done=is_done)
@@ -114,26 +117,25 @@ class HealthySteps:
         with self.wire.connected(), mock.patch.object(grad_stats, "column_sums", _column_sums):
             for _ in range(steps):
                 self._step += 1
-                self._send_recv()
-                self._keep_books()
+                self._communicate()
+                self._record()
 
-    def _send_recv(self) -> None:
-        work: Any = None
-        attempt = Attempt(step=self._step, key=self._step, work=work, observers=Observers())
-        self._collective.prepare(attempt)
+    def _communicate(self) -> None:
+        attempt = Attempt(step=self._step, key=self._step, work=_NOT_USED, observers=Observers())
+        self._collective.before_forward(attempt)
         for reduction, observer in itertools.product(self._reductions, attempt.observers.reductions):
             observer(reduction)
         offsets = self._audit.ring.audit_offsets
-        shares: dict[Check, Contribution] = {
-            self._audit: self._handover.share(self._recording, offsets[self._step % len(offsets)], _unpack),
-            **{check: check.inspect(attempt) for check in (self._collective, self._weights)},
+        evidence: dict[Check, Contribution] = {
+            self._audit: self._transfer.send_and_compare(self._recording, offsets[self._step % len(offsets)], _only_unpack),
+            **{check: check.after_backward(attempt) for check in (self._collective, self._weights)},
         }
-        flags, failed = Poll(self._world, shares).counted().results(Outcome())
+        flags, failed = self._runner.agree(evidence)
         assert not (failed or any(flags.values()))
-        # In a job, this second tally also holds the update's sizes: three numbers for each parameter.
+        # In a job, this second all-reduce also holds the update's sizes: three numbers for each parameter.
         self._piggybacked.read()
 
-    def _keep_books(self) -> None:
+    def _record(self) -> None:
         retry_policy = RetryPolicy(self._step, self._strikes)
         retry_policy.decide([])
         incidents = retry_policy.incidents()
@@ -142,10 +144,10 @@ class HealthySteps:
         self._strikes.tally(lambda rank: self._devices[rank].place)
 
 
-def _unpack(opener: Opener | None) -> torch.Tensor:
-    return torch.tensor(opener is None or not opener())
+def _only_unpack(unpack: Unpack | None) -> torch.Tensor:
+    return torch.tensor(unpack is None or not unpack())
 
 
 def _column_sums(rows: torch.Tensor) -> torch.Tensor:
-    """Reading the gradient depends on the model's size alone, and is left out."""
+    """Leaves out the reading of the gradient, which depends on the model's size alone."""
     return torch.ones(2, min(len(rows), BANDS), COLUMNS, dtype=torch.float64)

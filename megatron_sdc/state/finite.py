@@ -1,4 +1,4 @@
-"""Weights and optimizer state must be finite."""
+"""Looks for NaN and Inf in weights and optimizer state."""
 
 import math
 from collections import defaultdict
@@ -11,13 +11,13 @@ from megatron_sdc.interfaces import ModelAdapter
 
 
 def are_finite(tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
-    """A boolean scalar on the device that holds all the tensors. The host does not wait for it."""
+    """Returns a boolean scalar on the device that holds all the tensors. The host does not wait for it."""
     flags = [flags.all() for _, flags in _finite_flags(tensors)]
     return torch.stack([torch.ones((), dtype=torch.bool, device=device), *flags]).all()
 
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
-    """The name of the first tensor with a NaN or Inf. The host waits for it: no healthy step calls it."""
+    """Returns the name of the first tensor with a NaN or Inf. The host waits, so no healthy step calls it."""
     is_finite: dict[str, bool] = {}
     for names, flags in _finite_flags(tensors):
         is_finite |= zip(names, flags.tolist(), strict=True)
@@ -25,7 +25,7 @@ def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def _finite_flags(tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Tensor]]:
-    """For each device and type, whose tensors one kernel reads: their names, and a flag for each."""
+    """Yields the names and the flags of the tensors of each device and type, which one kernel reads."""
     kinds = defaultdict(list)
     for name, tensor in tensors.items():
         # Quantized values come as bytes, and have no Inf.
@@ -37,7 +37,7 @@ def _finite_flags(tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Te
         yield names, torch.stack(largest).isfinite()
 
 
-def trained_weights(job: ModelAdapter) -> dict[str, Tensor]:
-    """A frozen parameter is left out, since it may be a mask that holds Inf."""
-    trained = {name for name, parameter in job.parameters.items() if parameter.requires_grad}
-    return {name: t for weights in job.weights() for name, t in weights.tensors.items() if name in trained}
+def trained_weights(model: ModelAdapter) -> dict[str, Tensor]:
+    """Returns the weights that training changes. A frozen parameter may be a mask that holds Inf."""
+    trained = {name for name, parameter in model.parameters.items() if parameter.requires_grad}
+    return {name: t for weights in model.weights() for name, t in weights.tensors.items() if name in trained}

@@ -1,0 +1,52 @@
+"""What becomes of a check that raises an error: it misses the step, or it is switched off."""
+
+from collections import Counter
+
+from megatron_sdc.checks.base import Check
+
+# From this many failures on, the trouble is taken to last.
+_LASTING_FAILURES = 3
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._counts: Counter[Check] = Counter()
+        self._passing_in_part: set[Check] = set()
+
+    def report(self, check: Check, step: int) -> bool:
+        """Returns whether the check has raised an error on any rank, and tells the user. All ranks call it.
+
+        A check is switched off only for what most ranks of a stage do.
+        """
+        world, are_most = check.peers.world, check.peers.layout.are_most_of_a_stage
+        gathered = world.gather([check.failure, check.has_compared, check.replaying_peer()])
+        failures = {rank: why for rank, (why, _, _) in gathered.items() if why}
+        check.failure = None
+        self._passing_in_part.discard(check)
+        if not failures:
+            return False
+        rank, why = next(iter(failures.items()))
+        self._counts[check] += 1
+        count = self._counts[check]
+        is_lasting = count >= _LASTING_FAILURES
+        # One rank that cannot record its work keeps all from comparing.
+        idle = {*failures, *(rank for rank, (_, has_compared, _) in gathered.items() if not has_compared)}
+        # On a stage of one rank, one error is no proof.
+        may_be_rare = len(failures) == 1 and len(world) > 1 and bool(check.last_passes)
+        if (are_most(failures) and not may_be_rare) or (is_lasting and are_most(idle)):
+            check.switch_off(step, f"it cannot work on this stack (rank {rank}: {why})")
+            return True
+        # Notices thin out: they come at the 1st, 2nd, 4th, 8th failure and so on.
+        if count.bit_count() == 1:
+            text = f"{check.name} misses this step (rank {rank}: {why})."
+            if count > 1:
+                text += f" It has failed {count} times."
+            check.context.reporter.notice(step, check.name, text)
+        # Lasting trouble on one rank would otherwise leave all later steps in doubt.
+        if is_lasting and idle.isdisjoint(gathered[rank][2] for rank in idle):
+            self._passing_in_part.add(check)
+        return True
+
+    def passes_in_part(self, check: Check) -> bool:
+        """Returns whether the run that was just reported counts, since each device was compared all the same."""
+        return check in self._passing_in_part

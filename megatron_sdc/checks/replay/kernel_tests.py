@@ -1,0 +1,114 @@
+"""Narrows an attribution down to one rank by running the disputed kernels alone, with no collective."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.replay.attribution import ReplayRounds
+from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.known_answers import INTEGERS, KnownAnswer, tests_of
+from megatron_sdc.checks.shard_audit import ShardAudit, linears_in
+from megatron_sdc.interfaces import Attention, Linear
+from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.verdict import appeal
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.verdict.votes import is_majority
+
+# This many rounds catch a linear that is wrong on one call in ten, nine times in ten.
+_ROUNDS = 24
+_ROUNDS_FOR_ALL_LINEARS = 2
+
+
+class KernelTests:
+    """Runs linears on their real operands across ranks, and linears and attention on operands with known answers.
+
+    All ranks make each call together.
+    """
+
+    def __init__(self, shard_audit: ShardAudit) -> None:
+        self.shard_audit = shard_audit
+        self._model = shard_audit.model
+        self._peers = shard_audit.peers
+        self._layout = shard_audit.peers.layout
+
+    def refine(self, attributions: Sequence[Attribution], attempt: Attempt, audit: Audit | None) -> list[Attribution]:
+        """Returns the attributions, with tests run for those that name no rank or may rest on rounding."""
+        if not any(map(appeal.is_open, attributions)):
+            return list(attributions)
+        unnamed = [a for a in attributions if appeal.names_no_rank(a)]
+        if unnamed and audit and audit is not self.shard_audit and self._layout.mp_group_size > 1:
+            of_shards = self._replay_shards(next(iter(self._parts(unnamed)), ""), attempt, audit)
+            attributions = [new for a in attributions for new in appeal.after_shard_replay(a, of_shards)]
+        parts = self._parts(filter(appeal.is_open, attributions))
+        linears = [linear for part in parts for linear in linears_in(self._model, part).values()]
+        attentions = [self._model.attentions[part] for part in parts if part in self._model.attentions]
+        failed = self._failing(tests_of(linears, attentions), _ROUNDS, attempt)
+        # With two replicas of single ranks no second kind of proof is to be had, so no node is drained.
+        may_name = self._layout.mp_group_size > 1 or self._layout.replicas > 2
+        decided = []
+        for attribution in attributions:
+            if appeal.is_open(attribution):
+                decided += appeal.after_known_answers(attribution, failed[self._stage(attribution)], may_name=may_name)
+            else:
+                decided.append(attribution)
+        return list(dict.fromkeys(decided))
+
+    def refine_whole_step(self, attributions: Sequence[Attribution], attempt: Attempt) -> list[Attribution]:
+        """Before a NaN or a spike stops the job with no rank named, tests whether one rank's linears are wrong."""
+        stopping = [a for a in attributions if a.proposed_action is Action.STOP and a.verdict is not Verdict.HARDWARE]
+        if stopping and (named := self.test_all_linears(stopping[0], attempt)):
+            return named
+        return list(attributions)
+
+    def test_all_linears(self, attribution: Attribution, attempt: Attempt) -> list[Attribution]:
+        """Returns attributions for the ranks that multiply small integers wrongly, in any layer."""
+        if self._layout.mp_group_size == 1:
+            return []
+        failed = self._failing({INTEGERS: self._model.linears.values()}, _ROUNDS_FOR_ALL_LINEARS, attempt)
+        ranks = {rank: fault for stage in failed for rank, fault in stage.items()}
+        return appeal.after_known_answers(attribution, ranks, may_name=True) if ranks else []
+
+    def _stage(self, attribution: Attribution) -> int:
+        return self._layout.places[attribution.parties[0]][0]
+
+    def _parts(self, attributions: Iterable[Attribution]) -> list[str]:
+        """Returns the layers of this stage, or its linears outside the layers, that hold the named tensors."""
+        tensors = [a.tensor or "" for a in attributions if self._stage(a) == self._peers.stage]
+        return list(dict.fromkeys(filter(None, map(self._part_of, tensors))))
+
+    def _part_of(self, tensor: str) -> str | None:
+        model = self._model
+        # A tied head's weight gradient goes by the embedding's name.
+        weight = model.parameters.get(tensor.removesuffix(".grad"))
+        tied = (name for name, linear in model.linears.items() if linear.weight is weight)
+        named = (name for name in (*model.layers, *model.linears) if tensor.startswith(f"{name}."))
+        return next(itertools.chain(named, tied), None)
+
+    def _replay_shards(self, part: str, attempt: Attempt, audit: Audit) -> list[Attribution]:
+        """Records the linears' operands in one more replay, and has the neighbouring ranks vote on them."""
+        shards = self.shard_audit
+        shards.choose(part)
+        with shards.recording_operands():
+            audit.replay(attempt, audit.send_recording(0))
+        shards.run_original(attempt, sketch_all=True)
+        attributions = ReplayRounds(shards, attempt).run().attributions()
+        shards.choose("")
+        shards.failure = None
+        return attributions
+
+    def _failing(
+        self, tests: Mapping[KnownAnswer, Collection[Linear | Attention]], rounds: int, attempt: Attempt
+    ) -> list[dict[int, str]]:
+        """Returns for each stage what each failing rank does wrong."""
+        seeds = [derive_key(attempt.key, number) for number in range(rounds)]
+        results = self._peers.world.gather([test.passes(self._model, kernels, seeds) for test, kernels in tests.items()])
+        failed: list[dict[int, str]] = [{} for _ in self._layout.stages]
+        for stage, faults in enumerate(failed):
+            for number, test in enumerate(tests):
+                tested = [rank for rank in self._layout.stage_ranks(stage) if results[rank][number] is not None]
+                failing = [rank for rank in tested if not results[rank][number]]
+                # A test that most ranks fail does not hold for their kernels.
+                if not is_majority(len(failing), len(tested)):
+                    for rank in failing:
+                        faults.setdefault(rank, test.failing)
+        return failed

@@ -1,0 +1,94 @@
+"""How far back a lasting fault may reach: to the last step on which the same work passed its check."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from megatron_sdc.checks.base import Check
+from megatron_sdc.comm.all_reduce import PiggybackedValues
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.verdict.types import Attribution, Verdict
+
+# A step beyond any run, which an FP64 sum still holds exactly.
+_NO_DOUBT = 2**50
+_UNAUDITED = " No audit is on, so a milder form of this fault may be older than the steps in doubt."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Where this launch of the job began."""
+
+    first_step: int
+    inherited_doubt: int | None = None
+    """The first step that the loaded checkpoint's record does not verify, or None without a record."""
+    took_part: bool = True
+    """Whether this rank's device helped to train that checkpoint."""
+
+
+class SuspectWindows:
+    def __init__(self, checks: Sequence[Check], peers: Peers, launch: Launch) -> None:
+        self._checks = checks
+        self._audits = [check for check in checks if check.is_audit]
+        self._peers = peers
+        self.launch = launch
+        self.starts_of_stages = PiggybackedValues(peers.world, self._start_of_own_stage)
+
+    def dated(self, attributions: Sequence[Attribution], check: Check) -> list[Attribution]:
+        """Returns the attributions of `check`, each with its `last_pass`. All ranks call it together."""
+        if not attributions:
+            return []
+        launch = self.launch
+        own = self._last_pass(check, check.subject)
+        is_unaudited = check.sees_only_gross_faults and not any(audit.interval for audit in self._audits)
+        if own and check.sees_only_gross_faults and not is_unaudited:
+            # The fault may have been there, in any layer, while it was too mild for the check that found it.
+            own = self._last_audit_of_all_layers(check.model.layers or [""])
+        if own is None and launch.inherited_doubt:
+            own = launch.inherited_doubt if launch.took_part else launch.first_step
+        # Each stage audits a layer of its own.
+        last_passes = self._peers.world.gather(own)
+        dated = []
+        for attribution in attributions:
+            known = [last_passes[rank] for rank in attribution.parties or (0,)]
+            reason = attribution.reason
+            if is_unaudited and attribution.verdict is Verdict.HARDWARE:
+                reason += _UNAUDITED
+            dated.append(
+                replace(
+                    attribution,
+                    reason=reason,
+                    last_pass=min(step or launch.first_step for step in known),
+                    predates_launch=None in known and launch.first_step > 1,
+                )
+            )
+        return dated
+
+    def doubt_from(self) -> int:
+        """Returns the earliest step at which any check could now open a window. All ranks call it together."""
+        start = self._start(self._checks)
+        if len(self._peers.layout.stages) == 1:
+            return start
+        # Other stages may have more layers to rotate over.
+        return min(start, *map(int, self.starts_of_stages.read()))
+
+    def _start(self, checks: Iterable[Check]) -> int:
+        never = self.launch.inherited_doubt or self.launch.first_step
+        running = (check for check in checks if check.interval)
+        starts = (self._last_pass(c, subject) or never for c in running for subject in c.subjects())
+        return min(starts, default=_NO_DOUBT if any(check.interval for check in self._checks) else never)
+
+    def _start_of_own_stage(self) -> list[int]:
+        # Only the checks of the pass differ between stages, and they are settled before the update.
+        peers = self._peers
+        starts = [0] * len(peers.layout.stages)
+        if len(starts) > 1 and peers.world.rank == peers.layout.stages[peers.stage][0][0]:
+            starts[peers.stage] = self._start(check for check in self._checks if check.checks_the_pass)
+        return starts
+
+    def _last_audit_of_all_layers(self, layers: Iterable[str]) -> int | None:
+        return min(max(audit.last_pass(layer) or 0 for audit in self._audits) for layer in layers) or None
+
+    def _last_pass(self, check: Check, subject: str) -> int | None:
+        verifying = [check]
+        if check.checks_the_pass:
+            verifying += [audit for audit in self._audits if audit.verifies_other_checks()]
+        return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)

@@ -1,0 +1,251 @@
+"""A step whose gradient norm, loss or update stands out from the recent ones may have had a fault."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
+from megatron_sdc.checks.costs import cost_of_reading
+from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
+from megatron_sdc.checks.update.residuals import ResidualAttribution
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.interfaces import Observers, Tree, Workload
+from megatron_sdc.verdict import judge
+from megatron_sdc.verdict import update_rules as rules
+from megatron_sdc.verdict.spikes import OUT_OF_TRIES, Run, Sizes, SpikeJudge, SpikeWatch
+from megatron_sdc.verdict.suspects import Suspects
+from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
+
+# A sum of such powers, over all ranks, is nearly their largest, and needs no collective of its own.
+_POWER = 16
+# After this many rounds of replays in one step, a spike that is still there is taken for real.
+_MOST_ROUNDS_IN_A_STEP = 3
+# Two spikes that are no further apart than this share are the same spike.
+_ALIKE = 0.1
+
+
+class UpdateCheck(Check):
+    """Finds a step that stands out, undoes it and replays it. If it repeats, other devices replay it too."""
+
+    name = "update"
+    purpose = (
+        "a step whose gradient norm, loss or update stands out is undone and recomputed; "
+        "the ranks' norms must agree"
+    )
+    uses_snapshot = True
+    checks_the_pass = False
+    sees_only_gross_faults = True
+
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        is_published = context.config.update_rule == "published"
+        self._rule: rules.Rule = (
+            rules.PublishedRule(self.model.warm_up_steps) if is_published else rules.ScaleFreeRule()
+        )
+        self._decides_early = not (context.rollback.can_undo or is_published)
+        """Whether it decides before the update, for lack of a snapshot. The update itself then goes unseen."""
+        self.is_last_resort = self._decides_early
+        self.uses_gradient_buffer = True
+        self._stats = context.rollback.update_stats
+        self._stats.is_tracking = bool(interval) and not self._decides_early
+        self._watch = SpikeWatch()
+        self._residuals = ResidualAttribution(self)
+        replicas = list(zip(*self.peers.layout.stages, strict=True))
+        self._judge = SpikeJudge(self.name, replicas, self.model.infects_whole_mp_group)
+        self._signals: rules.Signals = {}
+        self._excess: dict[str, float] = {}
+        """The signals that stand out in the current attempt, as multiples of the usual. All ranks agree on it."""
+        self.begin_step()
+
+    @staticmethod
+    def cost(workload: Workload) -> float:
+        return cost_of_reading(workload.state_bytes or workload.gradient_bytes, workload)
+
+    @classmethod
+    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+        if not intervals[cls.name]:
+            yield "A finite one-off fault between audits is applied, however large it is."
+        elif why_no_snapshot:
+            yield f"The update guard decides early, and does not see what is written: {why_no_snapshot}."
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._residuals.begin_step()
+        self._rounds = 0
+        self._cleared: dict[str, float] | None = None
+        """What stood out in an earlier attempt, if the gradients behind it have proved right."""
+        self._own_update_size = 0.0
+        self._peers_that_replayed = 0
+
+    def before_forward(self, attempt: Attempt) -> None:
+        self._signals, self._excess = {}, {}
+        self._stats.forget()
+        self._sizes = OwnSizes(self.model, attempt.observers)
+
+    def after_backward(self, attempt: Attempt) -> Contribution | None:
+        if not self._decides_early:
+            return None
+        # Copies of a gradient count as often as they exist, which moves no ratio between steps.
+        norm = norm_of(self.model.reduced_gradients(), self.model.device) / self.model.optimizer.loss_scale()
+
+        def evaluate(totals: Tensor) -> bool:
+            return self._stands_out(totals[1:], {rules.GRADIENT: float(totals[0].sqrt())})
+
+        return Contribution(torch.cat([norm.double().reshape(1) ** 2, self._of_the_pass(attempt)]), evaluate)
+
+    def after_update(self, attempt: Attempt) -> Contribution | None:
+        if self._decides_early:
+            return None
+        own = self._stats.measure()
+
+        def evaluate(totals: Tensor) -> bool:
+            of_slots, of_the_pass, ranks_with_residuals = totals.split([own.numel(), 3, 1])
+            slots, update = of_slots.view(-1, 3), attempt.facts.update
+            size, published = (slots[:, :2] / slots[:, 2:].clamp_min(1)).sqrt().amax(0).tolist()
+            norm = float(update.gradient_norm or 0) if update else 0.0
+            signals = {rules.GRADIENT: norm, rules.UPDATE: size, rules.PUBLISHED_UPDATE: published}
+            stands_out = self._stands_out(of_the_pass, signals)
+            return stands_out or bool(ranks_with_residuals and self._residuals.is_on)
+
+        has_residual = (self._stats.residuals.amax() > 1).double().view(1)
+        return Contribution(torch.cat([own.view(-1), self._of_the_pass(attempt), has_residual]), evaluate)
+
+    def attribute(self, attempt: Attempt) -> Resolution:
+        if not attempt.facts.is_update_finite:
+            return Resolution()
+        if self._residuals.is_on and not self._decides_early:
+            resolution = self._residuals.attribute(attempt.step)
+            if resolution.attributions or resolution.retry:
+                return resolution
+        if not self._watch.is_worth_a_recompute(self._excess):
+            return Resolution(skip=self._skips_this_step())
+        if self._repeats() or self._rounds >= _MOST_ROUNDS_IN_A_STEP:
+            self.pending = None
+            return self._real_spike(attempt)
+        if not (self.context.can_retry or self._decides_early):
+            self.context.reporter.notice(attempt.step, self.name, f"{self._what()} Protect mode would look into it.")
+            self._note_real(attempt.step)
+            return Resolution()
+        return self._replay_step(attempt)
+
+    def on_pass(self) -> list[Attribution]:
+        confirmed = super().on_pass()
+        if self._cleared is None:
+            return confirmed
+        # The step no longer stands out although its gradients were right, so the update itself was wrong.
+        self._cleared = None
+        is_other = not math.isclose(self._own_update_size, self._stats.own_size(), rel_tol=_ALIKE)
+        ranks = tuple(rank for rank, has_changed in self.peers.world.gather(is_other).items() if has_changed)
+        suspects = Suspects(ranks or tuple(self.peers.world.ranks), is_certain=len(ranks) == 1)
+        return [*confirmed, *self.dated(judge.wrong_once(self.name, suspects, "the update"))]
+
+    def end_step(self, *, is_committed: bool) -> None:
+        if is_committed and self._signals and all(map(math.isfinite, self._signals.values())):
+            self._rule.learn(self._signals)
+        if self._watch.end_step(stood_out=bool(self._excess)):
+            self._rule.start_over()
+
+    def on_pause(self) -> None:
+        # What was usual before a pause may not be after it.
+        self._rule.start_over()
+
+    def learned_state(self) -> dict[str, object]:
+        return self._rule.state()
+
+    def load_learned_state(self, state: Mapping[str, object]) -> None:
+        self._rule.load(state)
+
+    def _of_the_pass(self, attempt: Attempt) -> Tensor:
+        losses, logit = attempt.work.mean_losses(), self.model.largest_attention_logit()
+        power = logit.double().clamp_min(0) ** _POWER
+        return torch.stack([losses.sum(), torch.full_like(power, len(losses)), power])
+
+    def _stands_out(self, of_the_pass: Tensor, signals: rules.Signals) -> bool:
+        loss, microbatches, powers = of_the_pass.tolist()
+        self._signals = {rules.LOSS: loss / max(microbatches, 1), rules.LOGIT: powers ** (1 / _POWER), **signals}
+        self._excess = self._rule.excess(self._signals)
+        return self._watch.is_worth_a_recompute(self._excess) or self._skips_this_step()
+
+    def _skips_this_step(self) -> bool:
+        return bool(self._excess) and self.context.on_reproducible.on_spike is Action.SKIP
+
+    def _repeats(self) -> bool:
+        before, now = self._cleared or {}, self._excess
+        return any(math.isclose(before[name], now[name], rel_tol=_ALIKE) for name in before.keys() & now)
+
+    def _replay_step(self, attempt: Attempt) -> Resolution:
+        """Replays the step on its own devices, and on peers if the spike repeats. The gradients are then gone."""
+        self._rounds += 1
+        self._cleared = None
+        self._own_update_size = self._stats.own_size()
+        runs = [self._gather_run(0, self._sizes.read(attempt.work.losses, was_reduced=True))]
+        if lost := self.context.rollback.undo(self.name):
+            return Resolution(lost)
+        recording = attempt.work.whole_step()
+        runs.append(self._replay(0, recording, attempt))
+        self.pending = None
+        # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
+        if self._rounds == 1 and self.context.can_retry and (found := self._judge.wrong_when_redone(*runs)):
+            self.pending = self._explained(found)
+            return Resolution(retry=True)
+        found = self.context.kernel_tests.refine_whole_step(self._replay_on_peers(runs, recording, attempt), attempt)
+        if not (found or self._peers_that_replayed):
+            found = self._judge.wrong_when_redone(*runs, by_far=True)
+        if found:
+            return Resolution(self._explained(found), retry=True)
+        self._cleared = dict(self._excess)
+        if self.context.can_retry:
+            return Resolution(retry=True)
+        return replace(self._real_spike(attempt), retry=True)
+
+    def _replay_on_peers(self, runs: list[Run], recording: Tree, attempt: Attempt) -> list[Attribution]:
+        buffer, found = None, list[Attribution]()
+        with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+            buffer = pack(recording, self.model.device)
+        for offset in self.ring.offsets:
+            if (received := self.ring.send_recv(buffer, offset, channel=self.name)) is None:
+                break
+            runs.append(self._replay(offset, unpack(received), attempt))
+            # A whole step is costly, so more peers replay it only if the first disagrees.
+            if not (found := self._judge.outvoted(runs)):
+                break
+        self._peers_that_replayed = len(runs) - 2
+        return found
+
+    def _replay(self, offset: int, recording: Tree, attempt: Attempt) -> Run:
+        observers = Observers()
+        sizes = OwnSizes(self.model, observers)
+        attempt.work.replay_step(recording, observers, 1)
+        return self._gather_run(offset, sizes.read(attempt.work.losses, was_reduced=False))
+
+    def _gather_run(self, offset: int, own: Sizes) -> Run:
+        return Run(offset, {rank: Sizes(*sizes) for rank, sizes in self.peers.world.gather(own).items()})
+
+    def _real_spike(self, attempt: Attempt) -> Resolution:
+        action, has_peers = self.context.on_reproducible.on_spike, self._peers_that_replayed > 0
+        where = "on other devices too" if has_peers else "again on the same devices; no others could try"
+        reason = f"{self._what()} The same batches give it {where}."
+        attribution = Attribution(verdict=Verdict.REPRODUCIBLE, check=self.name, reason=reason, proposed_action=action)
+        if not has_peers and (faults := self.context.kernel_tests.test_all_linears(attribution, attempt)):
+            return Resolution(faults)
+        is_news = action is Action.STOP or not self._watch.is_in_spike
+        self._note_real(attempt.step)
+        self._cleared = None
+        return Resolution([attribution] if is_news else [], skip=action is Action.SKIP)
+
+    def _note_real(self, step: int) -> None:
+        had_tries = self._watch.has_tries
+        self._watch.proved_real(self._excess)
+        if had_tries and not self._watch.has_tries:
+            self.context.reporter.notice(step, self.name, OUT_OF_TRIES)
+
+    def _what(self) -> str:
+        name, times = max(self._excess.items(), key=lambda item: item[1])
+        return f"The {name} is {times:.3g} times what is usual."
+
+    def _explained(self, attributions: Sequence[Attribution]) -> list[Attribution]:
+        return [replace(a, reason=f"{self._what()} {a.reason}", last_pass=self.last_pass("")) for a in attributions]

@@ -1,0 +1,218 @@
+"""Runs the checks that are due, has all ranks agree on the findings, and has those attributed."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Evidence, Inspection
+from megatron_sdc.checks.state_verifier import StateVerifier
+from megatron_sdc.comm.all_reduce import FusedAllReduce, PiggybackedValues
+from megatron_sdc.comm.ring import MAX_SENDS, LinkDownError
+from megatron_sdc.interfaces import Observers, ReplayableStep, Update
+from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
+
+
+class CheckRunner:
+    """Calls the hooks of `Check` for the step loop. All ranks make each call together."""
+
+    def __init__(
+        self,
+        checks: Sequence[Check],
+        context: CheckContext,
+        verifier: StateVerifier,
+        piggybacks: Sequence[PiggybackedValues] = (),
+    ) -> None:
+        """`piggybacks` are other values that travel in the all-reduce after each update."""
+        self.checks = checks
+        self._context = context
+        self._verifier = verifier
+        self._piggybacks = piggybacks
+        self.runs: Counter[str] = Counter()
+        self.after_attribution: Callable[[Check, Attempt, Sequence[Attribution]], None] = lambda *_: None
+        """Gets each attributed finding on a pass, while the check still holds the disputed work."""
+        self._counted: dict[Check, int] = {}
+        self._inspections = 0
+        self._first_step = 0
+        self._due: list[Check] = []
+        self._running: list[Check] = []
+        self._resolution = Resolution()
+        """What the current attempt has come to so far."""
+
+    def start_over(self) -> None:
+        """Makes the next step like a launch's first, on which every check runs."""
+        self._first_step = 0
+
+    def before_forward(self, work: ReplayableStep, *, is_after_repair: bool) -> Attempt:
+        """Begins an attempt, and returns it with the observers that its pass must serve."""
+        attempt = Attempt(step=work.step, key=self._new_key(work.step), work=work, observers=Observers())
+        # The first step tries each check on this stack, and on the loaded weights. It need not be the
+        # launch's first, which Megatron may have been told to skip.
+        self._first_step = self._first_step or work.step
+        is_first = work.step == self._first_step
+        self._due = [c for c in self.checks if c.is_due(work.step, is_first=is_first, is_after_repair=is_after_repair)]
+        self._running = []
+        self._resolution = Resolution()
+        for check in self._due:
+            with self._watching_links(check):
+                check.before_forward(attempt)
+                self._running.append(check)
+        return attempt
+
+    def after_backward(self, attempt: Attempt) -> Resolution:
+        """Checks the pass, and returns what the attempt has come to."""
+        evidence = self._collect(lambda check: check.after_backward(attempt))
+        findings = self._findings(attempt, *self.agree(evidence))
+        findings = [check for check in findings if check.confirm(attempt)]
+        if findings and not self._is_explained_by_state(findings, attempt):
+            self._attribute_pass(findings, attempt)
+        for check in self._due:
+            check.release()
+        self._running = [check for check in self._running if check.interval]
+        return self._resolution
+
+    def before_update(self, attempt: Attempt) -> None:
+        for check in self._running:
+            check.before_update(attempt)
+
+    def after_update(self, attempt: Attempt, update: Update) -> Resolution:
+        """Checks the update, and returns what the whole attempt has come to."""
+        facts = attempt.facts
+        facts.update = update
+        evidence = self._collect(lambda check: check.after_update(attempt))
+        flags, failed = self.agree(
+            evidence, self._piggybacks, until=lambda: facts.update is None or not facts.update.is_applied
+        )
+        for check in self._findings(attempt, flags, failed):
+            self._attribute(check, attempt)
+            if self._resolution.attributions and not self._resolution.can_commit:
+                break
+        for check in self._running:
+            check.release()
+        return self._resolution
+
+    def before_save(self, step: int, *, is_paused: bool) -> Resolution:
+        """Checks weights and optimizer state between steps. In a pause, they only have to be finite."""
+        resolution = Resolution()
+        if not is_paused:
+            inspection = Inspection(step=step, key=self._new_key(step))
+            evidence = {check: check.before_save(inspection) for check in self.checks}
+            flags, _ = self.agree({check: own for check, own in evidence.items() if own is not None})
+            if findings := [check for check, has_found in flags.items() if has_found]:
+                resolution = self._verifier.compare(findings, inspection)
+        if resolution.can_commit:
+            resolution += self._verifier.look_for_non_finite()
+        return resolution
+
+    def agree(
+        self,
+        evidence: Mapping[Check, Evidence],
+        piggybacks: Sequence[PiggybackedValues] = (),
+        until: Callable[[], bool] = lambda: False,
+    ) -> tuple[dict[Check, bool], list[Check]]:
+        """Returns whether each check has a finding on any rank, and the checks that raised an error on any.
+
+        On a healthy step this takes one all-reduce. The totals are evaluated check by check, for as long as
+        `until` is false. A check that is not reached, or whose link is down, has no flag.
+        """
+        all_reduce = FusedAllReduce(self._context.peers.world)
+        contributions = {
+            check: own if isinstance(own, Contribution) else Contribution(own, bool)
+            for check, own in evidence.items()
+        }
+        numbers = {check: all_reduce.add(own.values) for check, own in contributions.items()}
+        of_failures = all_reduce.add([bool(check.failure) for check in evidence]) if evidence else None
+        for piggybacked in piggybacks:
+            piggybacked.join(all_reduce)
+        all_reduce.count()
+        if of_failures is None:
+            return {}, []
+        failed = [check for check, ranks in zip(evidence, all_reduce[of_failures].tolist(), strict=True) if ranks]
+        answers: dict[Check, bool | Evidence] = {}
+        for check, own in contributions.items():
+            with self._watching_links(check):
+                answers[check] = own.evaluate(all_reduce[numbers[check]])
+            if until():
+                break
+        later, failed_later = self.agree({c: a for c, a in answers.items() if not isinstance(a, bool)})
+        settled = {check: later.get(check, answer) for check, answer in answers.items()}
+        return {c: flag for c, flag in settled.items() if isinstance(flag, bool)}, [*failed, *failed_later]
+
+    def _new_key(self, step: int) -> int:
+        self._inspections += 1
+        return derive_key(step, self._inspections)
+
+    def _collect(self, hook: Callable[[Check], Evidence | None]) -> dict[Check, Evidence]:
+        evidence = {}
+        for check in self._running:
+            with self._watching_links(check):
+                if (own := hook(check)) is not None:
+                    evidence[check] = own
+        return evidence
+
+    def _findings(self, attempt: Attempt, flags: Mapping[Check, bool], failed: Sequence[Check]) -> list[Check]:
+        """Records the runs and the passes, and returns the checks that have a finding."""
+        failures = self._context.failures
+        # Nothing that is measured on an update with NaN or Inf in it counts as a pass.
+        may_pass = attempt.facts.is_update_finite
+        for check, has_found in flags.items():
+            if check in failed:
+                failures.report(check, attempt.step)
+                if not failures.passes_in_part(check):
+                    continue
+            elif not check.is_part and self._counted.get(check) != attempt.key:
+                # A check that looks both before and after the update has run once.
+                self.runs[check.name] += 1
+                self._counted[check] = attempt.key
+            if may_pass and not has_found:
+                check.last_passes[check.subject] = attempt.step
+        for check, has_found in flags.items():
+            if may_pass and not has_found and (confirmed := check.on_pass()):
+                # This attempt was their recompute.
+                self._resolution += Resolution([replace(a, is_already_fixed=True) for a in confirmed])
+        # A check that raised an error on one rank may still have found something on another.
+        return [check for check, has_found in flags.items() if has_found]
+
+    def _is_explained_by_state(self, findings: Sequence[Check], attempt: Attempt) -> bool:
+        # Damaged weights explain any other finding, and would make a healthy device lose the vote.
+        self._resolution += self._verifier.compare(findings, attempt)
+        if not (self._resolution.explains_others or attempt.facts.is_pass_finite):
+            self._resolution += self._verifier.look_for_non_finite()
+        return self._resolution.explains_others
+
+    def _attribute_pass(self, findings: Sequence[Check], attempt: Attempt) -> None:
+        with contextlib.ExitStack() as stack:
+            # A step that can be retried is recomputed instead, so its gradients need not survive.
+            if not self._context.can_retry and any(check.uses_gradient_buffer for check in findings):
+                stack.enter_context(self._context.model.parked_gradients())
+            for check in findings:
+                self._attribute(check, attempt, self.after_attribution)
+
+    def _attribute(
+        self,
+        check: Check,
+        attempt: Attempt,
+        afterwards: Callable[[Check, Attempt, Sequence[Attribution]], None] = lambda *_: None,
+    ) -> None:
+        if check.is_last_resort and not self._resolution.can_commit:
+            return
+        with self._watching_links(check):
+            resolution = check.attribute(attempt)
+            attributions = check.dated(resolution.attributions)
+            self._resolution += replace(resolution, attributions=attributions)
+            afterwards(check, attempt, attributions)
+
+    @contextlib.contextmanager
+    def _watching_links(self, check: Check) -> Iterator[None]:
+        """Turns the transfers that arrived damaged inside into a `transport` attribution."""
+        reason, action = "A transfer arrived damaged, and whole when it was sent again.", Action.RESEND
+        try:
+            yield
+        except LinkDownError:
+            reason, action = f"A transfer arrived damaged each of {MAX_SENDS} times.", Action.STOP
+        if links := (*check.peers.replicas.take_damage(), *check.peers.shards.take_damage()):
+            attribution = Attribution(
+                verdict=Verdict.TRANSPORT, check=check.name, reason=reason, links=links, proposed_action=action
+            )
+            self._resolution += Resolution([attribution])

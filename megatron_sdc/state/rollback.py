@@ -1,0 +1,156 @@
+"""Applies updates so that they can be undone, and keeps earlier states for a rescue checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron_sdc.comm.group import Group
+from megatron_sdc.interfaces import ModelAdapter, OptimizerCounters, Update
+from megatron_sdc.state.fingerprints import CommittedFingerprints, StateFingerprint
+from megatron_sdc.state.snapshots import Snapshot, SnapshotPool, restore
+from megatron_sdc.state.update_stats import UpdateStats
+from megatron_sdc.verdict import state
+from megatron_sdc.verdict.types import Attribution
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """All that it takes to write a checkpoint of an earlier step."""
+
+    step: int
+    snapshot: Snapshot
+    weight_fingerprint: StateFingerprint
+    counters: OptimizerCounters
+    progress: Any
+    """The trainer's part of a checkpoint, which only Megatron's side reads."""
+
+
+class StateRollback:
+    """Holds the committed state: the masters and moments that the last good step left.
+
+    An update is either committed or undone. All ranks make each call together.
+    """
+
+    def __init__(self, model: ModelAdapter, world: Group, place: str, host_copies: int, *, rescues: bool) -> None:
+        """Allocates the snapshots. `place` is the value of `--sdc-snapshot` that is in force."""
+        self._model = model
+        self._world = world
+        self.can_undo = place != "off"
+        self.rescues = rescues
+        self.fingerprints = CommittedFingerprints(model.optimizer, model.device)
+        self.update_stats = UpdateStats(model.optimizer, model.device)
+        self.is_updated = False
+        """Whether an update has been written that is not yet committed."""
+        self.commits_late = False
+        """Whether the script changes the state between steps, so that it is committed again before each."""
+        self.caveat = ""
+        """Why the committed state cannot be verified, or an empty string."""
+        size = model.optimizer.state_bytes
+        self._host_pool = SnapshotPool(host_copies, size, torch.device("cpu"), model.device)
+        self._pool = self._host_pool
+        if place == "device":
+            self._pool = SnapshotPool(1, size, model.device, model.device)
+        self._latest: Snapshot | None = None
+        self._counters: OptimizerCounters = None
+        self._verified: Rescue | None = None
+        """A state from before any suspect window that the checks could open."""
+        self._candidate: Rescue | None = None
+        """The next state to become that."""
+
+    def update(self, before_kernels: Callable[[], None]) -> Update:
+        """Runs Megatron's optimizer step. Call `wait_for_copies` first."""
+        optimizer, fingerprints = self._model.optimizer, self.fingerprints
+        self._counters = optimizer.counters() if self.can_undo else None
+        self.is_updated = True
+        fingerprints.before_update()
+        update = optimizer.step(before_kernels, fingerprints.before_gather if fingerprints.are_checked else None)
+        if update.is_applied:
+            fingerprints.after_update()
+        return update
+
+    def commit(self) -> None:
+        """Makes the present state the one to go back to."""
+        self.update_stats.commit(is_stale=not self.is_updated)
+        if self.can_undo or self.fingerprints.are_checked:
+            is_late = self.commits_late and not self.is_updated
+            self.fingerprints.take(follows_update=self.is_updated, is_late=is_late)
+        self.is_updated = False
+        if self.can_undo:
+            tensors = self._model.optimizer.tensors()
+            self._latest = self._pool.take(tensors, self.fingerprints.state, self._held())
+
+    def commit_script_changes(self) -> None:
+        """Commits what the script has changed, unless that is not finite. It precedes a step or a save."""
+        if self.commits_late and not self._world.maximum((~self.update_stats.is_finite()).long().view(1)):
+            self.commit()
+
+    def wait_for_copies(self) -> None:
+        """Makes the device finish the snapshots. Call it before anything changes the state."""
+        self._pool.wait()
+        self._host_pool.wait()
+
+    def undo(self, check: str = "optimizer") -> list[Attribution]:
+        """Takes back the update, if there is one. If that fails, it returns why, in the name of `check`."""
+        if not (self.is_updated and self.can_undo):
+            return []
+        self.is_updated = False
+        self._model.optimizer.set_counters(self._counters)
+        return state.snapshot_lost(check, self.restore(is_damaged=True))
+
+    def restore(self, *, is_damaged: bool) -> list[int]:
+        """Puts the committed state back on the ranks that pass `is_damaged`. Returns those where that failed.
+
+        The state comes from the snapshot, or else from a replica.
+        """
+        optimizer = self._model.optimizer
+        is_whole = not is_damaged
+        if is_damaged and self._latest is not None:
+            is_whole = restore(self._latest, optimizer.tensors(), self._model.device)
+        failed = self._failing(is_whole)
+        if failed and not optimizer.is_sharded:
+            self._copy_from_replicas(failed)
+            failed = self._failing(not self.fingerprints.state.differs_from(optimizer.tensors()))
+            if not failed:
+                self.commit()
+        if not failed:
+            optimizer.rewrite_weights()
+        return failed
+
+    def hold_for_rescue(self, step: int, doubt_from: int, progress: Callable[[], Any]) -> None:
+        """Keeps a state that no suspect window can reach, and the next such state. Call it between steps."""
+        if self._candidate and self._candidate.step < doubt_from:
+            self._verified, self._candidate = self._candidate, None
+        if self._candidate is None and self._latest is not None:
+            snapshot, optimizer = self._latest, self._model.optimizer
+            if self._pool is not self._host_pool:
+                snapshot = self._host_pool.take(optimizer.tensors(), snapshot.fingerprint, self._held())
+            self._candidate = Rescue(step, snapshot, self.fingerprints.weights, optimizer.counters(), progress())
+
+    def rescue_before(self, step: int) -> Rescue | None:
+        """Returns the newest state that is held from before `step`."""
+        return next((r for r in (self._candidate, self._verified) if r and r.step < step), None)
+
+    def go_back_to(self, rescue: Rescue) -> list[int]:
+        """Puts an earlier state on the devices, to be saved. Returns the ranks on which that failed."""
+        self._latest = rescue.snapshot
+        self.fingerprints.state = rescue.snapshot.fingerprint
+        self.fingerprints.weights = rescue.weight_fingerprint
+        self._candidate = self._verified = None
+        self._model.optimizer.set_counters(rescue.counters)
+        return self.restore(is_damaged=True)
+
+    def _held(self) -> list[Snapshot]:
+        return [rescue.snapshot for rescue in (self._verified, self._candidate) if rescue]
+
+    def _failing(self, is_whole: bool) -> list[int]:
+        return [rank for rank, is_well in self._world.gather(is_whole).items() if not is_well]
+
+    def _copy_from_replicas(self, failed: list[int]) -> None:
+        for weights in self._model.weights():
+            group = Group(weights.group, self._model.device)
+            whole = [rank for rank in group.ranks if rank not in failed]
+            if 0 < len(whole) < len(group):
+                for tensor in (*weights.tensors.values(), *weights.optimizer_state()):
+                    group.copy_from(whole[0], tensor)
