@@ -13,14 +13,18 @@ _MASK = "attention_mask"
 
 
 def _copied(batch: Any) -> Any:
-    """Scripts change their batches in place. The attention mask is large and only ever read."""
+    """Copies a batch, which a script may change in place. The attention mask is large and only read."""
     if type(batch) is dict:
         return {key: value if key == _MASK else copy.deepcopy(value) for key, value in batch.items()}
     return copy.deepcopy(batch)
 
 
 class StepBatches:
-    """Each entry is a batch and, if loading it drew random numbers, the generators' state afterwards."""
+    """Stands in for the trainer's data iterator during one step, and records what it loads.
+
+    Each entry is a batch and, if loading it drew random numbers, the generators' state afterwards. With no
+    source, it serves only the entries that it is given.
+    """
 
     def __init__(self, source: Iterator[Any] | None, entries: Tree = ()) -> None:
         self.entries = list(entries)
@@ -37,7 +41,7 @@ class StepBatches:
         batch, state_after = self.entries[self._position]
         self._position += 1
         if state_after is not None:
-            replay_state.set_host_state(state_after)
+            replay_state.set_cpu_rng_state(state_after)
         # The first pass gets the loader's own tensors, which may be in pinned memory.
         return self._as_loaded.pop() if self._as_loaded else _copied(batch)
 
@@ -45,18 +49,22 @@ class StepBatches:
         return getattr(self.__dict__.get("_source"), name)
 
     def first(self) -> Tree:
-        """The first entry, loaded ahead of time if need be."""
+        """Returns the first entry, which is loaded ahead of time if need be."""
         if not self.entries:
             self._load()
         return self.entries[0]
 
     def all(self) -> Tree:
-        """Every entry. Equal attention masks become one tensor, or they would fill a device in transit."""
-        shared = None
+        """Returns every entry. Equal attention masks become one tensor, or a transfer would fill a device."""
+        previous = None
         for batch, _ in self.entries:
             mask = batch.get(_MASK) if type(batch) is dict else None
-            if isinstance(mask, torch.Tensor):
-                shared = batch[_MASK] = shared if shared is not None and torch.equal(mask, shared) else mask
+            if not isinstance(mask, torch.Tensor):
+                continue
+            if previous is not None and torch.equal(mask, previous):
+                batch[_MASK] = previous
+            else:
+                previous = mask
         return self.entries
 
     def rewind(self) -> None:
@@ -65,10 +73,11 @@ class StepBatches:
     def _load(self) -> None:
         if self._source is None:
             raise RuntimeError("the forward step asked for more batches than were recorded")
-        before = replay_state.host_state()
+        before = replay_state.cpu_rng_state()
         batch = next(self._source)
-        after = replay_state.host_state()
+        after = replay_state.cpu_rng_state()
         self._as_loaded.append(batch)
         self.entries.append((_copied(batch), None if after == before else after))
         if after != before:
-            replay_state.set_host_state(before)
+            # `first` loads early. The generators move on only when the batch is served.
+            replay_state.set_cpu_rng_state(before)

@@ -1,4 +1,4 @@
-"""Shows what a rank puts into its team's collectives: its own arithmetic, before it mixes with any other."""
+"""Shows what a rank puts into model-parallel collectives: its own results, before they mix with others."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_sdc.mcore.patch import patched
 
 type Observer = Callable[[Tensor, bool], None]
+"""Gets this rank's contribution to a collective, and whether the collective sums it in floating point."""
 
 # The leading parameters of each collective, and which of them is the contribution.
 _ALL_REDUCE = ("tensor", "op", "group"), "tensor"
@@ -36,6 +37,8 @@ _COLLECTIVES = (
 
 
 class Exchanges:
+    """Wraps torch's collectives on these groups, for as long as anything observes them."""
+
     def __init__(self, groups: Sequence[dist.ProcessGroup]) -> None:
         self._groups = [group for group in groups if group.size() > 1]
         self._observers: list[Observer] = []
@@ -44,6 +47,7 @@ class Exchanges:
 
     @contextlib.contextmanager
     def watching(self, observer: Observer) -> Iterator[None]:
+        """Inside, `observer` is called before each collective. Several observers may be active at once."""
         if self._groups and not self._observers:
             for owner, name, signature in _COLLECTIVES:
                 watched = functools.partial(self._watched, getattr(owner, name), *signature)

@@ -1,22 +1,58 @@
-"""Which of Megatron's options are refused, rather than half protected."""
+"""The table of Megatron's features that limit protection, and what each of them costs."""
 
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import nn
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Kernels
+from megatron_sdc.interfaces import Capability, Kernels
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.compat import FORMER_NAMES
+from megatron_sdc.mcore.optimizers import OPTIMIZERS
 
 
-def _above_one(value: int) -> bool:
-    return value > 1
+class Refused:
+    """The job ends before it trains, rather than run half protected."""
 
+
+@dataclass(frozen=True)
+class Nondeterministic:
+    """A kernel does not repeat bit for bit, so audits use a tolerance from this trace point on.
+
+    Such a kernel may fail to repeat so rarely that calibration would not see it.
+    """
+
+    trace_point: str
+
+
+class Feature(NamedTuple):
+    """One way to configure Megatron, and its effect on protection."""
+
+    option: str
+    """The name in Megatron's arguments or in a model's config. They share most names."""
+    effect: Refused | Capability | Nondeterministic
+    """A `Capability` is the one that the feature takes away."""
+    why: str
+    """The reason as a clause, or the name of a nondeterministic kernel. `{flag}` becomes the flag."""
+    when: Callable[[Any], bool] = bool
+    """Tells from the option's value whether the feature is in use. It is never called with None."""
+    unless: str = ""
+    """Another option, which cancels the effect if it is set."""
+    default: Any = None
+    """The value to test if the option is absent or None."""
+    flag: str = ""
+    """The command-line flag, if it is not the option's name with dashes."""
+
+
+REFUSED = Refused()
+_HOOKS = Capability.MODULE_HOOKS
+_OPTIMIZER_STATE = Capability.OPTIMIZER_STATE
+_RESCUE = Capability.RESCUE
 
 _LAYOUT = "a peer would not hold the same part of the work"
 _PRECISION = "only FP32, BF16, FP16 and FP8 are supported"
@@ -26,80 +62,106 @@ _STATE = "it keeps state that a replay would change"
 _SCHEDULE = "it moves work out of the layer's own forward and backward"
 _UNSEEN = "it runs linears in a way that the audits cannot follow"
 _RECORDS = "it would record the replays along with the real pass"
+_NO_RESTORE = "{flag} keeps state that cannot be put back"
 
-# Argument, the test for a value that is refused, and why.
-_REFUSED: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
-    ("gtp_weight_remat_size", _above_one, _LAYOUT),
-    ("dynamic_context_parallel", bool, _LAYOUT),
-    ("fp4", bool, _PRECISION),
-    ("fp8_recipe", lambda value: value == "custom", _PRECISION),
-    ("fp8_output_proj", bool, _UNSEEN),
-    ("use_transformer_engine_op_fuser", bool, _UNSEEN),
-    ("use_grouped_gemm_for_dense_mlp", bool, _UNSEEN),
-    ("use_grouped_gemm_for_shared_expert", bool, _UNSEEN),
-    ("batch_invariant_mode", bool, _UNSEEN),
-    ("moe_use_grouped_tensor", bool, _UNSEEN),
-    ("moe_single_grouped_weight", bool, _UNSEEN),
-    ("moe_single_grouped_bias", bool, _UNSEEN),
-    ("moe_megakernel_backend", bool, _UNSEEN),
-    ("moe_virtual_expert_load_balance", bool, _LAYOUT),
-    ("te_precision_config_file", bool, _PRECISION),
-    ("kitchen_config_file", bool, _PRECISION),
-    ("kitchen_recipe_number", bool, _PRECISION),
-    # A model's config has these in place of the three above.
-    ("quant_recipe", bool, _PRECISION),
-    ("use_kitchen", bool, _PRECISION),
-    ("use_torch_fsdp2", bool, _SHARDING),
-    ("use_megatron_fsdp", bool, _SHARDING),
-    ("cuda_graph_impl", lambda value: value != "none", _GRAPHS),
-    ("enable_cuda_graph", bool, _GRAPHS),
-    ("external_cuda_graph", bool, _GRAPHS),
-    ("optimizer", lambda value: value not in ("adam", "sgd"), "only Adam and SGD are supported"),
-    ("mtp_num_layers", bool, _STATE),
-    ("experimental_attention_variant", bool, _STATE),
-    ("qk_clip", bool, _STATE),
-    ("logits_load_directory", bool, _STATE),
-    ("logits_save_directory", bool, _STATE),
-    ("perform_rl_step", bool, _STATE),
-    ("moe_enable_routing_replay", bool, _STATE),
-    ("moe_paged_stash", bool, _STATE),
-    ("defer_embedding_wgrad_compute", bool, _SCHEDULE),
-    ("overlap_dispatch_backward_with_experts_wgrad", bool, _SCHEDULE),
-    ("delay_wgrad_compute", bool, _SCHEDULE),
-    ("cpu_offloading_num_layers", bool, _SCHEDULE),
-    ("fine_grained_activation_offloading", bool, _SCHEDULE),
-    ("enable_mhc_connections", bool, _SCHEDULE),
-    ("save_activations_interval", bool, _RECORDS),
-    ("save_dgrads_interval", bool, _RECORDS),
-    ("save_tokens_per_expert_interval", bool, _RECORDS),
-    ("tensor_metrics", bool, _RECORDS),
-    ("freeze_all_layers", bool, "there is no backward pass to check"),
-    ("fake_process_group", bool, "there are no peers to compare with"),
-    ("inprocess_restart", bool, "a restart in the same processes would keep the faulty device"),
-    ("yaml_cfg", bool, "Megatron then drops the --sdc flags"),
-)
-_FLAGS = {
-    "fp4": "fp4-format",
-    "gtp_weight_remat_size": "tensor-parallel-num-weight-shards",
-    "logits_load_directory": "logits-load-dir",
-    "logits_save_directory": "logits-save-dir",
-}
-
-
-def flag_for(name: str) -> str:
-    return "--" + _FLAGS.get(name, name.replace("_", "-"))
-
-
-def check_options(settings: object) -> None:
-    """`settings` is Megatron's arguments or a model's config; they share most names."""
-    for name, is_refused, reason in _REFUSED:
-        if not hasattr(settings, name):
-            name = FORMER_NAMES.get(name, name)
-        value = getattr(settings, name, None)
-        if value is not None and is_refused(value):
-            option = flag_for(name) + ("" if value is True else f" {value}")
-            raise SDCError(f"--sdc does not support {option}: {reason}")
-
+# Of several entries with the same effect, the first that applies gives the reason.
+FEATURES = [
+    Feature(
+        "gtp_weight_remat_size",
+        REFUSED,
+        _LAYOUT,
+        when=lambda size: size > 1,
+        flag="--tensor-parallel-num-weight-shards",
+    ),
+    Feature("dynamic_context_parallel", REFUSED, _LAYOUT),
+    Feature("fp4", REFUSED, _PRECISION, flag="--fp4-format"),
+    Feature("fp8_recipe", REFUSED, _PRECISION, when=lambda recipe: recipe == "custom"),
+    Feature("fp8_output_proj", REFUSED, _UNSEEN),
+    Feature("use_transformer_engine_op_fuser", REFUSED, _UNSEEN),
+    Feature("use_grouped_gemm_for_dense_mlp", REFUSED, _UNSEEN),
+    Feature("use_grouped_gemm_for_shared_expert", REFUSED, _UNSEEN),
+    Feature("batch_invariant_mode", REFUSED, _UNSEEN),
+    Feature("moe_use_grouped_tensor", REFUSED, _UNSEEN),
+    Feature("moe_single_grouped_weight", REFUSED, _UNSEEN),
+    Feature("moe_single_grouped_bias", REFUSED, _UNSEEN),
+    Feature("moe_megakernel_backend", REFUSED, _UNSEEN),
+    Feature("moe_virtual_expert_load_balance", REFUSED, _LAYOUT),
+    Feature("te_precision_config_file", REFUSED, _PRECISION),
+    Feature("kitchen_config_file", REFUSED, _PRECISION),
+    Feature("kitchen_recipe_number", REFUSED, _PRECISION),
+    # A model's config has these two in place of the three above.
+    Feature("quant_recipe", REFUSED, _PRECISION),
+    Feature("use_kitchen", REFUSED, _PRECISION),
+    Feature("use_torch_fsdp2", REFUSED, _SHARDING),
+    Feature("use_megatron_fsdp", REFUSED, _SHARDING),
+    Feature("cuda_graph_impl", REFUSED, _GRAPHS, when=lambda kind: kind != "none"),
+    Feature("enable_cuda_graph", REFUSED, _GRAPHS),
+    Feature("external_cuda_graph", REFUSED, _GRAPHS),
+    Feature(
+        "optimizer",
+        REFUSED,
+        f"only {' and '.join(known.title for known in OPTIMIZERS)} are supported",
+        when=lambda name: all(name != known.name for known in OPTIMIZERS),
+    ),
+    Feature("mtp_num_layers", REFUSED, _STATE),
+    Feature("experimental_attention_variant", REFUSED, _STATE),
+    Feature("qk_clip", REFUSED, _STATE),
+    Feature("logits_load_directory", REFUSED, _STATE, flag="--logits-load-dir"),
+    Feature("logits_save_directory", REFUSED, _STATE, flag="--logits-save-dir"),
+    Feature("perform_rl_step", REFUSED, _STATE),
+    Feature("moe_enable_routing_replay", REFUSED, _STATE),
+    Feature("moe_paged_stash", REFUSED, _STATE),
+    Feature("defer_embedding_wgrad_compute", REFUSED, _SCHEDULE),
+    Feature("overlap_dispatch_backward_with_experts_wgrad", REFUSED, _SCHEDULE),
+    Feature("delay_wgrad_compute", REFUSED, _SCHEDULE),
+    Feature("cpu_offloading_num_layers", REFUSED, _SCHEDULE),
+    Feature("fine_grained_activation_offloading", REFUSED, _SCHEDULE),
+    Feature("enable_mhc_connections", REFUSED, _SCHEDULE),
+    Feature("save_activations_interval", REFUSED, _RECORDS),
+    Feature("save_dgrads_interval", REFUSED, _RECORDS),
+    Feature("save_tokens_per_expert_interval", REFUSED, _RECORDS),
+    Feature("tensor_metrics", REFUSED, _RECORDS),
+    Feature("freeze_all_layers", REFUSED, "there is no backward pass to check"),
+    Feature("fake_process_group", REFUSED, "there are no peers to compare with"),
+    Feature("inprocess_restart", REFUSED, "a restart in the same processes would keep the faulty device"),
+    Feature("yaml_cfg", REFUSED, "Megatron then drops the --sdc flags"),
+    Feature("overlap_moe_expert_parallel_comm", _HOOKS, "{flag} runs layers in pieces, which no hook sees"),
+    # With these, a copy of the state's tensors would not take a step back.
+    Feature("use_precision_aware_optimizer", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("optimizer_cpu_offload", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("chunked_optimizer_state_offload", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("optimizer_cuda_graph", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("use_layer_wise_distributed_optimizer", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("fp8_param_gather", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("embedding_min_norm", _OPTIMIZER_STATE, _NO_RESTORE),
+    # In a job, `workload.checkpoint_options` derives the options of these five from the trainer.
+    Feature("loop_saves_checkpoints", _RESCUE, "the loop saves its own checkpoints"),
+    Feature("custom_manager_class", _RESCUE, "the script has a checkpoint manager of its own"),
+    Feature("save", _RESCUE, "there is no --save", when=lambda path: not path, default=""),
+    Feature(
+        "save",
+        _RESCUE,
+        "--save is not a local folder",
+        when=lambda path: "://" in str(path),
+        unless="enable_msc",
+    ),
+    Feature("dataloader_save", _RESCUE, "the data loader's state cannot be taken back"),
+    # `describe_kernels` derives `attention_may_use_atomics` and `is_on_gpu`.
+    Feature(
+        "attention_may_use_atomics",
+        Nondeterministic("core_attention.input"),
+        "fused attention's backward",
+        unless="deterministic_mode",
+    ),
+    Feature("cross_entropy_loss_fusion", Nondeterministic("loss"), "the fused cross-entropy"),
+    Feature(
+        "is_on_gpu",
+        Nondeterministic("embeddings.weight"),
+        "the embedding's backward",
+        unless="deterministic_mode",
+    ),
+]
+_REFUSED = [feature for feature in FEATURES if feature.effect is REFUSED]
 
 # Distances between sketches: a few units in the last place, and for FP32 what TF32 and long sums leave.
 _ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13}
@@ -107,37 +169,82 @@ _ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13}
 _FP8_DRIFT = 2**-2
 
 
-def hindrance(config: Any) -> str:
-    if config.overlap_moe_expert_parallel_comm:
-        return "--overlap-moe-expert-parallel-comm runs layers in pieces, which no hook sees"
-    return ""
+class _InUse(NamedTuple):
+    feature: Feature
+    flag: str
+    value: Any
+
+    @property
+    def why(self) -> str:
+        return self.feature.why.replace("{flag}", self.flag)
+
+
+def _in_use(settings: object, derived: Mapping[str, object]) -> Iterator[_InUse]:
+    """Yields the features that apply, in the table's order. `derived` overrides `settings`."""
+
+    def value_of(option: str) -> Any:
+        return derived[option] if option in derived else getattr(settings, option, None)
+
+    for feature in FEATURES:
+        option = feature.option
+        if not hasattr(settings, option):
+            option = FORMER_NAMES.get(option, option)
+        value = value_of(option)
+        if value is None:
+            value = feature.default
+        if value is None or (feature.unless and value_of(feature.unless)):
+            continue
+        if feature.when(value):
+            yield _InUse(feature, flag_for(option), value)
+
+
+def flag_for(option: str) -> str:
+    """Returns the command-line flag that sets one of Megatron's options."""
+    for feature in FEATURES:
+        if feature.option == option and feature.flag:
+            return feature.flag
+    return "--" + option.replace("_", "-")
+
+
+def check_options(settings: object) -> None:
+    """Raises SDCError if Megatron's arguments, or a model's config, turn on a feature that is refused."""
+    for used in _in_use(settings, {}):
+        if used.feature.effect is REFUSED:
+            given = used.flag if used.value is True else f"{used.flag} {used.value}"
+            raise SDCError(f"--sdc does not support {given}: {used.why}")
+
+
+def unsupported(settings: object, **derived: object) -> dict[Capability, str]:
+    """Returns each capability that these settings take away, with the reason as a clause."""
+    reasons: dict[Capability, str] = {}
+    for used in _in_use(settings, derived):
+        if isinstance(used.feature.effect, Capability):
+            reasons.setdefault(used.feature.effect, used.why)
+    return reasons
 
 
 def has_fused(attention: Iterable[nn.Module]) -> bool:
+    """Returns whether any of these core attention modules is not Megatron's own unfused one."""
     return any(type(module) is not DotProductAttention for module in attention)
 
 
 def describe_kernels(config: Any, device: torch.device, *, is_fused: bool) -> Kernels:
+    """Returns what the config says about the kernels before any has run. `is_fused` is about attention."""
+    derived = {
+        "attention_may_use_atomics": is_fused and os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") != "0",
+        "is_on_gpu": device.type == "cuda",
+    }
+    nondeterministic = {
+        used.feature.effect.trace_point: used.why
+        for used in _in_use(config, derived)
+        if isinstance(used.feature.effect, Nondeterministic)
+    }
+    has_hooks = Capability.MODULE_HOOKS not in unsupported(config)
     return Kernels(
         drift=_FP8_DRIFT if config.fp8 else _ROUNDING[config.params_dtype],
-        unrepeatable=_unrepeatable(config, device, is_fused),
-        hidden_collectives=("",) if hindrance(config) else te.hidden_collectives(config),
+        unrepeatable=nondeterministic,
+        # The empty string is part of every trace point's name.
+        hidden_collectives=te.hidden_collectives(config) if has_hooks else ("",),
         routers=("router.output",) if config.num_moe_experts else (),
         routed=(".experts.",) if config.num_moe_experts else (),
     )
-
-
-def _unrepeatable(config: Any, device: torch.device, is_fused: bool) -> dict[str, str]:
-    """These may fail to repeat so rarely that calibration would not see it."""
-    kernels = {}
-    if (
-        is_fused
-        and not config.deterministic_mode
-        and os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") != "0"
-    ):
-        kernels["core_attention.input"] = "fused attention's backward"
-    if config.cross_entropy_loss_fusion:
-        kernels["loss"] = "the fused cross-entropy"
-    if device.type == "cuda" and not config.deterministic_mode:
-        kernels["embeddings.weight"] = "the embedding's backward"
-    return kernels

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megatron.core.pipeline_parallel import schedules
@@ -23,41 +23,50 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 
 @contextlib.contextmanager
 def following(
-    job: MegatronModel, observers: Observers, parts: Sequence[dict[str, Tree]] = ()
+    model: MegatronModel, observers: Observers, parts: Sequence[dict[str, Tree]] = ()
 ) -> Iterator[None]:
-    """Tell the observers of one pass. If `parts` are given, note each chunk's first microbatch in its own."""
-    forward_step, backward_step = schedules.forward_step, schedules.backward_step
+    """Inside, the observers see each microbatch of one pass enter and leave each model chunk.
+
+    If `parts` are given, one for each chunk, they receive what `replay_parts` needs of the first microbatch.
+    """
+    forward_step = schedules.forward_step
+    backward_step = schedules.backward_step
     begun: set[int] = set()
     # The chunk of each first microbatch that awaits its backward, by its output.
     awaiting: dict[Tensor | None, int] = {}
 
-    def cross(tensor: Tensor | None, *, is_forward: bool, is_entering: bool) -> None:
+    def show_boundary(tensor: Tensor | None, *, is_forward: bool, is_entering: bool) -> None:
         for observer in observers.boundaries:
             observer(StageBoundary(is_forward, is_entering, tensor))
 
-    def open_windows(stack: contextlib.ExitStack, chunk: int) -> None:
-        for window in observers.first_microbatch:
-            stack.enter_context(window(job.models[chunk]))
+    def enter_first_microbatch(stack: contextlib.ExitStack, chunk: int) -> None:
+        for context in observers.first_microbatch:
+            stack.enter_context(context(model.models[chunk]))
         if parts:
-            stack.enter_context(job.noting_scales(job.models[chunk], parts[chunk].setdefault("scales", {})))
+            stack.enter_context(
+                model.noting_scales(model.models[chunk], parts[chunk].setdefault("scales", {}))
+            )
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         call = _FORWARD_STEP_SIGNATURE.bind(*args, **kwargs).arguments
-        chunk, given = job.chunks.index(call["model"]), first_tensor(call["input_tensor"])
+        chunk = model.chunks.index(call["model"])
+        given = first_tensor(call["input_tensor"])
         is_first = chunk not in begun
         begun.add(chunk)
         if is_first and parts:
             checkpoints = call.get("checkpoint_activations_microbatch")
             parts[chunk].update(
-                state=job.state(job.models[chunk]), input=_copy(given), checkpoints=checkpoints
+                state=model.state(model.models[chunk]), input=_copy(given), checkpoints=checkpoints
             )
-        cross(given, is_forward=True, is_entering=True)
+        show_boundary(given, is_forward=True, is_entering=True)
         with contextlib.ExitStack() as stack:
             if is_first:
-                open_windows(stack, chunk)
+                enter_first_microbatch(stack, chunk)
             results = forward_step(*args, **kwargs)
         output = first_tensor(results[0])
-        cross(None if job.models[chunk].post_process else output, is_forward=True, is_entering=False)
+        show_boundary(
+            None if model.models[chunk].post_process else output, is_forward=True, is_entering=False
+        )
         if is_first:
             awaiting[output] = chunk
             if parts and call["data_iterator"] is not None:
@@ -65,15 +74,16 @@ def following(
         return results
 
     def backward(input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, config: Any) -> Any:
-        chunk, given = awaiting.pop(first_tensor(output_tensor), None), first_tensor(output_tensor_grad)
-        cross(given, is_forward=False, is_entering=True)
+        chunk = awaiting.pop(first_tensor(output_tensor), None)
+        given = first_tensor(output_tensor_grad)
+        show_boundary(given, is_forward=False, is_entering=True)
         with contextlib.ExitStack() as stack:
             if chunk is not None:
-                open_windows(stack, chunk)
+                enter_first_microbatch(stack, chunk)
                 if parts:
                     parts[chunk]["output_grad"] = _copy(given)
             gradient = backward_step(input_tensor, output_tensor, output_tensor_grad, config)
-        cross(first_tensor(gradient), is_forward=False, is_entering=False)
+        show_boundary(first_tensor(gradient), is_forward=False, is_entering=False)
         return gradient
 
     with patched(schedules, forward_step=forward, backward_step=backward):
@@ -81,13 +91,21 @@ def following(
 
 
 def replay_parts(
-    job: MegatronModel, parts: Tree, window: MicrobatchContext, forward_step: Any, microbatches: int
+    model: MegatronModel,
+    parts: Tree,
+    context: MicrobatchContext,
+    forward_step: Callable[..., Any],
+    microbatches: int,
 ) -> None:
-    """All chunks' forwards and then their backwards, in the order that they have in the real pass."""
-    config, outputs = job.config, []
-    for chunk, model, part in zip(job.chunks, job.models, parts, strict=True):
-        job.set_state(model, part["state"])
-        with window(model), job.using_scales(model, part.get("scales", {})):
+    """Replays a first microbatch: all chunks' forwards, then their backwards, as in the real pass.
+
+    The ranks of a model-parallel group call it together. Nothing goes to another pipeline stage.
+    """
+    config = model.config
+    outputs = []
+    for chunk, module, part in zip(model.chunks, model.models, parts, strict=True):
+        model.set_state(module, part["state"])
+        with context(module), model.using_scales(module, part.get("scales", {})):
             output, _ = schedules.forward_step(
                 forward_step,
                 StepBatches(None, part["batches"]) if "batches" in part else None,
@@ -96,15 +114,15 @@ def replay_parts(
                 part.get("input"),
                 [],
                 config,
-                cp_group_size=job.groups.cp.size(),
+                cp_group_size=model.groups.cp.size(),
                 checkpoint_activations_microbatch=part.get("checkpoints"),
                 is_first_microbatch=True,
-                vp_stage=model.vp_stage,
-                is_last_stage=model.post_process,
+                vp_stage=module.vp_stage,
+                is_last_stage=module.post_process,
             )
-        if not model.post_process:
+        if not module.post_process:
             schedules.deallocate_output_tensor(output, config.deallocate_pipeline_outputs)
         outputs.append(output)
-    for model, part in reversed(list(zip(job.models, parts, strict=True))):
-        with window(model), job.using_scales(model, part.get("scales", {})):
+    for module, part in reversed(list(zip(model.models, parts, strict=True))):
+        with context(module), model.using_scales(module, part.get("scales", {})):
             schedules.backward_step(part.get("input"), outputs.pop(), part.get("output_grad"), config)

@@ -1,8 +1,9 @@
-"""What a forward pass reads and changes, besides the weights and the gradients."""
+"""What a pass reads and changes besides the weights, and how a replay leaves all of it as it was."""
 
 import array
+import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,69 +15,74 @@ from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.transfers import clone_all
 from megatron_sdc.mcore import te
+from megatron_sdc.mcore.patch import patched
+
+LOGITS = "current_max_attn_logits"
+"""The attribute in which an attention module tracks each head's largest logit, if Megatron asks for it."""
+_PACKED = "packed sequences"
+# The process groups that `PackedSeqParams` refers to. A peer has groups of its own in these roles.
+_GROUPS = {"cp_group": "cp", "tp_cp_group": "tp_cp"}
 
 
-def _frozen(state: Tensor) -> bytes:
+def _to_bytes(state: Tensor) -> bytes:
     return state.numpy().tobytes()
 
 
-def _thawed(state: bytes) -> Tensor:
+def _from_bytes(state: bytes) -> Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def host_state() -> Tree:
-    """The generators that loading a batch can draw from."""
+def cpu_rng_state() -> Tree:
+    """Returns the state of the generators that loading a batch can draw from: Python's, NumPy's, torch's."""
     version, words, gauss = random.getstate()
     name, keys, *rest = np.random.get_state()
     return (
         (version, array.array("I", words).tobytes(), gauss),
         (name, np.asarray(keys).tobytes(), *rest),
-        _frozen(torch.get_rng_state()),
+        _to_bytes(torch.get_rng_state()),
     )
 
 
-def set_host_state(state: Tree) -> None:
+def set_cpu_rng_state(state: Tree) -> None:
     (version, words, gauss), (name, keys, position, has_gauss, cached), torch_state = state
     random.setstate((version, tuple(array.array("I", words)), gauss))
     np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), position, has_gauss, cached))
-    torch.set_rng_state(_thawed(torch_state))
+    torch.set_rng_state(_from_bytes(torch_state))
 
 
 def full_state() -> Tree:
+    """Returns the state of all generators: the CPU's, the device's and Megatron's tracked streams."""
     streams = {
-        name: _frozen(stream.get_state() if isinstance(stream, torch.Generator) else stream)
+        name: _to_bytes(stream.get_state() if isinstance(stream, torch.Generator) else stream)
         for name, stream in get_cuda_rng_tracker().get_states().items()
     }
-    return host_state(), _frozen(torch.cuda.get_rng_state()), streams
+    return cpu_rng_state(), _to_bytes(torch.cuda.get_rng_state()), streams
 
 
 def set_full_state(state: Tree) -> None:
-    host, device, saved_streams = state
-    set_host_state(host)
-    torch.cuda.set_rng_state(_thawed(device))
+    cpu, device, saved_streams = state
+    set_cpu_rng_state(cpu)
+    torch.cuda.set_rng_state(_from_bytes(device))
     tracker = get_cuda_rng_tracker()
     streams = dict(tracker.get_states())
     for name, saved in saved_streams.items():
         # Transformer Engine's tracker holds live generators, which others refer to.
         if isinstance(streams[name], torch.Generator):
-            streams[name].set_state(_thawed(saved))
+            streams[name].set_state(_from_bytes(saved))
         else:
-            streams[name] = _thawed(saved)
+            streams[name] = _from_bytes(saved)
     tracker.set_states(streams)
 
 
-_PACKED = "packed sequences"
-# The peer has groups of its own in these roles.
-_GROUPS = {"cp_group": "cp", "tp_cp_group": "tp_cp"}
-
-
 def portable(argument: Any) -> Tree:
+    """Returns a layer's argument in a form that lasts until the end of the step and can go to a peer."""
     if isinstance(argument, PackedSeqParams):
         fields = vars(argument) | {"cp_scatter_cache": None}
-        return {_PACKED: {name: isinstance(v, ProcessGroup) or v for name, v in fields.items()}}
+        return {_PACKED: {name: True if isinstance(v, ProcessGroup) else v for name, v in fields.items()}}
     # Activations may be overwritten or freed before the step ends. Masks and rotary tables are not.
     if isinstance(argument, Tensor) and argument.requires_grad:
         return argument.detach().clone().requires_grad_()
@@ -84,6 +90,7 @@ def portable(argument: Any) -> Tree:
 
 
 def rebuilt(argument: Tree, groups: Any) -> Any:
+    """Undoes `portable`, with this rank's process groups."""
     if not (isinstance(argument, dict) and _PACKED in argument):
         return argument
     packed = PackedSeqParams()
@@ -93,11 +100,11 @@ def rebuilt(argument: Tree, groups: Any) -> Any:
     return packed
 
 
-LOGITS = "current_max_attn_logits"
-
-
 def _stateful_buffers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Buffers that no checkpoint holds are caches, such as rotary tables. But a router's count its tokens."""
+    """Yields the buffers that a pass may change.
+
+    Those that no checkpoint holds are caches, such as rotary tables. But a router counts its tokens in some.
+    """
     for module in root.modules():
         for name, _ in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set or isinstance(module, Router):
@@ -105,7 +112,10 @@ def _stateful_buffers(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 class ModuleState:
-    """Random generators, and the buffers and FP8 scales below a module. A peer's copy can be loaded too."""
+    """Saves and loads the random generators, and the buffers and FP8 scales below a module.
+
+    A peer's copy can be loaded too. Evidence bundles store what `save` returns.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
@@ -152,3 +162,29 @@ def mark_statistics(holder: object, names: Sequence[str]) -> Callable[[], None]:
             setattr(holder, name, _copied(value))
 
     return rewind
+
+
+@contextlib.contextmanager
+def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Inside, gradients below `root` go to scratch memory. All of `layers` share one layer's worth of it."""
+    names_in_layer = {p: name for layer in layers.values() for name, p in layer.named_parameters()}
+    scratch: dict[object, Tensor] = {}
+
+    def clear(layer_name: str, *_: Any) -> None:
+        for parameter in layers[layer_name].parameters():
+            if hasattr(parameter, "main_grad"):
+                parameter.main_grad.zero_()
+
+    with before_each_backward(layers, clear), contextlib.ExitStack() as stack:
+        for name, parameter in root.named_parameters():
+            real = getattr(parameter, "main_grad", None)
+            if real is None:
+                continue
+            # The dot keeps a name outside the layers apart from the same name inside one.
+            key = (names_in_layer.get(parameter, f".{name}"), real.shape, real.dtype)
+            if key not in scratch:
+                scratch[key] = torch.zeros_like(real)
+            stack.enter_context(patched(parameter, main_grad=scratch[key], grad_added_to_main_grad=False))
+            # A replay that fails halfway must not leave a gradient for the next step to pick up.
+            stack.callback(setattr, parameter, "grad", None)
+        yield

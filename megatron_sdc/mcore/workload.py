@@ -1,50 +1,58 @@
-"""The job's layout and workload, the same on every rank."""
+"""The job's layout and workload, as measured on the built model. They are the same on every rank."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.msc_utils import MultiStorageClientFeature
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.interfaces import Capability, Kernels, Workload
-from megatron_sdc.mcore.features import hindrance
+from megatron_sdc.mcore import features
 from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 
 
-def find_layout(job: MegatronModel, world: Group) -> Layout:
-    partners = [min(dist.get_process_group_ranks(group)) for group in job.model_parallel_groups]
-    stages, all_partners = zip(*world.gather([job.groups.pp.rank(), partners]).values(), strict=True)
+def find_layout(model: MegatronModel, world: Group) -> Layout:
+    """Returns each rank's stage, replica and model-parallel group. All ranks call it at start-up."""
+    partners = [min(dist.get_process_group_ranks(group)) for group in model.model_parallel_groups]
+    stages, all_partners = zip(*world.gather([model.groups.pp.rank(), partners]).values(), strict=True)
     return Layout.of(stages, all_partners)
 
 
-def measure_workload(job: MegatronModel, layout: Layout, world: Group, rescue_hindrance: str) -> Workload:
-    """Of the stage with the most layers."""
-    own = _own_workload(job) if job.layers else {"layers": 0}
+def measure_workload(model: MegatronModel, layout: Layout, world: Group, _: str = "") -> Workload:
+    """Returns the workload of the pipeline stage with the most layers. All ranks call it at start-up."""
+    own = _own_workload(model) if model.layers else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
+    unsupported = features.unsupported(model.settings, **checkpoint_options(model.host.storage))
+    has_tied_ends = model.groups.pp.size() > 1 and model.models[0].share_embeddings_and_output_weights
     return Workload(
         **largest,
         mp_group_size=layout.mp_group_size,
-        weight_copies=job.chunks[0].dp_cp_group.size(),
-        has_tied_weights=job.groups.tp.size() > 1
-        or (job.groups.pp.size() > 1 and job.models[0].share_embeddings_and_output_weights),
-        snapshot_bytes=int(world.maximum(torch.tensor(job.optimizer.state_bytes))),
-        unsupported=unsupported(hindrance(job.config), job.optimizer.unsupported_reason, rescue_hindrance),
-        blind_spots=blind_spots(job.config, job.kernels, job.chunks[0].expt_dp_group.size()),
+        weight_copies=model.buffers.dense_group.size(),
+        has_tied_weights=model.groups.tp.size() > 1 or has_tied_ends,
+        snapshot_bytes=int(world.maximum(torch.tensor(model.optimizer.state_bytes))),
+        unsupported=unsupported,
+        blind_spots=blind_spots(model.settings, model.kernels, model.buffers.expert_group.size()),
     )
 
 
-def unsupported(hooks: str, optimizer_state: str, rescue: str) -> dict[Capability, str]:
-    reasons = {
-        Capability.MODULE_HOOKS: hooks,
-        Capability.OPTIMIZER_STATE: optimizer_state,
-        Capability.RESCUE: rescue,
+def checkpoint_options(storage: TrainerCheckpoints | None) -> dict[str, object]:
+    """Returns how a trainer saves, under the names that the table of features uses."""
+    if not storage:
+        return {"loop_saves_checkpoints": True}
+    return {
+        "custom_manager_class": storage.has_own_layout(),
+        "save": storage.settings.save,
+        "enable_msc": MultiStorageClientFeature.is_enabled(),
+        "dataloader_save": storage.saves_data_loader(),
     }
-    return {capability: why for capability, why in reasons.items() if why}
 
 
 def describe(config: Any, replicas: int) -> str:
+    """Returns the layout in words, such as "2 replicas of TP2 x PP4"."""
     sizes = {
         "TP": config.tensor_model_parallel_size,
         "CP": config.context_parallel_size,
@@ -55,43 +63,16 @@ def describe(config: Any, replicas: int) -> str:
     return count(replicas, "replica") + (f" of {parts}" if parts else "")
 
 
-def _own_workload(job: MegatronModel) -> dict[str, Any]:
-    config, (sequence, batch) = job.config, job.token_shape
-    hidden, shards = config.hidden_size, config.tensor_model_parallel_size
-    # A token meets only its own experts. Which those are does not matter here.
-    in_use = config.moe_router_topk * config.expert_model_parallel_size / (config.num_moe_experts or 1)
-    work = {n: p.numel() * (in_use if ".experts." in n else 1) for n, p in job.parameters.items()}
-    parameters = sum(work.values())
-    # Multiplications per token. Causal attention adds about one per position and channel.
-    attention = sequence * config.context_parallel_size * hidden / shards
-    per_layer = (
-        sum(n for name, n in work.items() if name.startswith("decoder.layers.")) / len(job.layers) + attention
-    )
-    head = job.linears.get("output_layer")
-    tokens = job.host.microbatches() * batch * sequence
-    weights = [tensor for weights in job.weights() for tensor in weights.tensors.values()]
-    gradients = [*job.buffers.gradients(), *job.reduced_gradients()]
+def recomputed_output_bytes(config: Any, modules: int, tokens: int) -> float:
+    """Returns the bytes of output that this many recomputed modules give again in one step."""
     is_sharded = config.sequence_parallel or config.recompute_granularity == "selective"
-    recomputed = (
-        len(job.recomputed) * tokens * hidden * config.params_dtype.itemsize / (shards if is_sharded else 1)
-    )
-    return {
-        "microbatches": job.host.microbatches(),
-        "tokens": tokens,
-        "parameters": parameters,
-        "is_on_cpu": job.device.type == "cpu",
-        "layers": len(job.layers),
-        "head_in_layers": head.weight.numel() / per_layer if head else 0,
-        "weight_bytes": sum(weight.nbytes for weight in weights) / parameters,
-        "gradient_bytes": sum(gradient.nbytes for gradient in gradients) / parameters,
-        "reduced_bytes": sum(gradient.nbytes for gradient in job.reduced_gradients()) / parameters,
-        "state_bytes": job.optimizer.state_bytes / parameters,
-        "recomputed_bytes": recomputed / parameters,
-    }
+    shards = config.tensor_model_parallel_size if is_sharded else 1
+    return float(modules * tokens * config.hidden_size * config.params_dtype.itemsize / shards)
 
 
 def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
-    if hindrance(config):
+    """Returns the sentences of the start-up block that follow from Megatron's kernels and layout."""
+    if Capability.MODULE_HOOKS in features.unsupported(config):
         return []
     spots = [
         f"From {kernel} on, audits use a tolerance and miss small faults. --sdc-deterministic lifts that."
@@ -105,3 +86,28 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     if config.num_moe_experts and expert_copies == 1:
         spots.append("The experts' weights exist only once, so they are not compared.")
     return spots
+
+
+def _own_workload(model: MegatronModel) -> dict[str, Any]:
+    """Returns the fields of `Workload` that differ between stages, in a form that can be gathered."""
+    sequence, batch = model.token_shape
+    microbatches = model.host.microbatches()
+    tokens = microbatches * batch * sequence
+    work = model.family.measure(model, model.config)
+    weight_bytes = sum(tensor.nbytes for weights in model.weights() for tensor in weights.tensors.values())
+    buffer_bytes = sum(gradient.nbytes for gradient in model.buffers.gradients())
+    reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
+    recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
+    return {
+        "microbatches": microbatches,
+        "tokens": tokens,
+        "parameters": work.parameters,
+        "is_on_cpu": model.device.type == "cpu",
+        "layers": len(model.layers),
+        "head_in_layers": work.head_in_layers,
+        "weight_bytes": weight_bytes / work.parameters,
+        "gradient_bytes": (buffer_bytes + reduced_bytes) / work.parameters,
+        "reduced_bytes": reduced_bytes / work.parameters,
+        "state_bytes": model.optimizer.state_bytes / work.parameters,
+        "recomputed_bytes": recomputed_bytes / work.parameters,
+    }

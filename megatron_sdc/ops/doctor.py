@@ -5,12 +5,13 @@ import importlib.metadata
 import platform
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from megatron_sdc import __version__
 from megatron_sdc.errors import SDCError
 
 _MOST_RANKS = 2**20
-# Distributions, and what goes without each.
+# The optional distributions, and what a user loses without each.
 _OPTIONAL = {
     "transformer-engine": "no FP8, and only --transformer-impl local",
     "triton": "no fingerprints on a GPU",
@@ -18,6 +19,12 @@ _OPTIONAL = {
     "nvidia-resiliency-ext": "no ft_launcher",
     "numba": "slower checks on a CPU",
 }
+
+
+class _Line(NamedTuple):
+    name: str
+    state: str
+    is_problem: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,15 +43,18 @@ def main(options: argparse.Namespace) -> int:
     # Megatron warns of each GPU library that it lacks, and so do the lines below.
     warnings.simplefilter("ignore")
     problems = 0
-    for name, state, is_sound in _examine(is_on_cpu=options.cpu):
-        print(f"{name:<22} {state if is_sound else f'PROBLEM: {state}'}", flush=True)
-        problems += not is_sound
+    for line in _examine(is_on_cpu=options.cpu):
+        state = line.state
+        if line.is_problem:
+            state = f"PROBLEM: {state}"
+            problems += 1
+        print(f"{line.name:<22} {state}", flush=True)
     if options.flags and not problems:
-        from megatron_sdc.ops.estimate import forecast
+        from megatron_sdc.ops.estimate import estimate
 
-        lines = forecast(options.flags, options.ranks, options.ranks_per_node, is_on_cpu=options.cpu)
+        lines = estimate(options.flags, options.ranks, options.ranks_per_node, is_on_cpu=options.cpu)
         print("", *lines, sep="\n")
-    return int(problems > 0)
+    return 1 if problems else 0
 
 
 def _installed(distribution: str) -> str | None:
@@ -54,48 +64,52 @@ def _installed(distribution: str) -> str | None:
         return None
 
 
-def _examine(*, is_on_cpu: bool) -> Iterator[tuple[str, str, bool]]:
-    yield "megatron-sdc", __version__, True
-    yield "python", platform.python_version(), True
+def _examine(*, is_on_cpu: bool) -> Iterator[_Line]:
+    """Yields each line as soon as it is known. A broken torch or Megatron is a line, not a traceback."""
+    yield _Line("megatron-sdc", __version__)
+    yield _Line("python", platform.python_version())
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield "torch", f"cannot import it ({error})", False
+        yield _Line("torch", f"cannot import it ({error})", is_problem=True)
         return
-    yield (
-        "torch",
-        f"{torch.__version__}, {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}",
-        True,
-    )
-    yield "megatron-core", *_megatron(is_on_cpu=is_on_cpu)
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    yield _Line("torch", f"{torch.__version__}, {cuda}")
+    yield _megatron(is_on_cpu=is_on_cpu)
     for name, loss in _OPTIONAL.items():
-        yield name, _installed(name) or f"not installed: {loss}", True
-
-    from megatron_sdc.kernels.fingerprint import verify_device
-
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    for device in [torch.device("cuda", index) for index in gpus] or [torch.device("cpu")]:
-        try:
-            verify_device(device)
-        except SDCError as error:
-            yield f"kernels on {device}", str(error), False
-        else:
-            state = (
-                f"{torch.cuda.get_device_name(device)}: the CPU's fingerprints"
-                if gpus
-                else "they run; no GPU is visible"
-            )
-            yield f"kernels on {device}", state, True
+        yield _Line(name, _installed(name) or f"not installed: {loss}")
+    yield from _kernels()
 
 
-def _megatron(*, is_on_cpu: bool) -> tuple[str, bool]:
-    from megatron_sdc.lab.cpu import mode as cpu_mode
+def _megatron(*, is_on_cpu: bool) -> _Line:
     from megatron_sdc.mcore import compat
 
     try:
         if is_on_cpu:
+            from megatron_sdc.lab.cpu import mode as cpu_mode
+
             cpu_mode.enable()
         compat.check_megatron()
     except SDCError as error:
-        return str(error), False
-    return compat.caution() or f"{compat.version()}, a tested release", True
+        return _Line("megatron-core", str(error), is_problem=True)
+    return _Line("megatron-core", compat.caution() or f"{compat.version()}, a tested release")
+
+
+def _kernels() -> Iterator[_Line]:
+    """Runs the fingerprint kernels on each visible GPU, or on the CPU if there is none."""
+    import torch
+
+    from megatron_sdc.kernels.fingerprint import verify_device
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for device in [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]:
+        name = f"kernels on {device}"
+        try:
+            verify_device(device)
+        except SDCError as error:
+            yield _Line(name, str(error), is_problem=True)
+            continue
+        if gpus:
+            yield _Line(name, f"{torch.cuda.get_device_name(device)}: the CPU's fingerprints")
+        else:
+            yield _Line(name, "they run; no GPU is visible")

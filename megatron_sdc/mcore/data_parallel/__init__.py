@@ -1,1 +1,19 @@
 """One file for each kind of data parallelism."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_sdc.errors import SDCError
+from megatron_sdc.mcore.data_parallel.base import DataParallel
+from megatron_sdc.mcore.data_parallel.ddp import Buffers
+
+KINDS: list[type[DataParallel]] = [Buffers]
+
+
+def data_parallel_of(chunks: Sequence[Any]) -> DataParallel:
+    """Returns the adapter for the wrappers around these model chunks, or raises SDCError."""
+    for kind in KINDS:
+        if all(isinstance(chunk, kind.wrapper_class) for chunk in chunks):
+            return kind(chunks)
+    wrappers = " or ".join(kind.wrapper_class.__name__ for kind in KINDS)
+    raise SDCError(f"--sdc needs the model wrapped in Megatron's {wrappers}")

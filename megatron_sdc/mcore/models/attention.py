@@ -1,4 +1,4 @@
-"""A layer's core attention, Megatron's own or the engine's, as an `Attention`."""
+"""A layer's core attention, Megatron's own or Transformer Engine's, as an `Attention`."""
 
 import contextlib
 import sys
@@ -13,7 +13,6 @@ from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Attention
-from megatron_sdc.lab.cpu.emulation.attention import GatheringAttention
 from megatron_sdc.mcore.patch import patched
 
 type Replaying = Callable[[nn.Module], AbstractContextManager[None]]
@@ -28,40 +27,50 @@ _OTHER_ARITHMETIC = (
 
 
 def attentions_of(layers: Mapping[str, Any], replaying: Replaying) -> Iterator[tuple[str, Attention]]:
+    """Yields, by layer, each causal attention whose exact answers the known-answer test can work out."""
     for name, layer in layers.items():
-        owner = getattr(layer, "self_attention", None)
-        module, config = getattr(owner, "core_attention", None), layer.config
-        if module is None or getattr(owner, "attn_mask_type", None) != AttnMaskType.causal:
+        self_attention = getattr(layer, "self_attention", None)
+        module = getattr(self_attention, "core_attention", None)
+        if module is None or getattr(self_attention, "attn_mask_type", None) != AttnMaskType.causal:
             continue
-        is_plain = config.softmax_type == "vanilla" and not any(
-            getattr(config, o, None) for o in _OTHER_ARITHMETIC
-        )
-        if is_plain and (config.context_parallel_size == 1 or isinstance(module, GatheringAttention)):
+        config = layer.config
+        if config.softmax_type != "vanilla" or any(getattr(config, o, None) for o in _OTHER_ARITHMETIC):
+            continue
+        if config.context_parallel_size == 1 or _is_emulated(module):
             yield name, CoreAttention(module, config, layer.layer_number, replaying)
 
 
+def _is_emulated(module: nn.Module) -> bool:
+    """Returns whether this is CPU mode's attention, which gathers keys and values and calls Megatron's."""
+    return getattr(module, "emulates_context_parallelism", False)
+
+
 class CoreAttention:
+    """Implements `Attention`."""
+
     def __init__(self, module: nn.Module, config: Any, layer_number: int, replaying: Replaying) -> None:
-        self._module, self._replaying = module, replaying
+        self._module = module
+        self._replaying = replaying
         self.dtype: torch.dtype = config.params_dtype
         self.heads: int = config.num_attention_heads // config.tensor_model_parallel_size
         self.groups: int = max(1, config.num_query_groups // config.tensor_model_parallel_size)
         self.features: int = config.kv_channels
         self.scale: float = config.softmax_scale or self.features**-0.5
         self.scales_once = not config.apply_query_key_layer_scaling
+        self.reach = sys.maxsize
         has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
-        self.reach: int = (
-            config.window_size[0] + 1 if has_window and config.window_size[0] >= 0 else sys.maxsize
-        )
+        if has_window and config.window_size[0] >= 0:
+            self.reach = config.window_size[0] + 1
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context_gradient: Tensor) -> Sequence[Tensor]:
-        module, mask = self._module, None
+        module = self._module
         inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+        mask = None
         if isinstance(module, DotProductAttention):
             seen = torch.ones(1, 1, len(query), len(key), dtype=torch.bool, device=query.device).tril_()
             mask = seen.triu_(1 - min(self.reach, len(key))).logical_not_()
         # Through the class: no hook fires, and the emulation gathers nothing.
-        kind: Any = DotProductAttention if isinstance(module, GatheringAttention) else type(module)
+        kind: Any = DotProductAttention if _is_emulated(module) else type(module)
         with self._replaying(module), _without_dropout(module):
             context = kind.forward(module, *inputs, mask, attn_mask_type=AttnMaskType.causal)
             gradients = torch.autograd.grad(context, inputs, context_gradient.view(context.shape))
@@ -70,7 +79,7 @@ class CoreAttention:
 
 @contextlib.contextmanager
 def _without_dropout(root: nn.Module) -> Iterator[None]:
-    """Not by `eval`, which may select kernels that have no backward."""
+    """Turns dropout off without calling `eval`, which may select kernels that have no backward."""
     with contextlib.ExitStack() as stack:
         for module in root.modules():
             if isinstance(module, nn.Dropout):

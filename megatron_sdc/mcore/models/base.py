@@ -1,4 +1,4 @@
-"""This rank's chunks of Megatron's GPT model, as a `Job`."""
+"""The model adapter: this rank's chunks of a Megatron model, as the checks see them."""
 
 import contextlib
 import functools
@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel
-from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
@@ -20,53 +18,52 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
 from megatron_sdc.mcore import replay_state, te
 from megatron_sdc.mcore.collective_hooks import Exchanges
-from megatron_sdc.mcore.data_parallel.ddp import Buffers, scratch_gradients
+from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, has_fused
-from megatron_sdc.mcore.models import names
+from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
+from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
-from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics
-from megatron_sdc.mcore.trainers.base import Trainer
-
-_TRACED = ("linear_", "core_attention", "router", "embedding", "output_layer")
-# For each choice of --recompute-modules, the module of a layer that is then run twice.
-_RECOMPUTED = {
-    "core_attn": "self_attention.core_attention",
-    "mlp": "mlp",
-    "moe": "mlp.experts",
-    "shared_experts": "mlp.shared_experts",
-}
+from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics, scratch_gradients
+from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
 
 class MegatronModel:
+    """Implements `ModelAdapter`, which documents most of it, for a model of any known family.
+
+    Each rank makes one when training starts. The constructor runs no collective, and raises SDCError for a
+    model that cannot be protected. `chunks` have Megatron's wrappers, and `models` are the same without.
+    """
+
+    # A layer that is rebuilt from evidence has no model around it, and is always GPT's.
+    family: ModelFamily = FAMILIES[-1]
+
     def __init__(
-        self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, device: torch.device, host: Trainer
+        self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, device: torch.device, trainer: Trainer
     ) -> None:
-        self.device, self.host, args = device, host, host.settings
-        self.chunks, self.models = chunks, [unwrap_model(chunk) for chunk in chunks]
-        if not isinstance(self.models[0], GPTModel):
-            raise SDCError(f"--sdc supports GPTModel, not {type(self.models[0]).__name__}")
+        self.device = device
+        self.host = trainer
+        self.chunks = chunks
+        self.models = [unwrap_model(chunk) for chunk in chunks]
+        self.family = family = _require_family(self.models[0])
         self.config = config = self.models[0].config
         check_options(config)
-        if not all(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
-            raise SDCError("--sdc needs the model wrapped in Megatron's DistributedDataParallel")
+        self.buffers = data_parallel_of(chunks)
         self.root = nn.ModuleList(self.models)
         self.groups = groups = self.models[0].pg_collection
-        self.buffers = Buffers(chunks)
+        args = trainer.settings
         self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
         self.optimizer = MegatronOptimizer(optimizer, chunks, args)
-        self.warm_up_steps = host.warm_up_steps(scheduler)
+        self.warm_up_steps = trainer.warm_up_steps(scheduler)
 
-        self._modules = {model: names.named(model, model.named_modules()) for model in self.models}
-        self._parameters = {model: names.named(model, model.named_parameters()) for model in self.models}
-        self.parameters: Mapping[str, Any] = {
-            name: p for named in self._parameters.values() for name, p in named.items()
+        self._modules = {model: family.renumbered(model, model.named_modules()) for model in self.models}
+        self._parameters = {
+            model: family.renumbered(model, model.named_parameters()) for model in self.models
         }
+        self.parameters: Mapping[str, Any] = names.parameters_of(self.models)
         self.layers: Mapping[str, Any] = {
-            f"decoder.layers.{layer.layer_number - 1}": layer
-            for m in self.models
-            for layer in m.decoder.layers
+            name: layer for model in self.models for name, layer in family.layers(model).items()
         }
         self.linears: Mapping[str, Linear] = dict(self._find_linears())
         self.attentions: Mapping[str, Attention] = dict(attentions_of(self.layers, self.replaying))
@@ -74,17 +71,13 @@ class MegatronModel:
         self._states = functools.cache(ModuleState)
 
         has_experts = bool(config.num_moe_experts)
-        self.model_parallel_groups = [
-            groups.tp,
-            groups.cp,
-            *[groups.ep, groups.expt_tp, groups.tp_ep] * has_experts,
-        ]
+        self.model_parallel_groups: list[ProcessGroup] = [groups.tp, groups.cp]
+        if has_experts:
+            self.model_parallel_groups += [groups.ep, groups.expt_tp, groups.tp_ep]
         self._collectives = Exchanges(self.model_parallel_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
-        self._attention = attention = [
-            m for name, m in self.root.named_modules() if name.endswith(".core_attention")
-        ]
-        self.kernels = describe_kernels(config, device, is_fused=has_fused(attention))
+        self._attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
+        self.kernels = describe_kernels(self.settings, device, is_fused=has_fused(self._attention))
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
@@ -92,10 +85,16 @@ class MegatronModel:
         self.infects_whole_mp_group = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
         self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
 
+    @property
+    def settings(self) -> Settings:
+        """The job's options by name. The model's config comes first, because a script may have changed it."""
+        return Settings(self.config, self.host.settings)
+
     def state(self, layer: nn.Module) -> Tree:
         return self._states(layer).save()
 
     def set_state(self, root: nn.Module, state: Tree) -> None:
+        """Loads what `state` has returned, on this rank or on a peer."""
         self._states(root).load(state)
 
     def noting_scales(self, layer: nn.Module, notes: dict[str, Tree]) -> AbstractContextManager[None]:
@@ -103,10 +102,12 @@ class MegatronModel:
         return before_each_backward(modules, lambda name, *_: notes.update({name: te.scales(modules[name])}))
 
     def using_scales(self, root: nn.Module, notes: Mapping[str, Tree]) -> AbstractContextManager[None]:
+        """Inside, each backward below `root` gets the FP8 scales that `noting_scales` has noted for it."""
         modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
         return before_each_backward(modules, lambda name, *_: te.set_scales(modules[name], notes[name]))
 
     def mark_statistics(self) -> Callable[[], None]:
+        """Returns a function that takes the sums that the trainer logs back to what they are now."""
         return mark_statistics(*self.host.statistics())
 
     def portable(self, argument: Any) -> Tree:
@@ -115,9 +116,10 @@ class MegatronModel:
     @contextlib.contextmanager
     def replaying(self, root: nn.Module) -> Iterator[None]:
         """Inside, passes through `root` touch no other replica. Afterwards all state is as it was."""
-        own, rewind_statistics = self.state(root), self.mark_statistics()
+        own = self.state(root)
+        rewind_statistics = self.mark_statistics()
         try:
-            with self.buffers.at_rest(), torch.enable_grad():
+            with self.buffers.without_sync(), torch.enable_grad():
                 yield
         finally:
             self.set_state(root, own)
@@ -138,11 +140,16 @@ class MegatronModel:
                     output.backward(recording["output_grad"])
 
     def traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
-        named, own = self._modules.get(root) or dict(root.named_modules()), "output"
         if root in self._modules:
+            named = self._modules[root]
             own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
+        else:
+            named = dict(root.named_modules())
+            own = "output"
         traced = {
-            f"{name}.output": m for name, m in named.items() if name.rpartition(".")[2].startswith(_TRACED)
+            f"{name}.output": module
+            for name, module in named.items()
+            if name.rpartition(".")[2].startswith(self.family.traced)
         }
         return traced | {own: root}
 
@@ -164,24 +171,23 @@ class MegatronModel:
         return self._collectives.watching(observer)
 
     def weights(self) -> Sequence[ReplicatedWeights]:
-        ddp = self.chunks[0]
         return [
-            self._weights(ddp.dp_cp_group, is_expert=False),
-            self._weights(ddp.expt_dp_group, is_expert=True),
+            self._weights(self.buffers.dense_group, is_expert=False),
+            self._weights(self.buffers.expert_group, is_expert=True),
         ]
 
     def twins(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
         dense = {n: p for n, p in self.parameters.items() if not (names.is_expert(p) or names.is_split(p))}
-        twins = [(self.groups.tp, {name: te.stored_values(p) for name, p in dense.items()})]
+        tied = [(self.groups.tp, {name: te.stored_values(p) for name, p in dense.items()})]
         ends = [
             m
             for m in self.models
             if m.share_embeddings_and_output_weights and m.pre_process != m.post_process
         ]
         if ends and self.groups.pp.size() > 1:
-            tied = ends[0].shared_embedding_or_output_weight()
-            twins.append((self.groups.embd, {"embedding.word_embeddings.weight": tied.data}))
-        return twins
+            weight = ends[0].shared_embedding_or_output_weight()
+            tied.append((self.groups.embd, {self.family.tied_weight: weight.data}))
+        return tied
 
     def largest_attention_logit(self) -> Tensor:
         tracked = (getattr(module, LOGITS, None) for module in self._attention)
@@ -206,10 +212,11 @@ class MegatronModel:
         return self.buffers.parked_gradients()
 
     def _scaled_modules(self, root: nn.Module) -> dict[str, nn.Module]:
+        """Returns the modules below `root` that may hold delayed FP8 scales."""
         traced = self.traced_modules(root) if self._delays_scaling else {}
         return {name: module for name, module in traced.items() if module is not root}
 
-    def _weights(self, group: Any, *, is_expert: bool) -> ReplicatedWeights:
+    def _weights(self, group: ProcessGroup, *, is_expert: bool) -> ReplicatedWeights:
         parameters = {n: p for n, p in self.parameters.items() if names.is_expert(p) == is_expert}
         tensors = {name: te.stored_values(parameter) for name, parameter in parameters.items()}
         optimizers = []
@@ -230,26 +237,21 @@ class MegatronModel:
         )
 
     def _find_linears(self) -> Iterator[tuple[str, Linear]]:
+        layer_numbers = {
+            module: layer.layer_number for layer in self.layers.values() for module in layer.modules()
+        }
         for model, named in self._modules.items():
             for name, module in named.items():
-                layer = self.layers.get(".".join(name.split(".")[:3]))
-                if linear := linear_of(module, model, layer.layer_number if layer else 0):
+                if linear := linear_of(module, model, layer_numbers.get(module, 0)):
                     yield name, linear
 
     def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
         if self.config.recompute_granularity == "full":
             yield from self.layers.items()
         elif self.config.recompute_granularity == "selective":
-            chosen = [path for choice, path in _RECOMPUTED.items() if choice in self.config.recompute_modules]
             for name, layer in self.layers.items():
-                inside = dict(layer.named_modules())
-                # "mlp" means the dense ones.
-                paths = [
-                    path
-                    for path in chosen
-                    if path in inside and (path != "mlp" or "mlp.experts" not in inside)
-                ]
-                yield from ((f"{name}.{path}", inside[path]) for path in paths)
+                for path in self.family.selectively_recomputed(layer, self.config.recompute_modules):
+                    yield f"{name}.{path}", layer.get_submodule(path)
 
     def _loss_scaling(self) -> LossScaling:
         scaler = self._optimizers[0].grad_scaler
@@ -257,3 +259,10 @@ class MegatronModel:
         return LossScaling(
             is_static=not is_dynamic, at_floor=lambda: is_dynamic and bool(scaler.scale <= scaler.min_scale)
         )
+
+
+def _require_family(model: nn.Module) -> ModelFamily:
+    if family := family_of(model):
+        return family
+    supported = " and ".join(known.model_class.__name__ for known in FAMILIES)
+    raise SDCError(f"--sdc supports {supported}, not {type(model).__name__}")

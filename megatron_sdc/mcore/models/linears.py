@@ -12,6 +12,7 @@ from megatron_sdc.mcore import te
 
 
 def linear_of(module: Any, model: Any, layer_number: int) -> Linear | None:
+    """Returns the adapter for a module of the chunk `model`, or None if the module is no linear."""
     if isinstance(module, ColumnParallelLinear | RowParallelLinear):
         is_tied = module.weight is None
         return LocalLinear(module, model.shared_embedding_or_output_weight() if is_tied else module.weight)
@@ -19,6 +20,8 @@ def linear_of(module: Any, model: Any, layer_number: int) -> Linear | None:
 
 
 class LocalLinear:
+    """Implements `Linear`. A tied output layer has no weight of its own, so the caller gives it."""
+
     def __init__(self, module: Any, weight: Tensor) -> None:
         self.module: nn.Module = module
         self.weight = weight
@@ -28,11 +31,14 @@ class LocalLinear:
     def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
         linear = self._linear
         shards = linear.tp_group.size() if linear.sequence_parallel and not linear.explicit_expert_comm else 1
-        repeats = (shards, 1) if isinstance(linear, ColumnParallelLinear) else (1, shards)
         # A linear may be given, or give, all ranks' features.
         outputs, inputs = self.weight.shape
-        given, gradient = args[0][..., :inputs], output_gradient.detach()[..., :outputs]
-        return torch.cat([given] * repeats[0]), self.weight.detach(), torch.cat([gradient] * repeats[1])
+        given = args[0][..., :inputs]
+        gradient = output_gradient.detach()[..., :outputs]
+        # Only one side is a shard of the sequence. `cat` also copies the other side.
+        if isinstance(linear, ColumnParallelLinear):
+            return torch.cat([given] * shards), self.weight.detach(), torch.cat([gradient])
+        return torch.cat([given]), self.weight.detach(), torch.cat([gradient] * shards)
 
     def run(self, operands: Tree) -> Mapping[str, Tensor]:
         return dict(zip(("output", "input_grad", "weight.grad"), self.multiply(*operands), strict=True))
@@ -40,7 +46,8 @@ class LocalLinear:
     def multiply(
         self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
     ) -> Sequence[Tensor]:
-        inputs, scratch = inputs.detach().requires_grad_(), weight.detach().requires_grad_()
+        inputs = inputs.detach().requires_grad_()
+        scratch = weight.detach().requires_grad_()
         is_fused = self._linear.gradient_accumulation_fusion and hasattr(self.weight, "main_grad")
         if is_fused:
             vars(scratch)["main_grad"] = torch.full_like(vars(self.weight)["main_grad"], accumulated)

@@ -1,31 +1,31 @@
-"""Names of modules and parameters that count layers over all pipeline stages."""
+"""The names and kinds of a model's parameters. The names go into the keys of checkpoints' fingerprints."""
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import nn
 
+from megatron_sdc.mcore.models import family_of
+
 MASTER = ".master"
+"""The suffix that names a parameter's FP32 master copy."""
 
 
-def named[T](model: Any, members: Iterator[tuple[str, T]]) -> dict[str, T]:
-    """A chunk numbers its own layers from 0."""
-
-    def renumbered(match: re.Match[str]) -> str:
-        return f"decoder.layers.{model.decoder.layers[int(match[1])].layer_number - 1}"
-
-    return {re.sub(r"^decoder\.layers\.(\d+)", renumbered, name): member for name, member in members}
-
-
-def parameters_of(models: Sequence[Any]) -> dict[str, nn.Parameter]:
-    return {name: p for model in models for name, p in named(model, model.named_parameters()).items()}
+def parameters_of(models: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
+    """Returns the parameters of unwrapped chunks, under names that count layers over all pipeline stages."""
+    parameters: dict[str, nn.Parameter] = {}
+    for model in models:
+        # A checkpoint is loaded before a model of no known family is refused.
+        family = family_of(model)
+        named = model.named_parameters()
+        parameters |= family.renumbered(model, named) if family else dict(named)
+    return parameters
 
 
 def is_expert(parameter: nn.Parameter) -> bool:
+    """Returns whether the parameter is reduced in the experts' data-parallel group."""
     return not getattr(parameter, "allreduce", True)
 
 
 def is_split(parameter: nn.Parameter) -> bool:
-    """Whether each tensor-parallel rank holds another part of it."""
+    """Returns whether each tensor-parallel rank holds another part of the parameter."""
     return bool(getattr(parameter, "tensor_model_parallel", False))

@@ -1,4 +1,4 @@
-"""Megatron's optimizer, sharded or not, chained or not, as an `Optimizer`."""
+"""The optimizer adapter: what is common to all of Megatron's optimizers, sharded or not, chained or not."""
 
 import contextlib
 import copy
@@ -14,28 +14,30 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import Coefficients, GatheredWeights, Shard, Update, WeightObserver
-from megatron_sdc.mcore.compat import write_weights_from_masters
-from megatron_sdc.mcore.data_parallel.ddp import Buffers
-from megatron_sdc.mcore.features import flag_for
-from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
-from megatron_sdc.mcore.patch import patched
-
-# With these, a copy of the state's tensors would not take a step back.
-_HINDRANCES = (
-    "use_precision_aware_optimizer",
-    "optimizer_cpu_offload",
-    "chunked_optimizer_state_offload",
-    "optimizer_cuda_graph",
-    "use_layer_wise_distributed_optimizer",
-    "fp8_param_gather",
-    "embedding_min_norm",
+from megatron_sdc.interfaces import (
+    Capability,
+    Coefficients,
+    GatheredWeights,
+    Shard,
+    Tree,
+    Update,
+    WeightObserver,
 )
+from megatron_sdc.mcore import features
+from megatron_sdc.mcore.compat import write_weights_from_masters
+from megatron_sdc.mcore.data_parallel import data_parallel_of
+from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
+from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
+from megatron_sdc.mcore.optimizers.algorithm import Algorithm
+from megatron_sdc.mcore.patch import patched
 
 
 class _Entry(NamedTuple):
+    """Where the optimizer keeps this rank's part of one parameter."""
+
     inner: Any
-    """torch's, Transformer Engine's or Apex's optimizer."""
+    """The optimizer of torch, Transformer Engine or Apex that Megatron's wraps."""
+    algorithm: Algorithm
     group_index: int
     master: Tensor
 
@@ -53,46 +55,59 @@ class _Entry(NamedTuple):
         return {key: value for key, value in sorted(self.state.items()) if _is_moment(value)}
 
 
-def _is_moment(value: Any) -> bool:
+def _is_moment(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 
-def _flat(tensor: Tensor | None) -> Any:
-    return tensor if tensor is None or tensor.ndim == 1 else tensor.view(-1)
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
+
+
+def _flat_moment(state: Mapping[str, Any], key: str | None) -> Tensor | None:
+    moment = state.get(key) if key else None
+    return None if moment is None else _flat(moment)
 
 
 def _has_step_hooks(inner: Any) -> bool:
-    everyones = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return bool(everyones or inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks)
+    global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(global_hooks or inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks)
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a parameter's state, or of a parameter group without its parameters."""
     return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in values.items() if k != "params"}
 
 
 def hindrance_of(settings: object) -> str:
-    given = [name for name in _HINDRANCES if getattr(settings, name, None)]
-    return f"{flag_for(given[0])} keeps state that cannot be put back" if given else ""
+    """Returns why the optimizer's state cannot be fingerprinted or restored, or an empty string."""
+    return features.unsupported(settings).get(Capability.OPTIMIZER_STATE, "")
 
 
 class MegatronOptimizer:
+    """Implements `OptimizerAdapter`, which documents most of it. The constructor runs no collective."""
+
     def __init__(self, optimizer: Any, chunks: Sequence[Any], args: Any) -> None:
-        self._optimizer, self._buffers = optimizer, Buffers(chunks)
+        self._optimizer = optimizer
         self._step = optimizer.step
         self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._data_parallel = data_parallel_of(chunks)
+        self._first_chunk = chunks[0]
         self._groups = unwrap_model(chunks[0]).pg_collection
         self._parameters = parameters_of(unwrap_model(list(chunks)))
-        self._ddp = chunks[0]
-        self.is_sharded = self._buffers.is_sharded
+        self.is_sharded = self._data_parallel.is_sharded
         self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))
         self.unsupported_reason = hindrance_of(args)
-        self._entries = {} if self.unsupported_reason else self._find_entries()
-        copies = 3 if args.optimizer == "adam" else 2
-        self.state_bytes = copies * sum(entry.master.nbytes for entry in self._entries.values())
-        self.slots, self._slots = 0, dict[str, int]()
+        algorithm = algorithm_named(args.optimizer)
+        self._entries = {} if self.unsupported_reason else self._find_entries(algorithm)
+        self.state_bytes = algorithm.state_bytes(sum(entry.master.nbytes for entry in self._entries.values()))
+        self.slots = 0
+        self._slots: dict[str, int] = {}
 
     def number_slots(self, world: Group) -> None:
-        """Dense parameters by stage, and experts by stage and expert-parallel rank."""
+        """Gives each parameter its `Shard.slot`. All ranks call it once, before the first step.
+
+        Dense parameters are numbered by stage, and experts by stage and expert-parallel rank.
+        """
         dense = [name for name, parameter in self._parameters.items() if not is_expert(parameter)]
         experts = [name for name, parameter in self._parameters.items() if is_expert(parameter)]
         most_dense, most_experts = world.maximum(torch.tensor([len(dense), len(experts)])).tolist()
@@ -119,19 +134,18 @@ class MegatronOptimizer:
             start(**options)
 
         with patched(self._optimizer, step_with_ready_grads=announced), contextlib.ExitStack() as stack:
-            for part in (
-                p for p in self._parts if self.is_sharded and before_gather and p.optimizer is not None
-            ):
-                observed = functools.partial(gather, part, part.start_param_sync_for_bucket_group_subset)
-                stack.enter_context(patched(part, start_param_sync_for_bucket_group_subset=observed))
+            if self.is_sharded and before_gather:
+                for part in self._active_parts():
+                    observed = functools.partial(gather, part, part.start_param_sync_for_bucket_group_subset)
+                    stack.enter_context(patched(part, start_param_sync_for_bucket_group_subset=observed))
             if self.gathers_between_steps:
-                early = functools.partial(gather, self._parts[0], self._ddp.start_param_sync)
-                stack.enter_context(patched(self._ddp, start_param_sync=early))
+                early = functools.partial(gather, self._parts[0], self._first_chunk.start_param_sync)
+                stack.enter_context(patched(self._first_chunk, start_param_sync=early))
             result = self._step()
         return Update(bool(result[0]), result[1], result)
 
     def has_step_hooks(self) -> bool:
-        return any(_has_step_hooks(part.optimizer) for part in self._parts if part.optimizer is not None)
+        return any(_has_step_hooks(part.optimizer) for part in self._active_parts())
 
     def loss_scale(self) -> Tensor:
         scale: Tensor = self._optimizer.get_loss_scale()
@@ -150,21 +164,24 @@ class MegatronOptimizer:
         if on is None and torch.cuda.is_initialized():
             # Offloaded state may still be on its way to the host.
             torch.cuda.synchronize()
-        names = {getattr(p, "main_param", p): name for name, p in self._parameters.items()}
         found = {}
-        for number, (inner, master) in enumerate(_masters(self._optimizer)):
-            name = names.get(master, f"shard {number}")
+        for name, inner, master in self._named_masters:
             found[name + MASTER] = master.data
             found |= {f"{name}.{key}": value for key, value in inner.state.get(master, {}).items()}
-        # An offload may free a tensor's memory, and keep its shape.
         return {
             name: value
             for name, value in found.items()
-            if type(value) in (Tensor, nn.Parameter)
-            and value.ndim
-            and value.untyped_storage().nbytes()
-            and (on is None or value.device.type == on.type)
+            if _is_readable(value) and (on is None or value.device.type == on.type)
         }
+
+    @functools.cached_property
+    def _named_masters(self) -> list[tuple[str, Any, Tensor]]:
+        """Each master weight, after its name and the inner optimizer that updates it."""
+        names = {getattr(p, "main_param", p): name for name, p in self._parameters.items()}
+        return [
+            (names.get(master, f"shard {number}"), inner, master)
+            for number, (inner, master) in enumerate(_masters(self._optimizer))
+        ]
 
     def counters(self) -> Any:
         states = {
@@ -190,19 +207,21 @@ class MegatronOptimizer:
             vars(scaler).update(copy.deepcopy(values))
 
     def shards(self) -> Sequence[Shard]:
-        shards, known = [], dict[tuple[Any, int], Coefficients]()
+        shards = []
+        coefficients: dict[tuple[Any, int], Coefficients] = {}
         for name, entry in self._entries.items():
-            state, group = entry.state, (entry.inner, entry.group_index)
-            if group not in known:
-                known[group] = _coefficients(entry)
+            state = entry.state
+            group = (entry.inner, entry.group_index)
+            if group not in coefficients:
+                coefficients[group] = entry.algorithm.coefficients(entry.inner, entry.group, state)
             shards.append(
                 Shard(
                     name=name,
                     slot=self._slots[name],
                     master=_flat(entry.master.data),
-                    exp_avg=_flat(state.get("exp_avg", state.get("momentum_buffer"))),
-                    exp_avg_sq=_flat(state.get("exp_avg_sq")),
-                    coefficients=known[group],
+                    exp_avg=_flat_moment(state, entry.algorithm.first_moment),
+                    exp_avg_sq=_flat_moment(state, entry.algorithm.second_moment),
+                    coefficients=coefficients[group],
                 )
             )
         return shards
@@ -211,33 +230,37 @@ class MegatronOptimizer:
         if self.is_sharded:
             buckets = [(b, w.group.rank()) for w in self.gathered_weights() for b in w.buckets]
             return {f"weight bucket {number}": bucket[row] for number, (bucket, row) in enumerate(buckets)}
+        dense_copies = self._data_parallel.dense_group.size()
+        expert_copies = self._data_parallel.expert_group.size()
         return {
             name: parameter.data
             for name, parameter in self._parameters.items()
-            if (self._ddp.expt_dp_group if is_expert(parameter) else self._ddp.dp_cp_group).size() == 1
+            if (expert_copies if is_expert(parameter) else dense_copies) == 1
             and parameter.dtype != torch.float32
             and parameter.requires_grad
         }
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
-        return self._buffers.gathered_weights() if self.is_sharded and not self.unsupported_reason else []
+        if self.is_sharded and not self.unsupported_reason:
+            return self._data_parallel.gathered_weights()
+        return []
 
     def rewrite_weights(self) -> None:
         with torch.no_grad():
-            self._buffers.finish_gathers()
+            self._data_parallel.finish_gathers()
             for part in self._parts:
                 write_weights_from_masters(part)
             if self.is_sharded:
-                self._buffers.gather_weights_again()
+                self._data_parallel.gather_weights_again()
 
-    def slice_of(self, name: str, start: int, length: int) -> Any:
+    def slice_of(self, name: str, start: int, length: int) -> Tree:
         entry = self._entries[name]
 
-        def cut(values: Any) -> Any:
+        def cut(values: Tensor) -> Tensor:
             part = values.detach().reshape(-1)[start : start + length]
-            return part.repeat(-(-length // len(part)))[:length]
+            return part.repeat(math.ceil(length / len(part)))[:length]
 
-        # Every rank's slice has the same outline: one length, and all groups with a mark on its own.
+        # Every rank's slice packs to the same metadata: one length, and all groups with a mark on its own.
         groups = [*self._optimizer.param_groups]
         own = next(index for index, group in enumerate(groups) if group is entry.group)
         count = {"step": entry.group["step"]} if "step" in entry.group else {}
@@ -249,8 +272,8 @@ class MegatronOptimizer:
             "is_own": torch.arange(len(groups), device=entry.master.device) == own,
         }
 
-    def update_slice(self, recording: Any) -> Mapping[str, Tensor]:
-        inner = next(part.optimizer for part in self._parts if part.optimizer is not None)
+    def update_slice(self, recording: Tree) -> Mapping[str, Tensor]:
+        inner = self._active_parts()[0].optimizer
         # A redo would call them a second time, and without them it would not be the same update.
         if self.has_step_hooks():
             raise RuntimeError("the script has hooks on the optimizer's step")
@@ -260,27 +283,34 @@ class MegatronOptimizer:
                 results[name] = values.where(is_own, results.get(name, values))
         return results
 
+    def _active_parts(self) -> list[Any]:
+        """Returns the chained optimizers that have something to train on this rank."""
+        return [part for part in self._parts if part.optimizer is not None]
+
     def _scalers(self) -> list[Any]:
         return [part.grad_scaler for part in self._parts if getattr(part, "grad_scaler", None)]
 
-    def _find_entries(self) -> dict[str, _Entry]:
-        parts = [part for part in self._parts if part.optimizer is not None]
-        entries = {
-            master: _Entry(part.optimizer, index, master)
-            for part in parts
-            for index, group in enumerate(part.optimizer.param_groups)
-            for master in group["params"]
-        }
+    def _find_entries(self, configured: Algorithm) -> dict[str, _Entry]:
+        entries: dict[Tensor, _Entry] = {}
+        for part in self._active_parts():
+            for index, group in enumerate(part.optimizer.param_groups):
+                # A script may build its own inner optimizer, and leave the name in Megatron's config alone.
+                algorithm = next(known for known in (configured, *OPTIMIZERS) if known.fits(group))
+                entries |= {
+                    master: _Entry(part.optimizer, algorithm, index, master) for master in group["params"]
+                }
+        # The shards of FP32 parameters are their own masters, and no `main_param` points to them.
         masters: dict[nn.Parameter, Tensor] = {}
-        for part in parts if self.is_sharded else ():
-            for whole, shards in zip(part.model_fp32_groups, part.shard_fp32_groups, strict=True):
-                masters |= zip(whole, shards, strict=True)
+        if self.is_sharded:
+            for part in self._active_parts():
+                for whole, shards in zip(part.model_fp32_groups, part.shard_fp32_groups, strict=True):
+                    masters |= zip(whole, shards, strict=True)
         found = {n: getattr(p, "main_param", masters.get(p, p)) for n, p in self._parameters.items()}
         return {name: entries[master] for name, master in found.items() if master in entries}
 
 
 def _masters(optimizer: Any) -> Iterator[tuple[Any, Tensor]]:
-    """Each with the inner optimizer that updates it. Chains of optimizers may be nested."""
+    """Yields each inner optimizer with each master weight that it updates. Chains may be nested."""
     if hasattr(optimizer, "chained_optimizers"):
         for part in optimizer.chained_optimizers:
             yield from _masters(part)
@@ -288,8 +318,15 @@ def _masters(optimizer: Any) -> Iterator[tuple[Any, Tensor]]:
         yield from ((inner, master) for group in inner.param_groups for master in group["params"])
 
 
-def _updated(inner: Any, recording: Any, group: Mapping[str, Any]) -> dict[str, Tensor]:
-    master, scratch = recording["master"].clone(), object.__new__(type(inner))
+def _is_readable(value: Any) -> bool:
+    # An offload may free a tensor's memory, and keep its shape.
+    return type(value) in (Tensor, nn.Parameter) and value.ndim > 0 and value.untyped_storage().nbytes() > 0
+
+
+def _updated(inner: Any, recording: Tree, group: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Runs a scratch copy of `inner` on a recorded slice, and returns the slice's new master and moments."""
+    scratch = object.__new__(type(inner))
+    master = recording["master"].clone()
     master.grad = None if recording["gradient"] is None else recording["gradient"].clone()
     state = defaultdict(dict, {master: _copied(recording["state"])})
     vars(scratch).update(vars(inner), state=state, param_groups=[{**group, "params": [master]}])
@@ -298,17 +335,3 @@ def _updated(inner: Any, recording: Any, group: Mapping[str, Any]) -> dict[str, 
     # Through the class: a method that was set on the real optimizer would update the real weights.
     type(inner).step(scratch)
     return {"master": master, **{key: value for key, value in state[master].items() if _is_moment(value)}}
-
-
-def _coefficients(entry: _Entry) -> Coefficients:
-    group, rate = entry.group, float(entry.group["lr"])
-    if "betas" not in group:
-        # SGD's weight decay is part of its momentum.
-        return Coefficients(1, rate, 1, 0, rate)
-    # torch counts steps for each parameter, Transformer Engine and Apex for each group.
-    steps = max(1, int(entry.state.get("step", group.get("step", 0))))
-    first, second = (1 - beta**steps if group.get("bias_correction", True) else 1 for beta in group["betas"])
-    is_decoupled = getattr(entry.inner, "adam_w_mode", group.get("decoupled_weight_decay", False))
-    is_decoupled = is_decoupled or isinstance(entry.inner, torch.optim.AdamW)
-    keep = 1 - rate * group["weight_decay"] * bool(is_decoupled)
-    return Coefficients(keep, rate / first, 1 / math.sqrt(second), group["eps"], rate)

@@ -1,7 +1,6 @@
-"""What the adapter needs of Transformer Engine. Without it, or a stand-in, all of this does next to nothing.
+"""What the adapters need of Transformer Engine. Without it or a stand-in, all this does next to nothing.
 
-Only the `engine*.py` files know its internals. `tests/external/test_engine_source.py` checks every name
-that they use against its source.
+`tests/external/test_engine_source.py` checks every name that this package uses against its source.
 """
 
 from typing import Any
@@ -25,9 +24,10 @@ __all__ = [
 
 
 def stored_values(parameter: Tensor) -> Tensor:
-    """The plain tensor that holds the parameter's bytes.
+    """Returns the plain tensor that holds the parameter's bytes.
 
-    For a quantized one, the row-wise data. Its scales are left out: they may have uninitialized padding.
+    For a quantized one, that is the row-wise data. Its scales are left out, because they may have
+    uninitialized padding.
     """
     for name in ("_rowwise_data", "_data"):
         if isinstance(values := getattr(parameter, name, None), Tensor):
@@ -36,15 +36,15 @@ def stored_values(parameter: Tensor) -> Tensor:
 
 
 def derived_values(parameter: Tensor) -> list[Tensor]:
-    """What a quantized parameter holds besides its stored values."""
+    """Returns what a quantized parameter holds besides its stored values."""
     names = ("_scale_inv", "_transpose", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
     return [values for name in names if isinstance(values := getattr(parameter, name, None), Tensor)]
 
 
 def optimizer_state(optimizer: Any) -> list[Tensor]:
-    """The state of torch's, Transformer Engine's or Apex's optimizer, as plain tensors in a fixed order.
+    """Returns the state of torch's, Transformer Engine's or Apex's optimizer, as plain tensors.
 
-    A step count that is a Python integer is left out: no device computes it.
+    Their order is fixed. A step count that is a Python integer is left out: no device computes it.
     """
     precision_aware_scales = getattr(optimizer, "_scales", {})
     found = []
@@ -60,20 +60,20 @@ def optimizer_state(optimizer: Any) -> list[Tensor]:
 
 
 def hidden_collectives(config: Any) -> tuple[str, ...]:
-    """Parts of the names of taps whose results may have crossed ranks unseen.
+    """Returns parts of the names of the trace points whose results may have crossed ranks unseen.
 
-    Seen are torch.distributed's collectives, when they are called from Python, one at a time.
+    The collective hooks see only torch.distributed's collectives that are called from Python, one at a time.
     """
     hidden: list[str] = []
-    uses_engine = config.transformer_impl != "local"
+    uses_te = config.transformer_impl != "local"
     if config.tensor_model_parallel_size > 1:
         # Block recipes coalesce their gathers, and current scaling reduces a shard's amax from C++.
         casts_shards = config.sequence_parallel and config.fp8 and config.fp8_recipe != "delayed"
-        if uses_engine and (config.tp_comm_overlap or casts_shards):
+        if uses_te and (config.tp_comm_overlap or casts_shards):
             hidden.append("linear_")
-        elif uses_engine and config.symmetric_ar_type:
+        elif uses_te and config.symmetric_ar_type:
             hidden += ["linear_proj", "linear_fc2"]
-    if uses_engine and config.context_parallel_size > 1:
+    if uses_te and config.context_parallel_size > 1:
         ways = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
         if any(way not in ("all_gather", "a2a") for way in ways):
             hidden.append("core_attention")

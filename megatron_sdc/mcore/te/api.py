@@ -1,4 +1,4 @@
-"""Finds the engine that runs the linear layers: Transformer Engine, a stand-in for it, or none."""
+"""Finds what runs the linear layers: Transformer Engine, a stand-in for it, or neither."""
 
 import functools
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Engine:
 
 
 stand_in: Engine | None = None
-"""Set by whatever takes Transformer Engine's place."""
+"""CPU mode sets this to its emulation of Transformer Engine."""
 
 
 @functools.cache
@@ -46,17 +46,18 @@ def _transformer_engine() -> Engine | None:
 
 
 def installed() -> Engine | None:
+    """Returns the stand-in if there is one, or else Transformer Engine if Megatron has found it."""
     return stand_in or _transformer_engine()
 
 
 def linear_class(module: nn.Module) -> Any:
-    """The engine's class below Megatron's wrapper, or None if `module` is none of the engine's linears."""
-    engine = installed()
-    return (
-        next((kind for kind in engine.linear_classes if isinstance(module, kind)), None) if engine else None
-    )
+    """Returns Transformer Engine's class below Megatron's wrapper, or None if `module` is no such linear."""
+    te = installed()
+    if not te:
+        return None
+    return next((kind for kind in te.linear_classes if isinstance(module, kind)), None)
 
 
 def weight_names(module: Any) -> list[str]:
-    """The matrices of one of the engine's linears."""
+    """Returns the names of the matrices of one of Transformer Engine's linears."""
     return [f"weight{i}" for i in range(module.num_gemms)] if hasattr(module, "num_gemms") else ["weight"]

@@ -1,4 +1,4 @@
-"""The engine's linear layers as a `Linear`: their own kernels, run on a scratch copy of the module."""
+"""Transformer Engine's linears as a `Linear`: their own kernels, run on a scratch copy of the module."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ _NO_BIAS = {"use_bias": False, "apply_bias": False, "return_bias": False, "gemm_
 
 
 def _unused_fp8_state() -> dict[str, Any]:
-    """As in a new module, so that the copy builds quantizers and scales of its own."""
+    """Returns a new module's FP8 attributes, so that a copy builds quantizers and scales of its own."""
     return {
         "fp8": False,
         "fp8_initialized": False,
@@ -41,18 +41,21 @@ def _unused_fp8_state() -> dict[str, Any]:
 
 
 def plain_copy(parameter: Tensor) -> Tensor:
+    """Returns a detached copy of the parameter, dequantized if it is in FP8."""
     with torch.no_grad():
         return parameter.dequantize() if is_float8tensor(parameter) else parameter.detach().clone()
 
 
-class _EngineLinear:
-    def __init__(self, engine: Engine, module: nn.Module, config: Any, layer_number: int) -> None:
+class _TELinear:
+    """Implements `Linear`."""
+
+    def __init__(self, te: Engine, module: nn.Module, config: Any, layer_number: int) -> None:
         self.module = module
         self.weight: Tensor = getattr(module, weight_names(module)[0])
         self.is_fp8 = bool(config.fp8)
-        self._engine = engine
+        self._te = te
         self._class = linear_class(module)
-        self._is_grouped = self._class is engine.GroupedLinear
+        self._is_grouped = self._class is te.GroupedLinear
         self._config = config
         self._layer_number = layer_number
 
@@ -74,8 +77,13 @@ class _EngineLinear:
 
     def run(self, operands: Tree) -> Mapping[str, Tensor]:
         scratch = self._scratch(self._class, operands["parameters"])
-        tensors = operands["inputs"], operands["output_gradient"]
-        return self._both_passes(scratch, *tensors, operands["tokens_per_expert"], operands["scales"])
+        return self._both_passes(
+            scratch,
+            operands["inputs"],
+            operands["output_gradient"],
+            operands["tokens_per_expert"],
+            operands["scales"],
+        )
 
     def multiply(
         self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
@@ -84,21 +92,21 @@ class _EngineLinear:
         inputs, weight, output_gradient = (t.to(self.weight.dtype) for t in (inputs, weight, output_gradient))
         # A plain linear calls the same GEMM as one with a norm, and has nearly the same attributes.
         scratch = self._scratch(
-            self._class if self._is_grouped else self._engine.Linear, {name: weight}, accumulated
+            self._class if self._is_grouped else self._te.Linear, {name: weight}, accumulated
         )
         vars(scratch).update(_NO_BIAS)
         vars(scratch).setdefault("save_original_input", False)
         if self._is_grouped:
             vars(scratch).update(num_gemms=1, bias0=weight.new_empty(0))
-            rows, row_gradients = inputs.flatten(0, -2), output_gradient.flatten(0, -2)
-            results = self._both_passes(scratch, rows, row_gradients, [len(rows)], None)
+            rows = inputs.flatten(0, -2)
+            results = self._both_passes(scratch, rows, output_gradient.flatten(0, -2), [len(rows)], None)
         else:
             results = self._both_passes(scratch, inputs, output_gradient, None, None)
-        output, input_grad = results["output"], results["input_grad"]
-        return output.view(output_gradient.shape), input_grad.view(inputs.shape), results[f"{name}.grad"]
+        output = results["output"].view(output_gradient.shape)
+        return output, results["input_grad"].view(inputs.shape), results[f"{name}.grad"]
 
     def _scratch(self, kind: Any, values: Mapping[str, Tensor], accumulated: float = 0.0) -> Any:
-        """A shallow copy that shares nothing that a pass writes to."""
+        """Returns a shallow copy of the module that shares nothing that a pass writes to."""
         scratch = object.__new__(kind)
         vars(scratch).update(vars(self.module), **_NO_COLLECTIVES, **_unused_fp8_state())
         parameters = {name: nn.Parameter(value.detach()) for name, value in values.items()}
@@ -119,6 +127,7 @@ class _EngineLinear:
         tokens_per_expert: list[int] | None,
         saved_scales: Tree,
     ) -> dict[str, Tensor]:
+        """Runs the copy forward and backward, and returns the results under the names of `Linear.run`."""
         inputs = inputs.detach().requires_grad_()
         splits = [] if tokens_per_expert is None else [tokens_per_expert]
         parameters = dict(scratch.named_parameters(recurse=False))
@@ -140,8 +149,8 @@ class _EngineLinear:
 
 
 def linear_of(module: nn.Module, config: Any, layer_number: int) -> Linear | None:
-    """None unless `module` is one of the engine's linears, with weights of its own."""
-    engine = installed()
-    if not engine or not linear_class(module) or getattr(module, weight_names(module)[0], None) is None:
+    """Returns the adapter for one of Transformer Engine's linears that has its own weights, or else None."""
+    te = installed()
+    if not te or not linear_class(module) or getattr(module, weight_names(module)[0], None) is None:
         return None
-    return _EngineLinear(engine, module, config, layer_number)
+    return _TELinear(te, module, config, layer_number)

@@ -1,4 +1,4 @@
-"""FP8's state around a replay: the scales, the weight caches and the engine's global records."""
+"""FP8's state around a replay: the scales, the weight caches and Transformer Engine's global records."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,10 @@ _STASH_POSITION = "global_fp8_buffer_pos_fwd_recompute"
 
 
 def _delayed_states(root: nn.Module) -> dict[str, Any]:
-    """A module has none before its first forward pass, and none under any other recipe."""
+    """Returns the delayed-scaling states below `root`, by module and direction.
+
+    A module has none before its first forward pass, and none under any other recipe.
+    """
     if not installed():
         return {}
     return {
@@ -35,13 +38,16 @@ def _flat_views(states: list[Any]) -> list[torch.Tensor]:
 
 
 def scales(root: nn.Module) -> Tree:
-    """A copy of the delayed-scaling state of the modules in `root`, or None if there is none."""
+    """Returns a copy of the delayed-scaling state of the modules in `root`, or None if there is none."""
     states = _delayed_states(root)
     return (list(states), torch.cat(_flat_views(list(states.values())))) if states else None
 
 
 def set_scales(root: nn.Module, saved: Tree) -> None:
-    """In place, because quantizers and the global amax buffers hold views of these tensors."""
+    """Loads what `scales` has returned, and resets the states that did not exist then.
+
+    It writes in place, because quantizers and the global amax buffers hold views of these tensors.
+    """
     states = _delayed_states(root)
     if saved is not None:
         names, values = saved
@@ -65,16 +71,16 @@ def replaying(root: nn.Module) -> Iterator[None]:
     Enter `autocast` inside this, since leaving it is what starts an update. Passes still record their
     amaxes, so the caller puts the scales back.
     """
-    engine = installed()
-    if not engine:
+    te = installed()
+    if not te:
         yield
         return
-    manager = engine.FP8GlobalStateManager
+    manager = te.FP8GlobalStateManager
     live = manager.quantization_state
     scratch = dataclasses.replace(
         live,
         autocast_arguments=dict(live.autocast_arguments),
-        # Queues: a replay's recomputation must not take what a microbatch in flight has stashed.
+        # A replay's recomputation must not take what a microbatch in flight has stashed.
         fp8_tensors_recompute_buffer=[deque() for _ in live.fp8_tensors_recompute_buffer],
     )
     with contextlib.ExitStack() as stack:
@@ -87,7 +93,7 @@ def replaying(root: nn.Module) -> Iterator[None]:
                 add_fp8_tensors_to_global_buffer=_skip,
             )
         )
-        stack.enter_context(patched(engine.activation_recompute_forward, _is_first_fp8_module=[]))
+        stack.enter_context(patched(te.activation_recompute_forward, _is_first_fp8_module=[]))
         for module in root.modules():
             own = vars(module)
             if "is_first_microbatch" in own:
@@ -101,7 +107,7 @@ def replaying(root: nn.Module) -> Iterator[None]:
 
 
 def autocast(config: Any, layer_number: int) -> AbstractContextManager[object]:
-    """The FP8 context that the enclosing block gives this layer, which is counted from 1."""
+    """Returns the FP8 context that the enclosing block gives this layer, which is counted from 1."""
     if not config.fp8:
         return contextlib.nullcontext()
     context: AbstractContextManager[object] = fp8_utils.get_fp8_context(config, layer_number - 1)

@@ -14,6 +14,7 @@ from megatron.core.transformer import transformer_config
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_sdc.mcore.compat import is_packed_run
 
@@ -22,7 +23,10 @@ _PACKING_VERSION = "2.9.0"
 
 
 def positions_on_rank(boundaries: Tensor, tokens: int, ranks: int, rank: int) -> Tensor:
-    """Each document is cut into 2 * ranks chunks, and a rank holds the n-th from either end."""
+    """Returns the positions of a rank's tokens in the whole sequence.
+
+    Each document is cut into 2 * ranks chunks, and rank n holds the n-th from either end.
+    """
     if ranks == 1:
         return torch.arange(tokens)
     chunks = []
@@ -33,7 +37,7 @@ def positions_on_rank(boundaries: Tensor, tokens: int, ranks: int, rank: int) ->
 
 
 def _boundaries(packing: Any) -> Tensor:
-    """Where documents start. Their padding comes last, where causality hides it."""
+    """Returns where documents start. Their padding comes last, where causality hides it."""
     if packing is None:
         return torch.tensor([0])
     padded: Tensor | None = packing.cu_seqlens_q_padded
@@ -43,8 +47,12 @@ def _boundaries(packing: Any) -> Tensor:
 class GatheringAttention(DotProductAttention):  # type: ignore[misc]
     """Gathers every rank's keys and values, and leaves the arithmetic and the dropout to Megatron.
 
-    Like Transformer Engine's causal attention, it ignores the mask that the loader made.
+    Like Transformer Engine's causal attention, it ignores the mask that the loader made. Evidence
+    bundles hold the name of this class.
     """
+
+    emulates_context_parallelism = True
+    """The model adapter finds this attention by the marker, since it does not import the lab."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         unsliced = copy.copy(config)
@@ -54,7 +62,8 @@ class GatheringAttention(DotProductAttention):  # type: ignore[misc]
         if self.attn_mask_type != AttnMaskType.causal:
             raise ValueError("--cpu has only causal attention for context parallelism and packed sequences")
         # The softmax would lay its window over the keys in the order in which they were gathered.
-        self.window, self.scale_mask_softmax.window_size = self.scale_mask_softmax.window_size, None
+        self.window = self.scale_mask_softmax.window_size
+        self.scale_mask_softmax.window_size = None
 
     def forward(
         self,
@@ -75,10 +84,11 @@ class GatheringAttention(DotProductAttention):  # type: ignore[misc]
         context: Tensor = super().forward(query, key, value, mask, attn_mask_type, attention_bias)
         return context.squeeze(1) if is_packed else context
 
-    def _mask(self, boundaries: Tensor, tokens: int, group: Any) -> Tensor:
-        """True where one of this rank's queries may not see a gathered key."""
-        shares = [positions_on_rank(boundaries, tokens, group.size(), rank) for rank in range(group.size())]
-        queries, keys = shares[group.rank()].unsqueeze(1), torch.cat(shares)
+    def _mask(self, boundaries: Tensor, tokens: int, group: ProcessGroup) -> Tensor:
+        """Returns a mask that is True where one of this rank's queries may not see a gathered key."""
+        by_rank = [positions_on_rank(boundaries, tokens, group.size(), rank) for rank in range(group.size())]
+        queries = by_rank[group.rank()].unsqueeze(1)
+        keys = torch.cat(by_rank)
         earliest = boundaries[torch.searchsorted(boundaries, queries, right=True) - 1]
         if self.window is not None and self.window[0] >= 0:
             earliest = earliest.maximum(queries - self.window[0])
@@ -91,6 +101,7 @@ def _core_attention(provider: Any) -> Any:
 
 
 def enable() -> None:
+    """Makes Megatron's local layers use this attention where they need it. CPU mode calls it once."""
     LocalSpecProvider.core_attention = _core_attention
     utils.tex = data_schedule.tex = types.SimpleNamespace(thd_get_partitioned_indices=positions_on_rank)
     has_version = transformer_config.is_te_min_version
