@@ -18,8 +18,11 @@ from megatron.core.transformer import TransformerConfig
 from helpers import ROOT
 from helpers.outside import downloaded
 
-ADAPTERS = ROOT / "megatron_sdc" / "adapters"
-SOURCES = [*sorted(ADAPTERS.glob("engine*.py")), ADAPTERS / "fault_sites.py", ADAPTERS / "attention_sites.py"]
+PACKAGE = ROOT / "megatron_sdc"
+SOURCES = [
+    *sorted((PACKAGE / "mcore" / "te").glob("*.py")),
+    *(PACKAGE / "lab" / "faults" / f"{kind}_sites.py" for kind in ("te", "linear", "attention")),
+]
 REQUIREMENTS = {"oldest": "transformer-engine==2.16.0", "newest": "transformer-engine"}
 _BASE = "module/base.py:TransformerEngineBaseModule"
 _LINEAR = "module/linear.py:Linear"

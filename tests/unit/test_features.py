@@ -1,0 +1,121 @@
+"""The table of Megatron's features: what is refused, what is lost, and in which words."""
+
+import argparse
+from types import SimpleNamespace
+
+import pytest
+import torch
+from megatron.training import arguments
+
+from helpers.float8 import config_with
+from megatron_sdc.errors import SDCError
+from megatron_sdc.interfaces import Capability
+from megatron_sdc.mcore import features, workload
+
+
+def test_every_option_is_one_that_megatron_has():
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser())
+    known = {flag: action.dest for action in parser._actions for flag in action.option_strings}
+    options = [feature.option for feature in features.FEATURES]
+    assert [option for option in options if known.get(features.flag_for(option)) != option] == [
+        # Some are derived from other flags, and the parser has Kitchen's only where that is installed.
+        "gtp_weight_remat_size",
+        "kitchen_config_file",
+        "kitchen_recipe_number",
+        "quant_recipe",
+        "use_kitchen",
+        # This release lacks the first, and derives the second.
+        "chunked_optimizer_state_offload",
+        "use_layer_wise_distributed_optimizer",
+        # These come from the trainer and from the model.
+        "loop_saves_checkpoints",
+        "custom_manager_class",
+        "dataloader_save",
+        "attention_may_use_atomics",
+        "is_on_gpu",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "given"),
+    [
+        ({"qk_clip": True}, "--qk-clip: it keeps state"),
+        ({"gtp_weight_remat_size": 2}, "--tensor-parallel-num-weight-shards 2: a peer"),
+        ({"logits_load_directory": "d"}, "--logits-load-dir d: it keeps state"),
+        ({"hybrid_context_parallel": True}, "--hybrid-context-parallel: a peer"),
+        ({"yaml_cfg": "run.yaml", "fp4": "e2m1"}, "--fp4-format e2m1: only FP32"),
+    ],
+)
+def test_a_refusal_names_the_flag_of_this_release(options, given):
+    with pytest.raises(SDCError, match=f"^--sdc does not support {given}"):
+        features.check_options(SimpleNamespace(**options))
+
+
+def test_an_option_that_is_absent_or_none_or_only_costs_something_is_not_refused():
+    features.check_options(SimpleNamespace(cuda_graph_impl=None, optimizer="sgd", fp8_param_gather=True))
+
+
+def test_each_lost_capability_has_the_reason_of_its_first_entry():
+    settings = SimpleNamespace(
+        overlap_moe_expert_parallel_comm=True, embedding_min_norm=0.1, optimizer_cpu_offload=True, save=None
+    )
+    assert features.unsupported(settings) == {
+        Capability.MODULE_HOOKS: "--overlap-moe-expert-parallel-comm runs layers in pieces, "
+        "which no hook sees",
+        Capability.OPTIMIZER_STATE: "--optimizer-cpu-offload keeps state that cannot be put back",
+        Capability.RESCUE: "there is no --save",
+    }
+
+
+def storage(save="folder", has_own_layout=False, saves_data_loader=False):
+    return SimpleNamespace(
+        settings=SimpleNamespace(save=save),
+        has_own_layout=lambda: has_own_layout,
+        saves_data_loader=lambda: saves_data_loader,
+    )
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "has_client", "why"),
+    [
+        (storage(), False, None),
+        (None, False, "the loop saves its own checkpoints"),
+        (storage(None, has_own_layout=True), False, "the script has a checkpoint manager of its own"),
+        (storage(None, saves_data_loader=True), False, "there is no --save"),
+        (storage("msc://bucket"), False, "--save is not a local folder"),
+        (storage("msc://bucket"), True, None),
+        (storage(saves_data_loader=True), False, "the data loader's state cannot be taken back"),
+    ],
+)
+def test_the_trainer_decides_on_rescue_checkpoints(monkeypatch, checkpoints, has_client, why):
+    monkeypatch.setattr(workload.MultiStorageClientFeature, "is_enabled", lambda: has_client)
+    options = workload.checkpoint_options(checkpoints)
+    assert features.unsupported(SimpleNamespace(save="stale"), **options).get(Capability.RESCUE) == why
+
+
+@pytest.mark.parametrize(
+    ("options", "device", "is_fused", "variable", "trace_points"),
+    [
+        ({}, "cpu", False, "1", []),
+        (
+            {"cross_entropy_loss_fusion": True},
+            "cuda",
+            True,
+            "1",
+            ["core_attention.input", "loss", "embeddings.weight"],
+        ),
+        ({}, "cuda", True, "0", ["embeddings.weight"]),
+        ({"cross_entropy_loss_fusion": True, "deterministic_mode": True}, "cuda", True, "1", ["loss"]),
+    ],
+)
+def test_nondeterministic_kernels(monkeypatch, options, device, is_fused, variable, trace_points):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", variable)
+    kernels = features.describe_kernels(config_with(**options), torch.device(device), is_fused=is_fused)
+    assert list(kernels.unrepeatable) == trace_points
+
+
+def test_without_hooks_every_collective_is_hidden():
+    config = config_with(overlap_moe_expert_parallel_comm=True)
+    kernels = features.describe_kernels(config, torch.device("cpu"), is_fused=True)
+    assert kernels.hidden_collectives == ("",)
+    assert workload.blind_spots(config, kernels, expert_copies=1) == []
