@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import runpy
 import sys
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ def _run(options: argparse.Namespace) -> int:
     script = Path(options.command[0])
     if not script.is_file():
         raise SDCError(f"there is no script at {str(script)!r}")
-    # As if Python had started the script. This comes first: a checkout holds Megatron beside the script.
+    # Set these as Python would for the script, and first: a checkout holds Megatron beside the script.
     sys.argv = options.command
     sys.path.insert(0, str(script.resolve().parent))
     if options.cpu:
@@ -76,6 +77,7 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _parser(command: Sequence[str]) -> argparse.ArgumentParser:
+    """Returns a parser that lists all commands, and imports only the module of the one in `command`."""
     parser = _Parser(prog="megatron-sdc", description="Protect Megatron-LM from silent data corruption.")
     parser.add_argument("--version", action="version", version=megatron_sdc.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -108,6 +110,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Names and reasons from files may hold characters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(options.handler(options))

@@ -22,14 +22,15 @@ class SDCStop(SystemExit):
 
 
 def exit_with(error: SDCError | str) -> NoReturn:
-    # One write, so that the lines of several ranks do not mix.
+    """Prints the error as one line, and ends the process with `EXIT_BAD_SETUP`."""
+    # A single write keeps the lines of several ranks from mixing.
     sys.stderr.write(f"megatron_sdc: error: {' '.join(str(error).splitlines())}\n")
     sys.stderr.flush()
     raise SystemExit(EXIT_BAD_SETUP)
 
 
 def suggest(given: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the likely one, or else all of them."""
+    """Returns the end of a message about an unknown name: the likeliest choice, or else all choices."""
     names = list(choices)
     close = difflib.get_close_matches(given, names, n=1, cutoff=0.65)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

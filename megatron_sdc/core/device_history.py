@@ -1,7 +1,6 @@
 """What earlier jobs found on this job's devices, and what this job adds to the ledger."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
 
 
 class DeviceHistory:
-    """Every rank has one. Only rank 0 touches the files."""
+    """The ledger's entries for this job's devices. Every rank has one, and only rank 0 touches the files."""
 
     def __init__(
         self,
@@ -30,16 +29,19 @@ class DeviceHistory:
         is_drill: bool = False,
     ) -> None:
         self._is_drill = is_drill
-        self._folder, self._training = folder, str(training)
-        self.devices, self._world, self._reporter = devices, world, reporter
+        self._folder = folder
+        self._training = str(training)
+        self.devices = devices
+        self._world = world
+        self._reporter = reporter
         # Ranks may share a device. Its history then counts once.
         self._ranks = {device.place: rank for rank, device in reversed(list(enumerate(devices)))}
         self._entries: list[Entry] = []
-        """The ledger's at start-up, and this job's quarantines."""
+        """The entries that the ledger had at start-up, and this job's quarantines."""
         self._is_failing = False
 
     def read(self) -> None:
-        """Raises SDCError on rank 0 if the ledger cannot be read."""
+        """Reads the ledger on rank 0 at start-up, and raises SDCError there if it cannot be read."""
         if self._world.rank == 0:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -51,11 +53,12 @@ class DeviceHistory:
             # What a drill holds against a device counts only in other drills.
             self._entries = [entry for entry in own if self._is_drill or not entry.is_drill]
             if ledger.problems:
-                more = f", like {len(ledger.problems) - 1} more" * (len(ledger.problems) > 1)
+                more = f", like {len(ledger.problems) - 1} more" if len(ledger.problems) > 1 else ""
                 text = f"An entry in {self._folder} is left out{more}: {ledger.problems[0]}."
                 self._reporter.notice(0, LEDGER_CHECK, text)
 
     def share(self) -> None:
+        """Sends rank 0's entries to the others. All ranks call this together, after `read`."""
         self._entries = [Entry(**row) for row in self._world.share(list(map(asdict, self._entries)))]
 
     def flag_quarantined(self, *, stops: bool) -> Incident | None:
@@ -64,14 +67,15 @@ class DeviceHistory:
         for entry in self._quarantines().values():
             rank = self._ranks[entry.device]
             node = self.devices[rank].node
-            text = (
-                f"Rank {rank} on {node} uses {entry.device}, which is in quarantine"
-                f"{f' (its node was called {entry.node} then)' * (entry.node != node)}: {entry.reason} "
-                "If it has been repaired: "
-                + shlex.join(["megatron-sdc", "ledger", "clear", str(self._folder), entry.device])
-            )
+            former_name = ""
             if entry.node != node:
+                former_name = f" (its node was called {entry.node} then)"
                 self._add(replace(entry, node=node))
+            command = shlex.join(["megatron-sdc", "ledger", "clear", str(self._folder), entry.device])
+            text = (
+                f"Rank {rank} on {node} uses {entry.device}, which is in quarantine{former_name}: "
+                f"{entry.reason} If it has been repaired: {command}"
+            )
             if not stops:
                 self._reporter.notice(0, LEDGER_CHECK, text)
             attributions.append(
@@ -86,38 +90,52 @@ class DeviceHistory:
         return Incident.before_training(0, attributions) if stops and attributions else None
 
     def earlier_strikes(self, first_step: int) -> list[Strike]:
-        """Those of a preflight or another training have no step here: they lapse as from the first."""
-        return [
-            Strike(self._ranks[entry.device], entry.step, entry.last_pass, is_earlier=True)
-            if entry.training == self._training and entry.step
-            else Strike(self._ranks[entry.device], first_step, first_step, is_earlier=True, is_dated=False)
-            for entry in self._entries
-            if entry.kind == STRIKE
-        ]
+        """Returns the strikes that the ledger holds against this job's devices."""
+        strikes = []
+        for entry in self._entries:
+            if entry.kind != STRIKE:
+                continue
+            rank = self._ranks[entry.device]
+            if entry.training == self._training and entry.step:
+                strikes.append(Strike(rank, entry.step, entry.last_pass, is_earlier=True))
+            else:
+                # A strike from a preflight or another training has no step here. It lapses as from the first.
+                strikes.append(Strike(rank, first_step, first_step, is_earlier=True, is_dated=False))
+        return strikes
 
     def note(self, strikes: Sequence[Strike], incidents: Sequence[Incident]) -> None:
+        """Adds a step's strikes to the ledger, and a quarantine for each device of a `hardware` verdict."""
         if not (strikes or incidents):
             return
         # In observe mode a bad device is found again at every audit.
         known = {self._ranks[device] for device in self._quarantines()}
-        reason = _reasons(incidents)
         for strike in strikes:
             if strike.rank not in known:
-                self._file(STRIKE, strike.rank, strike.step, strike.last_pass, reason[strike.rank])
+                reason = _reason(incidents, strike.rank)
+                self._add_for_rank(STRIKE, strike.rank, strike.step, strike.last_pass, reason)
         for incident in incidents:
-            start, reason = incident.suspect_from or incident.step, _reasons([incident])
-            for rank in set(incident.ranks) - known if incident.verdict is Verdict.HARDWARE else ():
-                self._file(QUARANTINE, rank, incident.step, start, reason[rank])
+            if incident.verdict is not Verdict.HARDWARE:
+                continue
+            start = incident.suspect_from or incident.step
+            for rank in set(incident.ranks) - known:
+                self._add_for_rank(QUARANTINE, rank, incident.step, start, _reason([incident], rank))
 
     def _quarantines(self) -> dict[str, Entry]:
         return {entry.device: entry for entry in self._entries if entry.kind == QUARANTINE}
 
-    def _file(self, kind: str, rank: int, step: int, last_pass: int, reason: str) -> None:
+    def _add_for_rank(self, kind: str, rank: int, step: int, last_pass: int, reason: str) -> None:
         device = self.devices[rank]
-        place = {"device": device.place, "node": device.node, "training": self._training}
-        self._add(
-            Entry(kind=kind, step=step, last_pass=last_pass, reason=reason, is_drill=self._is_drill, **place)
+        entry = Entry(
+            kind=kind,
+            device=device.place,
+            node=device.node,
+            training=self._training,
+            step=step,
+            last_pass=last_pass,
+            reason=reason,
+            is_drill=self._is_drill,
         )
+        self._add(entry)
 
     def _add(self, entry: Entry) -> None:
         if entry.kind == QUARANTINE:
@@ -135,9 +153,8 @@ class DeviceHistory:
             self._is_failing = True
 
 
-def _reasons(incidents: Sequence[Incident]) -> dict[int, str]:
-    """For any rank: the last ruling that names it, or else the last of all."""
-    said = [(r.ranks, f"{r.check}: {r.reason}") for incident in incidents for r in incident.attributions]
-    return defaultdict(
-        lambda: said[-1][1] if said else "", {rank: text for ranks, text in said for rank in ranks}
-    )
+def _reason(incidents: Sequence[Incident], rank: int) -> str:
+    """Returns the reason of the last attribution that names the rank, or else that of the last of all."""
+    attributions = [attribution for incident in incidents for attribution in incident.attributions]
+    chosen = [attribution for attribution in attributions if rank in attribution.ranks] or attributions
+    return f"{chosen[-1].check}: {chosen[-1].reason}" if chosen else ""

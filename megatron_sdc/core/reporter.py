@@ -1,4 +1,4 @@
-"""Says each thing once, on one rank. Nothing that goes wrong here may cost the training."""
+"""Prints a job's messages and records its events, on one rank. No failure here may stop the training."""
 
 import contextlib
 import json
@@ -10,21 +10,33 @@ from megatron_sdc import __version__
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.core.startup_block import Plan, count, startup_block
 from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.formats.events import Event, EventFiles, incident_fields, job_fields
+from megatron_sdc.formats.events import (
+    EventFiles,
+    NoticeFields,
+    StartFields,
+    SummaryFields,
+    incident_fields,
+    job_fields,
+)
 from megatron_sdc.formats.identity import Identity
+from megatron_sdc.formats.io import JsonObject, to_json
 from megatron_sdc.verdict.messages import incident_message
 from megatron_sdc.verdict.types import Action, Incident, Moment, Verdict
 
 
 def say(*lines: str) -> None:
-    # One write, so that other ranks' output cannot cut into a block.
+    """Prints the lines in a single write, so that other ranks' output cannot cut into them."""
     with contextlib.suppress(OSError):
         sys.stdout.write("".join(f"[sdc] {line}\n" for line in lines))
         sys.stdout.flush()
 
 
 class Reporter:
-    """Every rank has one and tells it the same things. Only one speaks."""
+    """Reports a job's start, notices, incidents and end.
+
+    Every rank has one and makes the same calls, none of which is a collective. Only the rank with `speaks`
+    prints and writes.
+    """
 
     def __init__(
         self, config: SDCConfig, devices: Sequence[Identity], files: EventFiles, *, speaks: bool
@@ -39,28 +51,41 @@ class Reporter:
         self._printed_stops: set[tuple[Verdict, tuple[int, ...]]] = set()
         self._log_is_failing = False
         self.has_stopped = False
-        self._verdict: tuple[int, Event] | None = None
+        self._verdict: tuple[int, JsonObject] | None = None
 
     @property
     def verdicts(self) -> dict[str, int]:
-        """How many incidents had each."""
+        """Returns the number of incidents for each verdict."""
         return {verdict.value: self._verdicts[verdict] for verdict in Verdict}
 
     def speaking(self) -> "Reporter":
-        """For a rank that cannot reach the others any more."""
+        """Returns a reporter that prints and writes, for a rank that can no longer reach the others."""
         return Reporter(self._config, self._devices, self._all_files, speaks=True)
 
     def start(self, step: int, plan: Plan, layout: str) -> None:
+        """Prints the start-up block and records the `start` event, before the first step."""
+        if not self._files:
+            return
+        mode = self._config.mode
+        folder = self._files.folder
+        say(*startup_block(plan, mode=mode, budget=self._config.budget, layout=layout, folder=folder))
+        start = StartFields(
+            version=__version__,
+            mode=mode,
+            world_size=len(self._devices),
+            intervals={check.name: check.interval for check in plan.checks},
+            blind_spots=list(plan.blind_spots),
+        )
+        self._log("start", step, to_json(start) | job_fields(self._devices))
+
+    def notice(self, step: int, check: str, text: str) -> None:
         if self._files:
-            mode, budget = self._config.mode, self._config.budget
-            say(*startup_block(plan, mode=mode, budget=budget, layout=layout, folder=self._files.folder))
-            intervals = {check.name: check.interval for check in plan.checks}
-            fields = {"version": __version__, "mode": mode, "world_size": len(self._devices)}
-            fields |= job_fields(self._devices)
-            self._log("start", step, {**fields, "intervals": intervals, "blind_spots": plan.blind_spots})
+            say(f"notice at step {step}: {text}")
+            self._log("notice", step, to_json(NoticeFields(check=check, text=text)))
 
     def demoted(self, step: int, check: str, point: str, *, is_cut_short: bool) -> None:
-        end = ", and left out from where they vary too much for one" * is_cut_short
+        """Reports that a check compares with a tolerance from this trace point on."""
+        end = ", and left out from where they vary too much for one" if is_cut_short else ""
         text = (
             f"{check}: {point} does not repeat on most devices. It and the tensors after it are now compared "
             f"with a tolerance{end}. --sdc-deterministic selects kernels that repeat."
@@ -68,28 +93,30 @@ class Reporter:
         self.notice(step, check, text)
 
     def switched_off(self, step: int, check: str, why: str, part: str = "") -> None:
-        self.notice(step, check, f"{f'{check}: {part}' if part else check} is switched off: {why}.")
+        """Reports that a check, or one part of it, no longer runs."""
+        subject = f"{check}: {part}" if part else check
+        self.notice(step, check, f"{subject} is switched off: {why}.")
 
     def say(self, text: str) -> None:
         if self._files:
             say(text)
 
     def resume_point(self, step: int | None, text: str) -> None:
-        """After a stop, once it is known: the checkpoint that a restart will load."""
+        """Adds to verdict.json the checkpoint that a restart will load. Call it after a stop."""
         if self._files and self._verdict:
             say(text)
-            self._write_verdict(self._files, self._verdict[0], self._verdict[1] | {"resume_from": step})
+            stopped_at, fields = self._verdict
+            self._write_verdict(self._files, stopped_at, fields | {"resume_from": step})
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
+        """Reports one step's incidents. If the last one stops the job, it also becomes verdict.json."""
         if not incidents:
             return
         self.has_stopped = not self._observe and incidents[-1].action is Action.STOP
         for incident in incidents:
-            # When it only observes, Megatron's own rerun may bring the same step past the checks again.
-            if (
-                self._latest_step.get(incident.verdict) == (incident.step, incident.moment)
-                and not self.has_stopped
-            ):
+            # In observe mode, Megatron's own rerun may bring the same step past the checks again.
+            is_repeat = self._latest_step.get(incident.verdict) == (incident.step, incident.moment)
+            if is_repeat and not self.has_stopped:
                 continue
             self._latest_step[incident.verdict] = incident.step, incident.moment
             self._verdicts[incident.verdict] += 1
@@ -104,13 +131,16 @@ class Reporter:
             self._log("incident", incident.step, fields)
 
     def summary(self, step: int, runs: Mapping[str, int]) -> None:
+        """Reports the end of training. `runs` holds how often each check ran."""
         if self._files:
             checks = ", ".join(f"{name} {times}" for name, times in runs.items())
             incidents = count(self._verdicts.total(), "incident")
             outcome = "stopped at" if self.has_stopped else "finished"
             say(f"{outcome} step {step} with {incidents}. Checks run: {checks or 'none'}.")
-            fields = {"checks": dict(runs), "incidents": dict(self._verdicts), "stopped": self.has_stopped}
-            self._log("summary", step, fields)
+            summary = SummaryFields(
+                checks=dict(runs), incidents=dict(self._verdicts), stopped=self.has_stopped
+            )
+            self._log("summary", step, to_json(summary))
 
     def _print(self, incident: Incident) -> None:
         lines = incident_message(incident, self._devices, observe=self._observe, stops=self.has_stopped)
@@ -123,12 +153,7 @@ class Reporter:
             lines.append("  Repeats of this incident go to events.jsonl only.")
         say(*lines)
 
-    def notice(self, step: int, check: str, text: str) -> None:
-        if self._files:
-            say(f"notice at step {step}: {text}")
-            self._log("notice", step, {"check": check, "text": text})
-
-    def _write_verdict(self, files: EventFiles, step: int, fields: Event) -> None:
+    def _write_verdict(self, files: EventFiles, step: int, fields: JsonObject) -> None:
         self._verdict = step, fields
         record = files.record("verdict", step, {**fields, "exit_code": EXIT_STOPPED})
         try:
@@ -136,7 +161,7 @@ class Reporter:
         except OSError as error:
             say(f"cannot write verdict.json ({error.strerror}). It would hold: {json.dumps(record)}")
 
-    def _log(self, kind: str, step: int, fields: Event) -> None:
+    def _log(self, kind: str, step: int, fields: JsonObject) -> None:
         assert self._files
         try:
             self._files.append(self._files.record(kind, step, fields))

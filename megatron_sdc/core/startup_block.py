@@ -15,13 +15,15 @@ _MODES = {
 class PlannedCheck:
     name: str
     interval: int
-    """0 is off."""
+    """The steps between two runs of the check, or 0 if it is off."""
     note: str
-    """What it does, or why it is off."""
+    """What the check does, or why it is off."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Which checks a job runs, what they cost, and what they cannot see."""
+
     checks: tuple[PlannedCheck, ...]
     estimated_cost: float
     estimated_for: str = "an H100"
@@ -32,28 +34,35 @@ class Plan:
 
     @property
     def rescues(self) -> bool:
+        """Returns whether the job can save a rescue checkpoint when it stops."""
         return self.snapshot != "off" and not self.why_no_rescue
 
     @property
     def host_copies(self) -> int:
-        return (self.snapshot == "host") + 2 * self.rescues
+        """Returns how many copies of the snapshot each rank keeps in CPU memory."""
+        copies = 1 if self.snapshot == "host" else 0
+        if self.rescues:
+            copies += 2
+        return copies
 
 
 def in_words(size: float) -> str:
+    """Returns a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def _memory(plan: Plan) -> str:
-    parts = [f"{in_words(plan.snapshot_bytes)} on the {plan.snapshot}, to undo an update"] * (
-        plan.snapshot != "off"
-    )
-    parts += [f"{in_words(2 * plan.snapshot_bytes)} on the host, for a rescue checkpoint"] * plan.rescues
-    rescue = "" if plan.rescues else f"; no rescue checkpoint: {plan.why_no_rescue}"
-    return (f"for each rank, {' and '.join(parts)}" if parts else "no snapshot") + rescue
-
-
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)
+    """Returns the number with its noun, such as "1 rank" or "2 ranks"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _memory(plan: Plan) -> str:
+    text = "no snapshot"
+    if plan.snapshot != "off":
+        text = f"for each rank, {in_words(plan.snapshot_bytes)} on the {plan.snapshot}, to undo an update"
+    if plan.rescues:
+        return f"{text} and {in_words(2 * plan.snapshot_bytes)} on the host, for a rescue checkpoint"
+    return f"{text}; no rescue checkpoint: {plan.why_no_rescue}"
 
 
 def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: Path) -> list[str]:

@@ -8,9 +8,9 @@ class Identity:
     node: str
     device: str
     kind: str
-    """Devices of different kinds may round differently while both are healthy."""
+    """The device's model. Devices of different kinds may round differently while both are healthy."""
 
     @property
     def place(self) -> str:
-        """A GPU is the same under any node's name."""
+        """Returns a name that is unique in the cluster. A GPU keeps its UUID under any node's name."""
         return self.device if self.device.startswith("GPU-") else f"{self.node}/{self.device}"

@@ -1,32 +1,37 @@
-"""How a run's checks stand: what the job publishes, and `megatron-sdc status` reads."""
+"""status.json and metrics.prom: a job's metrics, for `megatron-sdc status` and for Prometheus."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from megatron_sdc.formats.io import UnreadableError, read_record
+from megatron_sdc.formats.io import (
+    OneOf,
+    Timestamp,
+    parse,
+    read_json,
+    to_json,
+    write_atomically,
+    write_record,
+)
 
 SCHEMA = 1
-STATUS_FILE, METRICS_FILE, PAUSE_FILE = "status.json", "metrics.prom", "pause"
+STATUS_FILE = "status.json"
+METRICS_FILE = "metrics.prom"
+PAUSE_FILE = "pause"
 RUNNING, PAUSED, STOPPED, FINISHED = STATES = ("running", "paused", "stopped", "finished")
-_FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("step", "steps_since_clean_audit", "recomputes"), (int,)),
-    **dict.fromkeys(("checks", "incidents", "strikes"), (dict, int)),
-    "state": (str,),
-    "overhead": (float,),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
-    """The counts are this launch's."""
+    """How a job's checks stand. The counts begin at zero with each launch."""
 
-    state: str
+    state: Annotated[str, OneOf(STATES)]
     step: int
     checks: dict[str, int]
     incidents: dict[str, int]
     strikes: dict[str, int]
-    """The recent ones of each device that has any, with those from the ledger."""
+    """The recent strikes of each device that has any, including those from the ledger."""
     steps_since_clean_audit: int
     recomputes: int
     overhead: float
@@ -41,25 +46,30 @@ class Metrics:
         }
 
 
+def write_metrics(folder: Path, metrics: Metrics, seconds: float) -> None:
+    """Writes both files, or raises OSError. `seconds` is the present Unix time."""
+    write_record(folder / STATUS_FILE, SCHEMA, to_json(metrics))
+    text = as_prometheus_text(metrics, folder, seconds)
+    write_atomically(folder / METRICS_FILE, text.encode(errors="replace"))
+
+
 def read_figures(folder: Path) -> tuple[Metrics, str]:
-    """With the time when they were written. Raises UnreadableError."""
-    found = read_record(folder / STATUS_FILE, SCHEMA, _FIELDS | {"time": (str,)})
-    if found["state"] not in STATES:
-        raise UnreadableError(f"{STATUS_FILE} has no valid 'state'")
-    return Metrics(**{name: found[name] for name in _FIELDS}), found["time"]
+    """Returns the metrics in status.json and the time when they were written, or raises UnreadableError."""
+    fields = read_json(folder / STATUS_FILE, SCHEMA)
+    return parse(Metrics, fields, STATUS_FILE), parse(Timestamp, fields, STATUS_FILE).time
 
 
-def as_prometheus_text(figures: Metrics, folder: Path, seconds: float) -> str:
-    states = {state: int(state == figures.state) for state in STATES}
+def as_prometheus_text(metrics: Metrics, folder: Path, seconds: float) -> str:
+    states = {state: int(state == metrics.state) for state in STATES}
     families: list[tuple[str, str, str, Mapping[str, float]]] = [
-        ("checks_total", "How often each check ran.", "check", figures.checks),
-        ("incidents_total", "Incidents, by verdict.", "verdict", figures.incidents),
-        ("recomputes_total", "Steps that were computed again.", "", {"": figures.recomputes}),
-        ("strikes", "Recent strikes on all devices.", "", {"": sum(figures.strikes.values())}),
-        ("device_strikes", "Recent strikes of each device that has any.", "device", figures.strikes),
-        ("steps_since_clean_audit", "Since any audit passed.", "", {"": figures.steps_since_clean_audit}),
-        ("overhead_ratio", "Time in checks for each unit of time in training.", "", {"": figures.overhead}),
-        ("step", "The latest step.", "", {"": figures.step}),
+        ("checks_total", "How often each check ran.", "check", metrics.checks),
+        ("incidents_total", "Incidents, by verdict.", "verdict", metrics.incidents),
+        ("recomputes_total", "Steps that were computed again.", "", {"": metrics.recomputes}),
+        ("strikes", "Recent strikes on all devices.", "", {"": sum(metrics.strikes.values())}),
+        ("device_strikes", "Recent strikes of each device that has any.", "device", metrics.strikes),
+        ("steps_since_clean_audit", "Since any audit passed.", "", {"": metrics.steps_since_clean_audit}),
+        ("overhead_ratio", "Time in checks for each unit of time in training.", "", {"": metrics.overhead}),
+        ("step", "The latest step.", "", {"": metrics.step}),
         ("state", "1 for the state that the job is in.", "state", states),
         ("last_update_timestamp_seconds", "When this was written.", "", {"": seconds}),
     ]
@@ -68,7 +78,9 @@ def as_prometheus_text(figures: Metrics, folder: Path, seconds: float) -> str:
         kind = "counter" if name.endswith("_total") else "gauge"
         lines += [f"# HELP megatron_sdc_{name} {purpose}", f"# TYPE megatron_sdc_{name} {kind}"]
         for key, value in values.items():
-            labels = f"dir={_quoted(str(folder))}" + f",{label}={_quoted(key)}" * bool(label)
+            labels = f"dir={_quoted(str(folder))}"
+            if label:
+                labels += f",{label}={_quoted(key)}"
             lines.append(f"megatron_sdc_{name}{{{labels}}} {value}")
     return "".join(f"{line}\n" for line in lines)
 

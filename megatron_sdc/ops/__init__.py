@@ -1,1 +1,1 @@
-"""The operators' commands. A training job imports none of them, but for `--sdc-evidence`."""
+"""The operators' commands. A training job imports none of this, unless it has `--sdc-evidence`."""

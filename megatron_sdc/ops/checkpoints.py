@@ -1,4 +1,4 @@
-"""`megatron-sdc checkpoints DIR`."""
+"""`megatron-sdc checkpoints DIR`: lists, verifies or unmarks checkpoints."""
 
 import argparse
 import json
@@ -29,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    """Exits 1 if no checkpoint can be resumed from, or with `--verify` if any is not proved whole."""
-    folder, records = options.dir, options.sdc_dir or options.dir / "sdc"
+    """Returns 1 if no checkpoint can be resumed from, or with `--verify` if any is not proved whole."""
+    folder = options.dir
+    records = options.sdc_dir or folder / "sdc"
     if is_url(folder) and not options.sdc_dir:
         raise SDCError("for checkpoints in object storage, give the job's --sdc-dir, which has their records")
     try:
@@ -50,6 +51,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _lift(catalog: Catalog, step: int) -> str:
+    """Takes a checkpoint's mark off, and returns a warning about the risk."""
     if step not in catalog.steps or not (mark := catalog.marks.get(step)):
         marked = ", ".join(str(step) for step in catalog.steps if step in catalog.marks) or "none"
         raise SDCError(f"no checkpoint of step {step} has a mark; those that have one: {marked}")
@@ -96,6 +98,14 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
 def _note(checkpoint: Checkpoint) -> str:
     if not (record := checkpoint.record):
         return checkpoint.reason
-    passes = ", ".join(f"{name} {step}" for name, step in record.last_passes.items() if step)
-    own = checkpoint.reason or "a rescue; " * record.is_rescue + f"last passed: {passes or 'none'}"
-    return "; ".join(filter(None, ["saved in a drill" * record.is_drill, own, record.origin]))
+    notes = ["saved in a drill"] if record.is_drill else []
+    if checkpoint.reason:
+        notes.append(checkpoint.reason)
+    else:
+        if record.is_rescue:
+            notes.append("a rescue")
+        passes = ", ".join(f"{name} {step}" for name, step in record.last_passes.items() if step)
+        notes.append(f"last passed: {passes or 'none'}")
+    if record.origin:
+        notes.append(record.origin)
+    return "; ".join(notes)

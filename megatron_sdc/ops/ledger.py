@@ -1,16 +1,15 @@
-"""`megatron-sdc ledger list|clear DIR`."""
+"""`megatron-sdc ledger list|clear DIR`: shows or clears devices' strikes and quarantines."""
 
 import argparse
 import contextlib
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError, suggest
-from megatron_sdc.formats.device_ledger import QUARANTINE, SCHEMA, STRIKE, DeviceLedger, Filed
+from megatron_sdc.formats.device_ledger import QUARANTINE, SCHEMA, STRIKE, DeviceLedger, StoredEntry
 from megatron_sdc.formats.events import run_folder
-from megatron_sdc.formats.io import printable
+from megatron_sdc.formats.io import printable, to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +37,10 @@ def main(options: argparse.Namespace) -> int:
     if options.action == "clear":
         _clear(ledger, options.names, everything=options.all)
     elif options.json:
-        entries = [{"time": filed.time.isoformat(), **asdict(filed.entry)} for filed in ledger.filed]
+        entries = [{"time": filed.time.isoformat(), **to_json(filed.entry)} for filed in ledger.filed]
         print(json.dumps({"schema": SCHEMA, "entries": entries}, indent=2))
     else:
-        others = " that can be read" * bool(ledger.problems)
+        others = " that can be read" if ledger.problems else ""
         print(_table(ledger.filed) if ledger.filed else f"The ledger has no entry{others}.")
     return 0
 
@@ -52,11 +51,11 @@ def _clear(ledger: DeviceLedger, names: list[str], *, everything: bool) -> None:
     known = {name: None for filed in ledger.filed for name in (filed.entry.device, filed.entry.node)}
     for name in names:
         if name not in known:
-            raise SDCError(
-                f"the ledger has nothing on {name!r}; {suggest(name, known) if known else 'it is empty'}"
-            )
+            hint = suggest(name, known) if known else "it is empty"
+            raise SDCError(f"the ledger has nothing on {name!r}; {hint}")
+    entries = [filed.entry for filed in ledger.filed]
     devices = {
-        f.entry.device for f in ledger.filed if everything or {f.entry.device, f.entry.node} & {*names}
+        entry.device for entry in entries if everything or entry.device in names or entry.node in names
     }
     try:
         ledger.clear(filed for filed in ledger.filed if filed.entry.device in devices)
@@ -65,16 +64,23 @@ def _clear(ledger: DeviceLedger, names: list[str], *, everything: bool) -> None:
     print(printable(f"cleared: {', '.join(sorted(devices)) or 'nothing'}"))
 
 
-def _table(entries: list[Filed]) -> str:
-    by_device: dict[str, list[Filed]] = {}
+def _quarantine_cell(entries: list[StoredEntry]) -> str:
+    quarantines = [filed.entry for filed in entries if filed.entry.kind == QUARANTINE]
+    if not quarantines:
+        return "no"
+    return "in drills" if all(entry.is_drill for entry in quarantines) else "YES"
+
+
+def _table(entries: list[StoredEntry]) -> str:
+    by_device: dict[str, list[StoredEntry]] = {}
     for filed in entries:
         by_device.setdefault(filed.entry.device, []).append(filed)
     rows = [["device", "node", "strikes", "quarantined", "latest (UTC)", "reason"]]
     for device, own in sorted(by_device.items()):
-        kinds, latest = [filed.entry.kind for filed in own], own[-1]
-        drills = [filed.entry.is_drill for filed in own if filed.entry.kind == QUARANTINE]
-        standing = [str(kinds.count(STRIKE)), "no" if not drills else "in drills" if all(drills) else "YES"]
-        row = [device, latest.entry.node, *standing, f"{latest.time:%Y-%m-%d %H:%M}", latest.entry.reason]
+        strikes = sum(filed.entry.kind == STRIKE for filed in own)
+        latest = own[-1]
+        time = f"{latest.time:%Y-%m-%d %H:%M}"
+        row = [device, latest.entry.node, str(strikes), _quarantine_cell(own), time, latest.entry.reason]
         rows.append(list(map(printable, row)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -9,8 +9,8 @@ from megatron_sdc.formats.io import write_atomically
 ADDED_LINES = (b"import megatron_sdc", b"megatron_sdc.install()")
 MAX_SCRIPT_BYTES = 16 * 2**20
 
-# The guard line, then the indentation of the first statement under it.
-_MAIN_GUARD = re.compile(
+# This matches the `if __name__` line, and captures the indentation of the first statement under it.
+_MAIN_LINE = re.compile(
     rb"""^if[ \t]+__name__[ \t]*==[ \t]*["']__main__["'][ \t]*:[ \t]*(?:#[^\r\n]*)?(?P<newline>\r?\n)"""
     rb"(?=(?:[ \t]*(?:#[^\r\n]*)?\r?\n)*(?P<indent>[ \t]+)[^\s#])",
     re.MULTILINE,
@@ -22,7 +22,7 @@ _ADDED = re.compile(
 
 
 class Script:
-    """Edited as bytes, so that its encoding and line ends stay as they are."""
+    """A training script. It is edited as bytes, so that its encoding and line ends stay as they are."""
 
     def __init__(self, path: Path) -> None:
         self.path = path / "pretrain_gpt.py" if path.is_dir() else path
@@ -40,22 +40,22 @@ class Script:
         return bool(_INSTALL_CALL.search(self._source))
 
     def apply(self) -> bool:
-        """True if the file was changed."""
+        """Adds the call, and returns whether that changed the file."""
         if self.is_patched():
             return False
-        guards = list(_MAIN_GUARD.finditer(self._source))
-        if len(guards) != 1:
+        main_lines = list(_MAIN_LINE.finditer(self._source))
+        if len(main_lines) != 1:
             raise SDCError(
-                f'{self.path} has {len(guards)} `if __name__ == "__main__":` blocks, not one; '
+                f'{self.path} has {len(main_lines)} `if __name__ == "__main__":` blocks, not one; '
                 "call megatron_sdc.install() yourself, or start it with `megatron-sdc run`"
             )
-        manager = guards[0]
-        added = b"".join(manager["indent"] + line + manager["newline"] for line in ADDED_LINES)
-        self._write(self._source[: manager.end()] + added + self._source[manager.end() :])
+        main_line = main_lines[0]
+        added = b"".join(main_line["indent"] + line + main_line["newline"] for line in ADDED_LINES)
+        self._write(self._source[: main_line.end()] + added + self._source[main_line.end() :])
         return True
 
     def revert(self) -> bool:
-        """True if the file was changed."""
+        """Removes the call, and returns whether that changed the file."""
         if not self.is_patched():
             return False
         reverted = _ADDED.sub(b"", self._source, count=1)

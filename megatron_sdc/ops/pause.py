@@ -1,4 +1,4 @@
-"""`megatron-sdc pause DIR`."""
+"""`megatron-sdc pause DIR`: creates or removes the file that pauses a running job's checks."""
 
 import argparse
 from pathlib import Path
@@ -14,14 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    switch = run_folder(options.dir) / PAUSE_FILE
+    pause_file = run_folder(options.dir) / PAUSE_FILE
     try:
         if options.end:
-            switch.unlink(missing_ok=True)
+            pause_file.unlink(missing_ok=True)
         else:
-            switch.touch()
+            pause_file.touch()
     except OSError as error:
-        raise SDCError(f"cannot change {str(switch)!r}: {error.strerror}") from error
+        raise SDCError(f"cannot change {str(pause_file)!r}: {error.strerror}") from error
     paused = "All checks pause from the job's next step, and stay paused across restarts. --end undoes this."
     print("The checks go on from the job's next step." if options.end else paused)
     return 0

@@ -1,4 +1,4 @@
-"""Slurm's commands, run with no shell."""
+"""Runs Slurm's commands, with no shell."""
 
 import re
 import subprocess
@@ -11,14 +11,14 @@ _NODE_NAME = re.compile(r"(?!all$)[a-z0-9][a-z0-9_.-]{0,252}", re.IGNORECASE | r
 
 
 def one_node(name: str) -> str:
-    """The name, if Slurm would take it for exactly one node."""
+    """Returns the name if Slurm would take it for exactly one node, and raises SDCError otherwise."""
     if not _NODE_NAME.fullmatch(name):
         raise SDCError(f"{name!r} is not the name of one Slurm node")
     return name
 
 
 def slurm(*command: str) -> str:
-    """The command's output. If it fails, the error holds its last words."""
+    """Runs a command and returns its output. A failure raises SDCError with its last two lines."""
     try:
         done = subprocess.run(
             command,

@@ -1,23 +1,51 @@
-"""`megatron-sdc status DIR`."""
+"""`megatron-sdc status DIR`: shows how a run's checks stand."""
 
 import argparse
 import contextlib
 import json
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats import status as figures
-from megatron_sdc.formats.events import latest_events, run_folder
-from megatron_sdc.formats.io import UnreadableError, printable
-from megatron_sdc.formats.verdict_file import read_verdict_file
+from megatron_sdc.formats.events import Header, IncidentFields, NoticeFields, latest_events, run_folder
+from megatron_sdc.formats.io import JsonObject, UnreadableError, parse_leniently, printable, to_json
+from megatron_sdc.formats.status import PAUSE_FILE, PAUSED, RUNNING, SCHEMA, STOPPED, Metrics, read_figures
+from megatron_sdc.formats.verdict_file import VerdictFile, read_verdict_file
 
+# These states are inferred here. A job never writes them.
+UNKNOWN, SILENT, RESTARTING = "unknown", "silent", "restarting"
 _MOST_EVENTS = 5
 # A job writes every ten seconds, but not during a step, a save or an evaluation.
 _SECONDS_OF_SILENCE = 1800
-_SILENT = "silent"
+# `--json` shows only this part of verdict.json. The whole incident is among its latest events.
+_VERDICT_KEYS = (
+    "run",
+    "time",
+    "verdict",
+    "check",
+    "step",
+    "ranks",
+    "nodes",
+    "devices",
+    "launch",
+    "slurm_job",
+    "job_nodes",
+    "resume_from",
+)
+
+
+@dataclass(kw_only=True)
+class RunStatus:
+    """What a run's folder says now. The fields are the keys of `--json`."""
+
+    state: str = UNKNOWN
+    problems: list[str] = field(default_factory=list)
+    seconds_since_update: int | None = None
+    figures: Metrics | None = None
+    verdict: VerdictFile | None = None
+    pause_requested: bool = False
+    latest_events: list[JsonObject] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,64 +54,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    """Exits 1 if the job was stopped by a verdict."""
+    """Returns the exit code, which is 1 if the job was stopped by a verdict."""
     status = read_status(run_folder(options.dir))
-    print(json.dumps(status, indent=2) if options.json else "\n".join(map(printable, _lines(status))))
-    return int(status["state"] == figures.STOPPED)
+    if options.json:
+        fields = to_json(status)
+        if status.verdict:
+            fields["verdict"] = {key: fields["verdict"][key] for key in _VERDICT_KEYS}
+        print(json.dumps({"schema": SCHEMA, **fields}, indent=2))
+    else:
+        print("\n".join(printable(f"{label + ':':<14}{text}") for label, text in _rows(status)))
+    return int(status.state == STOPPED)
 
 
-def read_status(folder: Path) -> dict[str, Any]:
-    status: dict[str, Any] = {"schema": figures.SCHEMA, "state": "unknown", "problems": []}
-    status |= {"seconds_since_update": None, "figures": None, "verdict": None}
+def read_status(folder: Path) -> RunStatus:
+    status = RunStatus()
     try:
-        found, written = figures.read_figures(folder)
-        status |= {"figures": asdict(found), "state": found.state}
+        status.figures, written = read_figures(folder)
+        status.state = status.figures.state
         with contextlib.suppress(ValueError, OverflowError):
             age = (datetime.now(UTC) - datetime.fromisoformat(written).astimezone(UTC)).total_seconds()
-            status["seconds_since_update"] = max(0, round(age))
-            if age > _SECONDS_OF_SILENCE and found.state in (figures.RUNNING, figures.PAUSED):
-                status["state"] = _SILENT
+            status.seconds_since_update = max(0, round(age))
+            if age > _SECONDS_OF_SILENCE and status.state in (RUNNING, PAUSED):
+                status.state = SILENT
     except UnreadableError as error:
-        status["problems"].append(f"no figures: {error}")
+        status.problems.append(f"no figures: {error}")
     try:
-        if stop := read_verdict_file(folder):
-            status |= {"state": figures.STOPPED, "verdict": asdict(stop)}
-        elif status["state"] == figures.STOPPED:
+        status.verdict = read_verdict_file(folder)
+        if status.verdict:
+            status.state = STOPPED
+        elif status.state == STOPPED:
             # A new launch has put the verdict aside, and has not begun to train.
-            status["state"] = "restarting"
+            status.state = RESTARTING
     except SDCError as error:
-        status["state"] = figures.STOPPED
-        status["problems"].append(str(error))
-    status["pause_requested"] = (folder / figures.PAUSE_FILE).exists()
-    status["latest_events"] = latest_events(folder, ("incident", "notice"), _MOST_EVENTS)
+        status.state = STOPPED
+        status.problems.append(str(error))
+    status.pause_requested = (folder / PAUSE_FILE).exists()
+    status.latest_events = latest_events(folder, ("incident", "notice"), _MOST_EVENTS)
     return status
 
 
-def _lines(status: dict[str, Any]) -> list[str]:
-    rows = [("state", status["state"] + ": the job may have crashed or hung" * (status["state"] == _SILENT))]
-    if stop := status["verdict"]:
-        nodes = f", on {', '.join(stop['nodes'])}" * bool(stop["nodes"])
-        rows.append(("verdict", f"{stop['verdict']} at step {stop['step']}{nodes}"))
-        rows += [("resumes from", f"step {stop['resume_from']}")] * bool(stop["resume_from"])
-    if found := status["figures"]:
-        age = status["seconds_since_update"]
+def _rows(status: RunStatus) -> list[tuple[str, str]]:
+    hint = ": the job may have crashed or hung" if status.state == SILENT else ""
+    rows = [("state", status.state + hint)]
+    if stop := status.verdict:
+        nodes = f", on {', '.join(stop.nodes)}" if stop.nodes else ""
+        rows.append(("verdict", f"{stop.verdict} at step {stop.step}{nodes}"))
+        if stop.resume_from:
+            rows.append(("resumes from", f"step {stop.resume_from}"))
+    if metrics := status.figures:
+        age = "" if status.seconds_since_update is None else f", {status.seconds_since_update} s ago"
         rows += [
-            ("step", f"{found['step']}{f', {age} s ago' * (age is not None)}"),
-            ("checks run", _counts(found["checks"])),
-            ("clean audit", f"{found['steps_since_clean_audit']} step(s) ago"),
-            ("incidents", _counts(found["incidents"])),
-            ("strikes", _counts(found["strikes"])),
-            ("recomputes", str(found["recomputes"])),
-            ("overhead", f"{found['overhead']:.1%}"),
+            ("step", f"{metrics.step}{age}"),
+            ("checks run", _counts(metrics.checks)),
+            ("clean audit", f"{metrics.steps_since_clean_audit} step(s) ago"),
+            ("incidents", _counts(metrics.incidents)),
+            ("strikes", _counts(metrics.strikes)),
+            ("recomputes", str(metrics.recomputes)),
+            ("overhead", f"{metrics.overhead:.1%}"),
         ]
-    rows += [("pause", "switched on; `megatron-sdc pause DIR --end` ends it")] * status["pause_requested"]
-    rows += [("problem", problem) for problem in status["problems"]]
-    for event in status["latest_events"]:
-        said = event.get("text") or "{verdict}, ranks {ranks}, {action}".format_map(
-            {name: event.get(name) for name in ("verdict", "ranks", "action")}
-        )
-        rows.append((event["kind"], f"step {event.get('step')}: {said}"))
-    return [f"{f'{label}:':<14}{text}" for label, text in rows]
+    if status.pause_requested:
+        rows.append(("pause", "switched on; `megatron-sdc pause DIR --end` ends it"))
+    rows += [("problem", problem) for problem in status.problems]
+    rows += [_event_row(event) for event in status.latest_events]
+    return rows
+
+
+def _event_row(event: JsonObject) -> tuple[str, str]:
+    header = parse_leniently(Header, event)
+    if header.kind == "notice":
+        text = parse_leniently(NoticeFields, event).text
+    else:
+        incident = parse_leniently(IncidentFields, event)
+        text = f"{incident.verdict}, ranks {incident.ranks}, {incident.action}"
+    return header.kind, f"step {header.step}: {text}"
 
 
 def _counts(counts: dict[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""`megatron-sdc unpack`: the launch scripts, the patch and the examples, for those who have no checkout."""
+"""`megatron-sdc unpack`: copies out the launch scripts, the patch and the examples, with no checkout."""
 
 import argparse
 import shutil

@@ -1,4 +1,4 @@
-"""`megatron-sdc checkpoints --verify`: each checkpoint's files against its record, with no job."""
+"""`megatron-sdc checkpoints --verify`: compares each checkpoint's files with its record, with no job."""
 
 import contextlib
 import json
@@ -24,8 +24,9 @@ WHOLE, UNKNOWN = "whole", "unknown"
 
 
 def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
-    """Marks those that are damaged. Returns the exit code: 0 only if all are whole."""
-    wanted, mirror = None, None
+    """Verifies the checkpoints and marks the damaged ones. Returns the exit code: 0 only if all are whole."""
+    wanted = None
+    mirror = None
     if is_url(folder):
         wanted = step_of(folder)
         folder = folder.parent if wanted else folder
@@ -60,7 +61,7 @@ def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
 
 
 def _verify(path: Path, files: Path) -> tuple[str, str]:
-    """`path` has the record. It has the files too, unless those are in object storage."""
+    """Returns a result and a note. `path` holds the record, and is also `files` outside object storage."""
     try:
         record = CheckpointRecord.read(path)
     except UnreadableError as error:
@@ -87,7 +88,8 @@ def _compare(path: Path, files: Path, record: CheckpointRecord) -> tuple[str, st
 
     # In a log file, a line every half minute is enough.
     pace = 0.1 if sys.stderr.isatty() else 30
-    size, name = sum(record.files.values()), printable(path.resolve().name)
+    size = sum(record.files.values())
+    name = printable(path.resolve().name)
     try:
         with tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, mininterval=pace) as bar:
             found = read_contents(files, record.key, on_read=bar.update)

@@ -76,7 +76,7 @@ def test_a_record_of_another_shape_does_too(folder, change, cause):
     assert cause in Catalog(folder).checkpoint(10).reason
 
 
-def test_an_unreadable_ledger_vouches_for_nothing_and_is_kept(folder):
+def test_an_unreadable_list_of_marks_leaves_nothing_safe_and_is_kept(folder):
     os.truncate(folder / "sdc_ledger.json", 20)
     found = Catalog(folder).checkpoint(10)
     assert (found.status, "sdc_ledger.json is cut short" in found.reason) == ("unverified", True)

@@ -1,6 +1,7 @@
 """Marks, and what they do to Megatron's trackers and deletions, in folders made by hand."""
 
 import errno
+import json
 import shutil
 
 import pytest
@@ -40,6 +41,28 @@ def test_a_mark_goes_with_a_copy(folder, tmp_path):
 def test_a_mark_that_cannot_be_read_still_counts(folder, text):
     (path_of(folder, 30) / "sdc_mark.json").write_text(text)
     assert status(folder, 30) == "suspect"
+
+
+def test_a_mark_in_the_list_holds_although_its_other_fields_are_damaged(folder):
+    mark = {"status": "damaged", "reason": None, "allows_fresh_start": "yes"}
+    (folder / "sdc_ledger.json").write_text(json.dumps({"schema": 1, "marks": {"30": mark}}))
+    assert Catalog(folder).marks == {30: Mark("damaged", "", allows_fresh_start=False)}
+
+
+@pytest.mark.parametrize(
+    ("listed", "cause"),
+    [
+        ([], "no valid 'marks'"),
+        ({"last": {"status": "suspect", "reason": ""}}, "no valid 'marks'"),
+        ({"30": "suspect"}, "no valid 'marks'"),
+        ({"30": {"status": "safe", "reason": ""}}, "neither 'suspect' nor 'damaged'"),
+        ({"30": {"status": "suspect"}}, "neither 'suspect' nor 'damaged'"),
+    ],
+)
+def test_a_list_of_another_shape_leaves_nothing_safe(folder, listed, cause):
+    (folder / "sdc_ledger.json").write_text(json.dumps({"schema": 1, "marks": listed}))
+    found = Catalog(folder).checkpoint(10)
+    assert (found.status, cause in found.reason) == ("unverified", True)
 
 
 def test_a_mark_that_is_only_in_the_list_is_put_into_its_checkpoint(folder):

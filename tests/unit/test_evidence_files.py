@@ -18,7 +18,21 @@ require("safetensors")
 
 from safetensors.torch import save_file
 
-ABOUT = bundle.About(**dict.fromkeys((field.name for field in dataclasses.fields(bundle.About)), 0))
+ABOUT = bundle.About(
+    training="/run",
+    step=1,
+    last_pass=0,
+    check="layer_audit",
+    tensor=None,
+    origin=0,
+    candidates={"GPU-1": "n1"},
+    form="layer",
+    part="decoder.layers.0",
+    is_real=True,
+    shows_dispute=True,
+    key=7,
+    blueprint={},
+)
 CPU = torch.device("cpu")
 
 
@@ -86,6 +100,12 @@ def test_a_bad_file_is_refused_with_the_cause(spoil, message, tmp_path):
     spoil(path := write(tmp_path))
     with pytest.raises(SDCError, match=message):
         bundle.read(path)
+
+
+def test_a_field_of_another_type_is_named(tmp_path):
+    bundle.write(tmp_path / "bundle", dataclasses.replace(ABOUT, step="1"), bundle.staged({}))
+    with pytest.raises(SDCError, match=r"rank0\.safetensors' has no valid 'step'"):
+        bundle.read(tmp_path / "bundle" / "rank0.safetensors")
 
 
 def test_missing_evidence_is_named(tmp_path):

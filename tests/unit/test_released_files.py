@@ -15,10 +15,24 @@ from helpers.outside import require
 from helpers.released import BUNDLES, RELEASED, copied, json_lines, like, unpacked
 from helpers.report_cases import report, rows
 from megatron_sdc import cli
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.startup_block import Plan
 from megatron_sdc.formats.checkpoints.catalog import Catalog
 from megatron_sdc.formats.device_ledger import DeviceLedger
-from megatron_sdc.formats.events import EventFiles, latest_events
+from megatron_sdc.formats.events import (
+    EventFiles,
+    Header,
+    IncidentFields,
+    JobFields,
+    StartFields,
+    SummaryFields,
+    latest_events,
+)
+from megatron_sdc.formats.identity import Identity
+from megatron_sdc.formats.io import parse, to_json
 from megatron_sdc.formats.status import as_prometheus_text, read_figures
+from megatron_sdc.formats.verdict_file import read_verdict_file
 from megatron_sdc.lab.campaign.results import read_campaign
 from megatron_sdc.lab.faults.injector import Injector
 from megatron_sdc.lab.faults.spec import parse_fault
@@ -26,6 +40,7 @@ from megatron_sdc.lab.faults.strike_log import StrikeLog
 from megatron_sdc.ops.controller.state import StateFolder
 from megatron_sdc.ops.diagnosis import bundle
 from megatron_sdc.ops.supervisor.restarts import Restarts
+from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
 
 SOON_AFTER = datetime(2026, 12, 29, 7, tzinfo=UTC)
 
@@ -73,6 +88,7 @@ def test_status_reads_the_figures_the_verdict_and_the_incidents(sdc, capsys):
     found = says("status sdc", capsys, code=1)
     assert_holds(found, expected)
     assert_holds(found["figures"], stored(sdc / "status.json"))
+    assert found["verdict"] == expected["verdict"]
 
 
 def test_the_metrics_keep_their_names_labels_and_values(sdc):
@@ -92,6 +108,39 @@ def test_every_event_is_read_and_a_new_launch_keeps_them_and_the_verdict(sdc):
     files.append(notice := files.record("notice", 23, {"check": "pause", "text": "later"}))
     assert_holds(latest_events(sdc, ("start", "incident", "summary", "notice"), 99), [*events, notice])
     assert (sdc / "verdict.previous.json").read_bytes() == verdict
+
+
+def test_the_schemas_of_events_and_the_verdict_have_every_stored_field(sdc):
+    schemas = {"start": StartFields, "incident": IncidentFields, "summary": SummaryFields}
+    for event in json_lines(sdc / "events.jsonl"):
+        found = {"schema": 1}
+        for schema in (Header, JobFields, schemas[event["kind"]]):
+            found |= to_json(parse(schema, event, "events.jsonl"))
+        assert_holds(found, event)
+    assert_holds(to_json(read_verdict_file(sdc)), stored(sdc / "verdict.json"))
+
+
+def test_events_and_the_verdict_are_written_with_the_same_keys_and_types(sdc, tmp_path, monkeypatch):
+    def types(record):
+        return {key: type(value) for key, value in record.items()}
+
+    monkeypatch.setenv("MEGATRON_SDC_LAUNCH", "a launch")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    reporter = Reporter(SDCConfig(), [Identity("n1", "cpu:0", "cpu")], EventFiles(tmp_path), speaks=True)
+    reporter.start(1, Plan(checks=(), estimated_cost=0.0, blind_spots=()), "one rank")
+    found = Attribution(
+        verdict=Verdict.HARDWARE, check="weights", reason="Why.", ranks=(0,), tensor="a", suspect_from=2
+    )
+    reporter.incidents(
+        [Incident(step=5, verdict=found.verdict, action=Action.STOP, attempts=1, attributions=(found,))]
+    )
+    reporter.resume_point(1, "a restart resumes from step 1")
+    reporter.summary(5, {})
+    start, _, stop, summary = json_lines(sdc / "events.jsonl")
+    written = json_lines(tmp_path / "events.jsonl")
+    assert list(map(types, written)) == list(map(types, [start, stop, summary]))
+    assert types(written[1]["evidence"][0]) == types(stop["evidence"][0])
+    assert types(stored(tmp_path / "verdict.json")) == types(stored(sdc / "verdict.json"))
 
 
 def test_the_report_of_a_run_has_its_incidents(sdc):

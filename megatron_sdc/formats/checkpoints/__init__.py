@@ -1,1 +1,1 @@
-"""Which checkpoints can be trusted. It imports no torch, so it runs on a login node."""
+"""Decides which checkpoints can be trusted. Nothing here imports torch, so it runs on a login node."""

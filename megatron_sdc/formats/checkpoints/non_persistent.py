@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_sdc.formats.checkpoints.records import SCHEMA, CheckpointRecord
-from megatron_sdc.formats.io import UnreadableError, read_record, write_record
+from megatron_sdc.formats.io import UnreadableError, read_record, to_json, write_record
 
 NOTE = "sdc_non_persistent.json"
 LATEST_RECORD = "sdc_non_persistent_record.json"
@@ -14,31 +14,37 @@ DEFAULT_FOLDER = "non_persistent"
 
 
 @dataclass(frozen=True)
-class NonPersistent:
+class _Note:
+    """The fields that are stored in sdc_non_persistent.json."""
+
     folder: str = DEFAULT_FOLDER
-    """Of those of the type `global`, seen from the save folder. It is empty if the run has none."""
+    """Where the `global` checkpoints are, seen from the save folder. It is empty if the run has none."""
     local_step: int = 0
-    """Of the latest of the type `local`, which lies on the nodes."""
+    """The step of the latest `local` checkpoint, which is stored on the nodes."""
+
+
+@dataclass(frozen=True)
+class NonPersistent(_Note):
     problem: str = ""
-    """Why the note cannot be read. The other fields are then guesses."""
+    """Why the note cannot be read, or an empty string. With a problem, the other fields are guesses."""
 
     @staticmethod
     def read(save_folder: Path) -> "NonPersistent":
         if not (save_folder / NOTE).exists():
             return NonPersistent()
         try:
-            found = read_record(save_folder / NOTE, SCHEMA, {"folder": (str,), "local_step": (int,)})
+            note = read_record(save_folder / NOTE, SCHEMA, _Note, require_all=True)
         except UnreadableError as error:
             latest = latest_record(save_folder)
             return NonPersistent(local_step=latest.step if latest else 0, problem=str(error))
-        return NonPersistent(found["folder"], found["local_step"])
+        return NonPersistent(note.folder, note.local_step)
 
     def write(self, save_folder: Path) -> None:
-        write_record(save_folder / NOTE, SCHEMA, {"folder": self.folder, "local_step": self.local_step})
+        write_record(save_folder / NOTE, SCHEMA, to_json(_Note(self.folder, self.local_step)))
 
 
 def latest_record(save_folder: Path) -> CheckpointRecord | None:
-    """That of the non-persistent checkpoint whose save began last."""
+    """Returns the record of the non-persistent checkpoint whose save began last, if it can be read."""
     try:
         return CheckpointRecord.read(save_folder, LATEST_RECORD)
     except UnreadableError:

@@ -18,19 +18,24 @@ from megatron_sdc.formats.checkpoints.non_persistent import DEFAULT_FOLDER
 from megatron_sdc.formats.checkpoints.records import RECORD
 from megatron_sdc.formats.io import write_atomically
 
-# When the checkpoint was saved. If that changes, its record is that of another save.
+# This file holds when the checkpoint was saved. If that changes, its record is that of another save.
 _SAVED_AT = "saved_at.txt"
+# This file holds the storage's tracker as it was last seen, which tells on which side it has changed.
 _LAST_SEEN = "tracker_in_storage.txt"
 
 
 class Mirror:
-    """Only rank 0 changes it. Its methods raise OSError if the storage fails."""
+    """The local mirror of a save folder in object storage.
+
+    Only rank 0 changes it. Its methods raise OSError if the storage fails.
+    """
 
     def __init__(self, url: str, folder: Path) -> None:
-        self.url, self._folder = url.rstrip("/"), folder
+        self.url = url.rstrip("/")
+        self._folder = folder
 
     def synchronize(self) -> None:
-        """Takes in the storage's checkpoints. The tracker goes the way in which it has changed."""
+        """Mirrors the storage's checkpoints, and copies the tracker from the side where it has changed."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with _client() as msc:
             names = [] if msc.is_empty(self.url) else [path.name for path in msc.Path(self.url).iterdir()]
@@ -39,11 +44,13 @@ class Mirror:
             self._push_tracker(theirs)
         else:
             self._take_tracker(theirs)
-        catalog, steps = Catalog(self._folder), {step_of(Path(name)) for name in names}
+        catalog = Catalog(self._folder)
+        steps = {step_of(Path(name)) for name in names}
         for step in set(catalog.steps) - steps:
             shutil.rmtree(path_of(self._folder, step))
         for step in filter(None, steps):
-            own, saved_at = path_of(self._folder, step), self._saved_at(step)
+            own = path_of(self._folder, step)
+            saved_at = self._saved_at(step)
             # An upload that did not finish has no metadata.
             if saved_at or step == catalog.tracked:
                 own.mkdir(exist_ok=True)
@@ -53,13 +60,13 @@ class Mirror:
             Mirror(f"{self.url}/{DEFAULT_FOLDER}", self._folder / DEFAULT_FOLDER).synchronize()
 
     def add(self, step: int) -> None:
-        """Once Megatron has completed that checkpoint."""
+        """Adds a checkpoint to the mirror. Call it once Megatron has completed the save."""
         path_of(self._folder, step).mkdir(exist_ok=True)
         self._take_tracker(str(step).encode())
         write_atomically(path_of(self._folder, step) / _SAVED_AT, self._saved_at(step).encode())
 
     def path_of(self, step: int) -> Any:
-        """Of a checkpoint in the storage. It can be read like a `Path`."""
+        """Returns the client's path of a checkpoint in the storage. It can be read like a `Path`."""
         with _client() as msc:
             return msc.Path(f"{self.url}/{path_of(Path(), step)}")
 
@@ -72,12 +79,14 @@ class Mirror:
 
     def _push_tracker(self, theirs: bytes) -> None:
         tracker = self._folder / LATEST_STEP
-        if (ours := tracker.read_bytes() if tracker.exists() else b"") == theirs:
+        ours = tracker.read_bytes() if tracker.exists() else b""
+        if ours == theirs:
             return
         state = f"{path_of(Path(), Catalog(self._folder).tracked or 0)}/{STATE}"
         with _client() as msc:
             has_state = bool(ours) and msc.is_file(f"{self.url}/{state}")
-            for name, content in ((LATEST_STATE, has_state and self._read(state)), (LATEST_STEP, ours)):
+            latest_state = self._read(state) if has_state else b""
+            for name, content in ((LATEST_STATE, latest_state), (LATEST_STEP, ours)):
                 if content:
                     msc.write(f"{self.url}/{name}", content)
                 elif msc.is_file(f"{self.url}/{name}"):
@@ -96,7 +105,7 @@ class Mirror:
 
 @contextlib.contextmanager
 def _client() -> Iterator[Any]:
-    """Each of the client's providers raises errors of its own."""
+    """Yields the storage client, and turns the errors of its various providers into OSError."""
     try:
         import multistorageclient
 

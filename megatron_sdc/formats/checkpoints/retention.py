@@ -18,19 +18,25 @@ from megatron_sdc.formats.checkpoints.catalog import (
 
 
 class Retention:
-    """It keeps the newest checkpoint beyond doubt, and the next to become so."""
+    """Keeps the newest checkpoint from before each suspect window, and the next that will be so."""
 
     def __init__(self, folder: Path, records: Path, say: Callable[[str], None]) -> None:
-        self._folder, self._records, self._say = folder, records, say
+        self._folder = folder
+        self._records = records
+        self._say = say
         self.window_starts = {1}
-        """How far back a fault that is found from now on may reach, if it is lasting or has strikes."""
+        """The steps to which a fault that is found from now on may reach back, if it lasts or has strikes."""
         self.latest_save = 0
 
     def guarding(self, delete: Callable[..., None]) -> Callable[..., None]:
-        """In place of a function that deletes a folder. It may be called in a thread or a forked process."""
+        """Wraps a function that deletes a folder, so that it spares the checkpoints that are needed.
+
+        The trainer may call the wrapper in a thread or a forked process.
+        """
 
         def guarded(path: Any, *args: Any, **kwargs: Any) -> None:
-            parent, step = Path(str(path)).parent, step_of(Path(str(path)))
+            parent = Path(str(path)).parent
+            step = step_of(Path(str(path)))
             folder = mirror_of(parent, self._records) if is_url(parent) else parent
             if step is None or folder.resolve() != self._folder.resolve():
                 delete(path, *args, **kwargs)
@@ -41,11 +47,13 @@ class Retention:
         return guarded
 
     def _remove(self, step: int, delete: Callable[[int], None]) -> None:
-        needed, notes = self._needed(), self._folder / HELD_BACK
+        """Deletes or holds back this step's checkpoint. Earlier ones that are needed no more go too."""
+        needed = self._needed()
+        notes = self._folder / HELD_BACK
 
         def remove(own: int) -> None:
             delete(own)
-            # In object storage, that has left the checkpoint's mirror.
+            # A deletion in object storage leaves the checkpoint's mirror behind.
             shutil.rmtree(path_of(self._folder, own), ignore_errors=True)
             path_of(notes, own).unlink(missing_ok=True)
 

@@ -3,14 +3,12 @@
 import dataclasses
 import json
 import math
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats.io import UnreadableError, read_record, write_record
+from megatron_sdc.formats.io import FieldError, UnreadableError, read_record, to_json, write_record
 
 SCHEMA = 1
 STUDY_FILE = "study.json"
@@ -27,8 +25,6 @@ OUTCOMES = (
 HARMFUL_OUTCOMES = OUTCOMES[2:]
 ENDINGS = ("finished", "stopped", "crash", "hang")
 ROLES = ("twin", "clean", "faulty")
-# JSON has no such numbers, so they are stored as text.
-_NON_FINITE = ("nan", "inf", "-inf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,23 +34,23 @@ class FaultSite:
     id: str
     """Runs with the same id have the same fault, precision and seed, and differ only in the protection."""
     spec: str
-    """As `--sdc-inject` takes it."""
+    """The fault as `--sdc-inject` takes it."""
     kernel: str
-    """A linear such as `mlp.linear_fc1`, one of attention's two matmuls, or a rank-wide phase."""
+    """Where it acts: a linear such as `mlp.linear_fc1`, a matmul of attention, or a rank-wide phase."""
     phase: str
     mode: str
     pattern: str
     """The spec's whole pattern, such as `flip:exponent:3`."""
     field: str | None = None
-    """`sign`, `exponent`, `mantissa` or `any`, if the pattern names one."""
+    """The number's field, if the pattern names one: `sign`, `exponent`, `mantissa` or `any`."""
     bit: int | None = None
-    """The bit within that field, if the pattern names one."""
+    """The bit within `field`, if the pattern names one."""
     shape: str = "element"
     layer: int | None = None
-    """None for a kernel that is in no layer, and for all layers."""
+    """The layer. It is None for a kernel that is in no layer, and for a fault in all layers."""
     rank: int
     onset: int
-    """The first step at which it may strike."""
+    """The first step at which the fault may corrupt a value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +61,7 @@ class Curves:
     """A faulty run's steps before this one are its twin's."""
     loss: list[float | None] = field(default_factory=list)
     gradient_norm: list[float | None] = field(default_factory=list)
-    """Before clipping. None for a step that was skipped."""
+    """The gradient norm before clipping. It is None for a step that was skipped."""
     largest_logit: list[float | None] = field(default_factory=list)
     """The largest attention logit on any rank."""
     weight_distance: list[float | None] = field(default_factory=list)
@@ -76,7 +72,7 @@ class Curves:
 class Run:
     id: str
     role: str
-    """`twin`: no fault and no protection. `clean`: a protection and no fault. Or `faulty`."""
+    """One of `ROLES`. A `twin` has no fault and no protection. A `clean` run has only a protection."""
     precision: str
     seed: int
     protection: str
@@ -86,38 +82,38 @@ class Run:
     strikes: int = 0
     """How often the fault changed a bit, replays included. With 0 there was nothing to detect."""
     first_strike: int | None = None
-    """The step of the first strike."""
+    """The step at which the fault first changed a bit."""
     strike_log: list[dict[str, Any]] = field(default_factory=list)
-    """The start of the injector's own record."""
+    """The first lines of the injector's own log."""
     curves: Curves = field(default_factory=Curves)
-    """Up to the study's last step. After a stop they go on with the restart: see `resumed_from`."""
+    """The curves go up to the study's last step. After a stop they go on from `resumed_from`."""
     perplexity: float | None = None
-    """On held-out text, after the study's last step. None after a crash or hang."""
+    """The perplexity on held-out text after the study's last step. It is None after a crash or hang."""
     loss_gap: float | None = None
-    """The final loss gap: held-out loss less the twin's, in nats. None after a crash or hang."""
+    """The final loss gap: held-out loss less the twin's, in nats. It is None after a crash or hang."""
     outcome: str = "unaffected"
     """One of `OUTCOMES`. For a stopped run it is that of the restart."""
     ending: str = "finished"
     """One of `ENDINGS`. `stopped` is the protection's own decision."""
     last_step: int = 0
-    """The last step that was begun before that ending. Following a live fault can take it past the curves."""
+    """The last step that was begun before `ending`. Following a live fault can take it past the curves."""
     resumed_from: int | None = None
-    """After a stop: the last step that the protection vouched for. Training went on from it, healthy."""
+    """The last step that the protection verified before a stop. Training went on from it, with no fault."""
     detected: bool = False
-    """The protection raised an alarm at or after the first strike."""
+    """The protection raised an alarm at or after `first_strike`."""
     steps_to_detection: int | None = None
-    """From the first strike to that alarm: 0 is the same step."""
+    """The steps from `first_strike` to the first alarm. An alarm in the same step gives 0."""
     detected_by: str | None = None
-    """The check that raised it."""
+    """The check that raised the first alarm."""
     false_alarms: int = 0
-    """Steps with an alarm before any strike."""
+    """The number of steps with an alarm before the fault changed any bit."""
     corrupted_steps_kept: int = 0
-    """Steps of the kept history, up to the study's last, after which some rank's state was not the twin's."""
+    """The number of kept steps, up to the study's last, after which a rank's state was not the twin's."""
     ranks_named: list[int] = field(default_factory=list)
     right_rank_named: bool = False
     healthy_ranks_blamed: int = 0
     note: str = ""
-    """Why it crashed or stopped."""
+    """Why the run crashed or stopped."""
     seconds: float = 0.0
 
     @property
@@ -126,7 +122,7 @@ class Run:
 
     @property
     def is_lost(self) -> bool:
-        """Its ranks died or hung, and took their measurements with them."""
+        """Returns whether the run's ranks died or hung, and took their measurements with them."""
         return self.ending in ("crash", "hang") and not self.curves.loss
 
     @property
@@ -138,7 +134,7 @@ class Run:
 class StudyRecord:
     name: str
     digest: str
-    """Of everything that decides the results. A folder takes only the study that it began with."""
+    """A digest of all that decides the results. A folder takes only the study that it began with."""
     model: str
     data: str
     device: str
@@ -147,9 +143,9 @@ class StudyRecord:
     precisions: list[str]
     seeds: list[int]
     protections: dict[str, list[str]]
-    """Each one's flags, in the study's order. `UNPROTECTED` tells which faults do harm."""
+    """Each protection's flags, in the study's order. `UNPROTECTED` tells which faults do harm."""
     planned_runs: int
-    """With twins and clean runs. An unfinished campaign has fewer."""
+    """The number of runs, with twins and clean runs. An unfinished campaign has fewer."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The study file's content."""
 
@@ -158,7 +154,7 @@ class StudyRecord:
 class Campaign:
     study: StudyRecord
     runs: list[Run]
-    """In the order of their ids."""
+    """The finished runs, in the order of their ids."""
 
 
 def run_path(folder: Path, run_id: str) -> Path:
@@ -167,11 +163,11 @@ def run_path(folder: Path, run_id: str) -> Path:
 
 def write_study(folder: Path, study: StudyRecord) -> None:
     (folder / RUNS_FOLDER).mkdir(parents=True, exist_ok=True)
-    write_record(folder / STUDY_FILE, SCHEMA, _plain(dataclasses.asdict(study)))
+    write_record(folder / STUDY_FILE, SCHEMA, _non_finite_as_text(to_json(study)))
 
 
 def write_run(folder: Path, run: Run) -> None:
-    write_record(run_path(folder, run.id), SCHEMA, _plain(dataclasses.asdict(run)))
+    write_record(run_path(folder, run.id), SCHEMA, _non_finite_as_text(to_json(run)))
 
 
 def is_campaign(folder: Path) -> bool:
@@ -191,42 +187,29 @@ def read_run(path: Path) -> Run:
 
 
 def read_campaign(folder: Path) -> Campaign:
-    """Whatever has finished so far. A file that cannot be read raises `SDCError`."""
+    """Returns the study and the runs that have finished so far. A damaged file raises SDCError."""
     paths = sorted((folder / RUNS_FOLDER).glob("[!.]*.json"))
     return Campaign(read_study(folder), [read_run(path) for path in paths])
 
 
-def _plain(value: Any) -> Any:
+def _non_finite_as_text(value: Any) -> Any:
+    """Replaces NaN and Inf by their names, since standard JSON has no such numbers."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return {key: _non_finite_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_non_finite_as_text(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _read[T](path: Path, kind: type[T]) -> T:
+def _read[T](path: Path, cls: type[T]) -> T:
     try:
-        return typing.cast(T, _typed(read_record(path, SCHEMA), kind, path.name))
+        return read_record(path, SCHEMA, cls, require_all=True)
+    except FieldError as error:
+        names = [path.name, *error.path]
+        if error.value is dataclasses.MISSING:
+            problem = f"{': '.join(names[:-1])} has no {names[-1]!r}"
+        else:
+            problem = f"{': '.join(names)} cannot be {json.dumps(error.value)[:40]}"
     except UnreadableError as error:
-        raise SDCError(f"{str(path.parent)!r}: {error}") from None
-
-
-def _typed(value: Any, kind: Any, name: str) -> Any:
-    """A JSON value as the annotation `kind` describes it."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _typed(value, parts[0], name)
-    if kind is float and (type(value) in (int, float) or value in _NON_FINITE):
-        return float(value)
-    if kind is Any or type(value) is kind:
-        return value
-    if origin is list and isinstance(value, list):
-        return [_typed(item, parts[0], name) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {key: _typed(item, parts[1], name) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        kinds = {own.name: own.type for own in dataclasses.fields(kind)}
-        if missing := kinds.keys() - value.keys():
-            raise UnreadableError(f"{name} has no {min(missing)!r}")
-        return kind(**{key: _typed(value[key], own, f"{name}: {key}") for key, own in kinds.items()})
-    raise UnreadableError(f"{name} cannot be {json.dumps(value)[:40]}")
+        problem = str(error)
+    raise SDCError(f"{str(path.parent)!r}: {problem}")

@@ -45,13 +45,13 @@ def _describe(request: Request, state: StateFolder) -> str:
 def _approve(request: Request, state: StateFolder) -> str:
     if request.stage is not Stage.ISOLATED:
         raise SDCError(printable(f"request {request.id} does not wait for approval: {request.note}"))
-    person = _person()
+    person = _user_name()
     state.log(request, "approved", f"by {person}")
     state.approve(request, person)
     return f"Approved. The controller may now destroy {request.node} ({request.instance}) and its volumes."
 
 
-def _person() -> str:
+def _user_name() -> str:
     try:
         return os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

@@ -10,8 +10,8 @@ from megatron_sdc.ops.controller.kubernetes import KubernetesScheduler
 from megatron_sdc.ops.controller.scheduler import Scheduler
 from megatron_sdc.ops.controller.slurm import SlurmScheduler
 from megatron_sdc.ops.controller.state import Journal, StateFolder
-from megatron_sdc.ops.controller.steps import Rules, Steps
-from megatron_sdc.ops.controller.verdicts import Accusations
+from megatron_sdc.ops.controller.steps import Pass, Rules
+from megatron_sdc.ops.controller.verdicts import VerdictScan
 
 _SECONDS_BETWEEN_PASSES = 10
 _EXIT_INTERRUPTED = 130
@@ -40,7 +40,8 @@ def main(options: argparse.Namespace) -> int:
     if options.daily_cap < 1:
         raise SDCError(f"--daily-cap must be at least 1, not {options.daily_cap}")
     if options.hyperpod is None and (options.auto_replace or options.replace_by):
-        raise SDCError(f"{'--auto-replace' if options.auto_replace else '--replace-by'} needs --hyperpod")
+        flag = "--auto-replace" if options.auto_replace else "--replace-by"
+        raise SDCError(f"{flag} needs --hyperpod")
     rules = Rules(
         daily_cap=options.daily_cap,
         auto_replace=options.auto_replace,
@@ -52,12 +53,12 @@ def main(options: argparse.Namespace) -> int:
 
     def make_pass() -> None:
         journal.begin_pass()
-        # Outside the lock, since a job's storage may hang.
-        verdicts = Accusations(options.dirs)
+        # The scan runs outside the lock, since a job's storage may hang.
+        verdicts = VerdictScan(options.dirs)
         for problem in verdicts.problems:
             journal.problem(problem)
         with journal.state.locked():
-            Steps(scheduler, hyperpod, rules, journal).take(verdicts.found)
+            Pass(scheduler, hyperpod, rules, journal).run(verdicts.found)
 
     if journal.dry_run:
         print("This is a dry run: nothing in the cluster changes without --apply.", flush=True)

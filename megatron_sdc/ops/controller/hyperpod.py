@@ -23,7 +23,7 @@ class Instance:
 
     @property
     def is_settled(self) -> bool:
-        """In any other status HyperPod is at work on it."""
+        """Returns whether HyperPod is leaving the instance alone. In any other status it is changing it."""
         return self.status in ("Running", "Failure")
 
 
@@ -38,7 +38,7 @@ class HyperPod:
             retries={"mode": "standard", "total_max_attempts": 6}, connect_timeout=10, read_timeout=60
         )
         self._cluster = cluster
-        with self._explained():
+        with self._as_sdc_errors():
             self._client = boto3.Session(region_name=named[1]).client("sagemaker", config=config)
             model = self._client.meta.service_model
             if "PrivateDnsHostname" not in model.shape_for("ClusterNodeSummary").members:
@@ -49,13 +49,13 @@ class HyperPod:
         self.recovers_nodes: bool = described.get("NodeRecovery") == "Automatic"
         self._listed: dict[str, Instance] | None = None
 
-    def forget(self) -> None:
-        """The next question is answered from a fresh list."""
+    def clear_cache(self) -> None:
+        """Drops the cached list of instances, so that the next call fetches a fresh one."""
         self._listed = None
 
     def instances(self) -> dict[str, Instance]:
         if self._listed is None:
-            with self._explained():
+            with self._as_sdc_errors():
                 pages = self._client.get_paginator("list_cluster_nodes").paginate(
                     ClusterName=self.arn, PaginationConfig={"PageSize": 100}
                 )
@@ -75,20 +75,20 @@ class HyperPod:
         return self._listed
 
     def instance_of(self, node: Node) -> Instance | None:
-        """The newest, since an instance that is shutting down is listed beside the heir to its name."""
-        bearers = [one for one in self.instances().values() if node.host in (one.host, f"hyperpod-{one.id}")]
-        return max(bearers, key=lambda one: one.launched, default=None)
+        """Returns the newest instance with the node's name. One that is shutting down is still listed."""
+        matches = [one for one in self.instances().values() if node.host in (one.host, f"hyperpod-{one.id}")]
+        return max(matches, key=lambda one: one.launched, default=None)
 
     def replace(self, instance: str) -> None:
-        """By its id, which no other instance will ever have. So a repeat cannot hit the successor."""
-        with self._explained():
+        """Replaces the instance with this id. No other ever has it, so a repeat cannot hit the successor."""
+        with self._as_sdc_errors():
             reply = self._client.batch_replace_cluster_nodes(ClusterName=self.arn, NodeIds=[instance])
         if instance not in reply.get("Successful", []):
             causes = [f"{failed['ErrorCode']}: {failed['Message']}" for failed in reply.get("Failed", [])]
             raise SDCError(f"HyperPod did not replace {instance}: {'; '.join(causes) or 'it gave no cause'}")
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_sdc_errors(self) -> Iterator[None]:
         try:
             yield
         except self._errors.NoRegionError as error:

@@ -57,10 +57,10 @@ class KubernetesScheduler:
             raise SDCError(f"Kubernetes no longer has the node {node.name}")
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        """None if there is no such node."""
+        """Calls a method of the core API, and returns its reply, or None if there is no such node."""
         client = self._library.client
         try:
-            # A new client for each call, since a token for EKS lapses within minutes.
+            # Each call gets a new client, since a token for EKS lapses within minutes.
             with client.ApiClient(self._configuration()) as connection:
                 call = getattr(client.CoreV1Api(connection), method)
                 return call(*arguments, _request_timeout=_SECONDS_TO_ANSWER)
@@ -72,7 +72,8 @@ class KubernetesScheduler:
             raise SDCError(f"cannot reach Kubernetes: {error}") from error
 
     def _configuration(self) -> Any:
-        configuration, path = self._library.client.Configuration(), os.environ.get("KUBECONFIG")
+        configuration = self._library.client.Configuration()
+        path = os.environ.get("KUBECONFIG")
         try:
             if not path and "KUBERNETES_SERVICE_HOST" in os.environ:
                 self._library.config.load_incluster_config(client_configuration=configuration)

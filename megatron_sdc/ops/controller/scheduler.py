@@ -17,11 +17,11 @@ class RefusedError(SDCError):
 class Node:
     name: str
     host: str
-    """The name by which HyperPod knows it."""
+    """The name by which HyperPod knows the node."""
     since: datetime | None
-    """When it booted or joined. Before that, its name may have been another machine's."""
+    """When the node booted or joined. Before that, its name may have been another machine's."""
     is_isolated: bool
-    """It gets no new work."""
+    """Whether the scheduler gives the node no new work."""
     is_being_replaced: bool
     is_being_rebooted: bool
     has_jobs: bool = False
@@ -29,22 +29,27 @@ class Node:
 
 
 class Scheduler(Protocol):
+    """Slurm or Kubernetes. The controller calls it during a pass, and only reads from it in a dry run."""
+
     name: str
     isolation: str
-    """Its word for keeping new work off a node."""
+    """The scheduler's word for keeping new work off a node."""
 
     def job_nodes(self, verdict: HardwareVerdict) -> list[str] | None:
-        """Where the run took place, if the scheduler still knows."""
+        """Returns the nodes that the verdict's job ran on, or None if the scheduler no longer knows."""
 
-    def node(self, name: str) -> Node | None: ...
+    def node(self, name: str) -> Node | None:
+        """Returns the node as it is now, or None if there is none. A malformed name raises RefusedError."""
 
-    def isolate(self, node: Node, reason: str) -> None: ...
+    def isolate(self, node: Node, reason: str) -> None:
+        """Keeps new work off the node, and leaves its running jobs alone."""
 
     def mark_for_replacement(self, node: Node) -> None:
-        """Sets the mark that HyperPod watches for."""
+        """Sets the mark on which HyperPod replaces the node."""
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional module, or raises an SDCError that names the extra which brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

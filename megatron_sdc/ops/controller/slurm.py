@@ -36,7 +36,8 @@ class SlurmScheduler:
         for record in re.split(r"^(?=JobId=)", shown, flags=re.MULTILINE):
             if job not in (_field(record, "JobId"), _field(record, "HetJobId")):
                 continue
-            node_list, start = _field(record, "NodeList"), _time(record, "StartTime")
+            node_list = _field(record, "NodeList")
+            start = _time(record, "StartTime")
             has_run_then = node_list not in ("", "(null)") and start is not None and start <= verdict.time
             # After a requeue or a resize, and while a job ends, Slurm does not list all that the run had.
             has_shrunk = _field(record, "ResizeTime") or _field(record, "JobState") == "COMPLETING"
@@ -58,7 +59,8 @@ class SlurmScheduler:
         states = set(re.findall(r"[A-Z_]+", _field(shown, "State")))
         if not states:
             raise SDCError(f"scontrol shows no State for {name}")
-        reason, address = _field(shown, "Reason"), _field(shown, "NodeAddr")
+        reason = _field(shown, "Reason")
+        address = _field(shown, "NodeAddr")
         is_address = re.fullmatch(r"\d+(\.\d+){3}", address)
         return Node(
             name=name,
@@ -83,7 +85,7 @@ def _update(node: Node, state: str, reason: str) -> None:
 
 
 def _show(kind: str, name: str, *, unknown: tuple[str, ...]) -> str:
-    """Empty if Slurm answers that there is no such thing. No answer is an error."""
+    """Returns what `scontrol show` prints, or nothing if Slurm knows no such thing. Silence is an error."""
     try:
         return slurm("scontrol", "show", kind, name)
     except SDCError as error:
@@ -93,7 +95,7 @@ def _show(kind: str, name: str, *, unknown: tuple[str, ...]) -> str:
 
 
 def _field(record: str, name: str) -> str:
-    """Up to the first space."""
+    """Returns a field's value up to its first space, or an empty string."""
     found = re.search(rf"(?:^|\s){name}=(\S*)", record)
     return found[1] if found else ""
 

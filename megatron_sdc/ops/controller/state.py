@@ -1,4 +1,4 @@
-"""The controller's own folder: requests, approvals and the action log. docs/controller.md describes it."""
+"""The controller's own folder, with its requests, approvals and action log, and the journal that fills it."""
 
 import contextlib
 import fcntl
@@ -8,23 +8,26 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats.io import UnreadableError, append_line, now, printable, read_record, write_record
+from megatron_sdc.formats.io import (
+    UnreadableError,
+    append_line,
+    now,
+    printable,
+    read_record,
+    to_json,
+    write_record,
+)
 
 SCHEMA = 1
-_TEXTS = ("run", "node", "folder", "cluster", "instance", "stage", "note")
-_TIMES = ("verdict_time", "isolation_time", "replacement_time")
-_FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys((*_TEXTS, "verdict_time"), (str,)),
-    "step": (int,),
-    "devices": (list, str),
-}
+_EVENTS_THAT_NEED_A_PERSON = ("failed", "refused", "expired")
+# These recur on every pass, and are logged only when their cause changes.
+_RECURRING_EVENTS = ("waiting", "failed")
 
 
 class Stage(StrEnum):
@@ -47,7 +50,7 @@ class Request:
     cluster: str
     """The HyperPod cluster's ARN, or else the scheduler's name."""
     instance: str = ""
-    """On HyperPod, the machine that bore the node's name at the verdict. No other is ever replaced."""
+    """On HyperPod, this machine had the node's name at the verdict. No other is ever replaced."""
     stage: Stage = Stage.NEW
     note: str = ""
     # Each is saved before its action is tried, so the cap also counts one that a crash cut short.
@@ -59,8 +62,32 @@ class Request:
         return hashlib.sha256(json.dumps([self.run, self.node]).encode()).hexdigest()[:12]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Approval:
+    """A person's consent to destroy one instance. It holds only for the request that it names."""
+
+    request: str
+    node: str
+    instance: str
+    by: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LogEntry:
+    """One line of actions.jsonl."""
+
+    time: str
+    event: str
+    dry_run: bool
+    request: str
+    node: str
+    instance: str
+    run: str
+    text: str
+
+
 class StateFolder:
-    """Use it only while it is `locked`."""
+    """The folder of `--state`. Call its other methods only inside `locked`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -83,60 +110,58 @@ class StateFolder:
             raise SDCError(f"--state: cannot use {str(self.path)!r}: {error.strerror}") from error
 
     def requests(self) -> dict[str, Request]:
-        """All or none: without one, the cap's count would be short and its verdict would look new."""
+        """Returns all requests by id.
+
+        A damaged one raises SDCError. Without it, its verdict would look new and the cap would count too few.
+        """
         folder = self.path / "requests"
         names = [name for name in os.listdir(folder) if name.endswith(".json") and name[0] != "."]  # noqa: PTH208
         return {request.id: request for request in (_read_request(folder / name) for name in sorted(names))}
 
     def save(self, request: Request) -> None:
-        fields = asdict(request)
-        times = {name: fields[name] and fields[name].isoformat() for name in _TIMES}
-        write_record(self.path / "requests" / f"{request.id}.json", SCHEMA, fields | times)
+        write_record(self.path / "requests" / f"{request.id}.json", SCHEMA, to_json(request))
 
     def approve(self, request: Request, person: str) -> None:
-        write_record(self._approval(request), SCHEMA, {**_subject(request), "by": person})
+        write_record(self._approval_path(request), SCHEMA, to_json(_approval_of(request, person)))
 
     def approver(self, request: Request) -> str | None:
-        path = self._approval(request)
+        """Returns who has approved this very request, or None."""
+        path = self._approval_path(request)
         if not path.exists():
             return None
-        found = _read(path, {"by": (str,)})
-        return found["by"] if _subject(request).items() <= found.items() else None
+        approval = _read(path, _Approval)
+        return approval.by if approval == _approval_of(request, approval.by) else None
 
     def log(self, request: Request, event: str, text: str, *, dry_run: bool = False) -> None:
-        head = {"schema": SCHEMA, "time": now(), "event": event, "dry_run": dry_run}
-        line = json.dumps({**head, **_subject(request), "run": request.run, "text": text})
-        append_line(self.path / "actions.jsonl", line.encode())
+        entry = _LogEntry(
+            time=now(),
+            event=event,
+            dry_run=dry_run,
+            request=request.id,
+            node=request.node,
+            instance=request.instance,
+            run=request.run,
+            text=text,
+        )
+        append_line(self.path / "actions.jsonl", json.dumps({"schema": SCHEMA, **to_json(entry)}).encode())
 
-    def _approval(self, request: Request) -> Path:
+    def _approval_path(self, request: Request) -> Path:
         return self.path / "approvals" / f"{request.id}.json"
 
 
-def _subject(request: Request) -> dict[str, str]:
-    return {"request": request.id, "node": request.node, "instance": request.instance}
+def _approval_of(request: Request, person: str) -> _Approval:
+    return _Approval(request=request.id, node=request.node, instance=request.instance, by=person)
 
 
-def _read(path: Path, fields: dict[str, tuple[type, ...]]) -> dict[str, Any]:
+def _read[T](path: Path, cls: type[T]) -> T:
     try:
-        return read_record(path, SCHEMA, fields)
+        return read_record(path, SCHEMA, cls, require_all=True)
     except UnreadableError as error:
         raise SDCError(f"in {str(path.parent)!r}: {error}") from None
 
 
 def _read_request(path: Path) -> Request:
-    found = _read(path, _FIELDS)
-    fields = {name: found[name] for name in _FIELDS}
-    for name in ("stage", *_TIMES):
-        try:
-            if name == "stage":
-                fields[name] = Stage(found[name])
-            elif found[name] is not None:
-                fields[name] = datetime.fromisoformat(found[name])
-                if fields[name].tzinfo is None:
-                    raise ValueError
-        except (KeyError, TypeError, ValueError):
-            raise SDCError(f"in {str(path.parent)!r}: {path.name} has no valid {name!r}") from None
-    request = Request(**fields)
+    request = _read(path, Request)
     if request.id != path.stem:
         raise SDCError(
             f"in {str(path.parent)!r}: {path.name} was renamed, or its 'run' or 'node' was changed"
@@ -144,13 +169,11 @@ def _read_request(path: Path) -> Request:
     return request
 
 
-_NEED_A_PERSON = ("failed", "refused", "expired")
-# These recur on every pass, and are logged only when their cause changes.
-_STANDING = ("waiting", "failed")
-
-
 class Journal:
-    """A dry run saves no request, so that it takes nothing away from a later real one."""
+    """Prints and logs what the controller does, and saves each request that changes.
+
+    A dry run saves no request, so that it takes nothing away from a later real one.
+    """
 
     def __init__(self, state: StateFolder, *, dry_run: bool) -> None:
         self.state = state
@@ -160,25 +183,30 @@ class Journal:
         self._said_last_pass: set[str] = set()
 
     def begin_pass(self) -> None:
-        self._said, self._said_last_pass, self.has_problems = set(), self._said, False
+        self._said_last_pass = self._said
+        self._said = set()
+        self.has_problems = False
 
     @property
     def is_silent(self) -> bool:
         return not self._said
 
     def problem(self, text: str) -> None:
-        """One that belongs to no request."""
+        """Reports a problem that belongs to no request."""
         self.has_problems = True
         self._say(f"problem: {text}", is_problem=True)
 
     def record(self, request: Request, event: str, text: str, stage: Stage | None = None) -> None:
-        is_problem = event in _NEED_A_PERSON
+        """Reports an event of a request, and moves the request to `stage` if one is given."""
+        is_problem = event in _EVENTS_THAT_NEED_A_PERSON
         self.has_problems |= is_problem
-        line = f"{'dry run: ' * self.dry_run}{request.node}: {event}: {text} (request {request.id})"
+        prefix = "dry run: " if self.dry_run else ""
+        line = f"{prefix}{request.node}: {event}: {text} (request {request.id})"
         is_news = self._say(line, is_problem=is_problem)
-        if event in _STANDING and text == request.note:
+        if event in _RECURRING_EVENTS and text == request.note:
             return
-        request.note, request.stage = text, stage or request.stage
+        request.note = text
+        request.stage = stage or request.stage
         # The log goes first: after a crash in between, an entry is there twice, not missing.
         if is_news or not self.dry_run:
             self.state.log(request, event, text, dry_run=self.dry_run)
@@ -186,6 +214,7 @@ class Journal:
             self.state.save(request)
 
     def _say(self, line: str, *, is_problem: bool) -> bool:
+        """Prints a line unless this pass or the last has printed it, and returns whether it did."""
         is_news = line not in self._said and line not in self._said_last_pass
         self._said.add(line)
         if is_news:

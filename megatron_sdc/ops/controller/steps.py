@@ -32,11 +32,11 @@ class _StaleError(Exception):
 
 
 class _WaitingError(Exception):
-    """A later pass goes on from here."""
+    """The request cannot advance now. A later pass goes on from here."""
 
 
-class Steps:
-    """One pass, while the state folder is locked."""
+class Pass:
+    """One pass of the controller over all requests. The state folder must be locked while it exists."""
 
     def __init__(
         self, scheduler: Scheduler, hyperpod: HyperPod | None, rules: Rules, journal: Journal
@@ -48,9 +48,10 @@ class Steps:
         self._cluster = hyperpod.arn if hyperpod else scheduler.name
         self._requests = journal.state.requests()
 
-    def take(self, verdicts: list[HardwareVerdict]) -> None:
+    def run(self, verdicts: list[HardwareVerdict]) -> None:
+        """Opens a request for each new verdict's nodes, and advances every open request as far as it can."""
         if self._hyperpod:
-            self._hyperpod.forget()
+            self._hyperpod.clear_cache()
         for verdict in verdicts:
             for node in verdict.stop.bad_nodes:
                 self._admit(verdict, node)
@@ -75,7 +76,7 @@ class Steps:
             self._vet_verdict(verdict)
             request.instance = self._vet_node(request)
         except RefusedError as error:
-            # For good: Slurm, which may have contradicted it, forgets the job within minutes.
+            # The refusal is final: Slurm, which may have contradicted it, forgets the job within minutes.
             self._journal.record(request, "refused", f"in {request.folder!r}: {error}", Stage.CLOSED)
         except _StaleError as error:
             self._journal.record(request, "stale", str(error), Stage.CLOSED)
@@ -89,7 +90,9 @@ class Steps:
         self._requests[request.id] = request
 
     def _vet_verdict(self, verdict: HardwareVerdict) -> None:
-        stop, age = verdict.stop, datetime.now(UTC) - verdict.time
+        """Raises an error if the verdict is old, or names a node that its job did not have."""
+        stop = verdict.stop
+        age = datetime.now(UTC) - verdict.time
         if age > _DAY:
             raise _StaleError(f"the verdict of {stop.time} was over a day old when it was first seen")
         if -age > _CLOCKS_MAY_DIFFER:
@@ -101,7 +104,7 @@ class Steps:
             _require_within(stop.nodes, allocated, f"Slurm job {stop.slurm_job}")
 
     def _vet_node(self, request: Request) -> str:
-        """The id of its instance, on HyperPod."""
+        """Checks that the node exists. Returns its instance's id on HyperPod, or an empty string."""
         node = self._scheduler.node(request.node)
         if node is None:
             raise RefusedError(f"{self._scheduler.name} has no node {request.node!r}")
@@ -126,14 +129,13 @@ class Steps:
             return
         try:
             if self._hyperpod and request.instance not in self._hyperpod.instances():
-                event = (
-                    "replaced" if request.replacement_time or request.stage is Stage.REPLACING else "stale"
-                )
+                was_asked_for = request.replacement_time or request.stage is Stage.REPLACING
+                event = "replaced" if was_asked_for else "stale"
                 self._journal.record(request, event, f"{request.instance} has left the cluster", Stage.CLOSED)
             elif self._hyperpod and request.stage is Stage.REPLACING:
                 self._follow(request, self._hyperpod)
             else:
-                node = self._accused_node(request)
+                node = self._faulty_node(request)
                 if request.stage is Stage.NEW:
                     node = self._isolate(request, node)
                 if self._hyperpod:
@@ -145,8 +147,8 @@ class Steps:
         except SDCError as error:
             self._journal.record(request, "failed", str(error))
 
-    def _accused_node(self, request: Request) -> Node:
-        """The node, if it is still the machine that the verdict is about."""
+    def _faulty_node(self, request: Request) -> Node:
+        """Returns the request's node, if it is still the machine that the verdict is about."""
         node = self._scheduler.node(request.node)
         if node is None:
             raise _StaleError("the node has left the cluster")
@@ -164,10 +166,10 @@ class Steps:
         action = self._scheduler.isolation
         stage = Stage.ISOLATED if self._hyperpod else Stage.CLOSED
         if node.is_isolated:
-            # Another's reason stays: an administrator or HyperPod may depend on it.
+            # The reason that it already has stays: an administrator or HyperPod may depend on it.
             self._journal.record(request, "isolated", "it is out of service already", stage)
             return node
-        self._require_room(request, action, lambda other: other.isolation_time)
+        self._require_below_cap(request, action, lambda other: other.isolation_time)
         request.isolation_time = datetime.now(UTC)
         self._journal.record(request, action, "taking it out of service")
         if self._journal.dry_run:
@@ -190,12 +192,12 @@ class Steps:
             self._journal.record(request, "withdrawn", "someone put it back in service", Stage.CLOSED)
             return
         authority = self._authority(request)
-        self._require_room(request, "replace", lambda other: other.replacement_time)
+        self._require_below_cap(request, "replace", lambda other: other.replacement_time)
         if self._rules.replace_by_api and node.has_jobs:
             raise _WaitingError("for the jobs on it to end, since replacing it would kill them")
         # The pass may have been long, and a mark goes to whichever machine has the name now.
-        hyperpod.forget()
-        if not (self._accused_node(request).is_isolated or self._journal.dry_run):
+        hyperpod.clear_cache()
+        if not (self._faulty_node(request).is_isolated or self._journal.dry_run):
             raise _WaitingError("since it has just returned to service")
         if not (instance := hyperpod.instances()[request.instance]).is_settled:
             raise _WaitingError(f"while {instance.id} has the status {instance.status}")
@@ -211,8 +213,12 @@ class Steps:
         self._journal.record(request, "replacing", f"HyperPod is to replace {instance.id}", Stage.REPLACING)
 
     def _follow(self, request: Request, hyperpod: HyperPod) -> None:
-        """Never asks again. A replacement that was called off must not stand in for a later one."""
-        node, instance = self._scheduler.node(request.node), hyperpod.instances()[request.instance]
+        """Watches a replacement that is under way, and never asks for it again.
+
+        One that was called off is closed, so that it does not stand in for a later one.
+        """
+        node = self._scheduler.node(request.node)
+        instance = hyperpod.instances()[request.instance]
         is_back = node and not (node.is_isolated or node.is_being_replaced)
         if node and is_back and instance.is_settled and hyperpod.instance_of(node) == instance:
             self._journal.record(request, "withdrawn", "someone put it back in service", Stage.CLOSED)
@@ -220,6 +226,7 @@ class Steps:
             self._journal.record(request, "waiting", f"for HyperPod to take {instance.id} away")
 
     def _authority(self, request: Request) -> str:
+        """Returns what allows the replacement, for the log, or raises _WaitingError if nothing does yet."""
         if self._rules.auto_replace:
             return "under --auto-replace"
         if person := self._journal.state.approver(request):
@@ -230,16 +237,17 @@ class Steps:
         how = "" if self._journal.dry_run else f": {command}"
         raise _WaitingError(f"for approval to destroy {request.instance} and its volumes{how}")
 
-    def _require_room(
+    def _require_below_cap(
         self, request: Request, action: str, time_of: Callable[[Request], datetime | None]
     ) -> None:
-        since, cap = datetime.now(UTC) - _DAY, self._rules.daily_cap
+        since = datetime.now(UTC) - _DAY
+        cap = self._rules.daily_cap
         recent = [other for other in self._requests.values() if (time_of(other) or since) > since]
         machines = {other.instance or other.node for other in recent}
         if len(machines | {request.instance or request.node}) > cap:
             raise _WaitingError(f"to {action} it, since --daily-cap {cap} is reached for the last 24 hours")
 
 
-def _require_within(accused: list[str], nodes: list[str], what: str) -> None:
-    if outside := sorted(set(accused) - set(nodes)):
+def _require_within(named: list[str], nodes: list[str], what: str) -> None:
+    if outside := sorted(set(named) - set(nodes)):
         raise RefusedError(f"the verdict names the node {outside[0]!r}, which is not part of {what}")

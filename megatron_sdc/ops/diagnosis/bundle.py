@@ -1,7 +1,7 @@
 """Evidence on disk. A bundle is one alarm's folder; each file in it is one rank's work, and stands alone.
 
 A file is safetensors. Its metadata has `schema`, `about` (JSON) and `sha256`. Each tensor goes by its path in
-the contents, and the tensor `outline` is a parcel of all else: the nesting, plain values and RNG states.
+the contents, and the tensor `outline` is a packed buffer of the rest: nesting, plain values and RNG states.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.errors import SDCError
+from megatron_sdc.formats.io import UnreadableError, parse, to_json
 from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.fingerprint import bytes_of
 
@@ -28,14 +29,17 @@ FOLDER = "evidence"
 MOST_BUNDLES = 3
 MOST_FILES = 2
 MOST_BYTES = 4 << 30
-"""Of tensors in one file."""
+"""The most bytes of tensors that one file may hold."""
 _SUFFIX = ".safetensors"
 _BUNDLE_NAME = re.compile(r"\d{8}T\d{12}-step\d+")
-_OUTLINE, _STORED = "outline", "stored as"
+_STRUCTURE = "outline"
+_STORED = "stored as"
 
 
 @dataclass(frozen=True, kw_only=True)
 class About:
+    """What a file of evidence is about. It is stored as JSON in the file's metadata."""
+
     training: str
     step: int
     last_pass: int
@@ -43,16 +47,16 @@ class About:
     tensor: str | None
     origin: int
     candidates: dict[str, str]
-    """The node of each, by `Identity.place`."""
+    """The node of each candidate device, by `Identity.place`."""
     form: str
     part: str
     is_real: bool
-    """False if noise has taken the place of any operand."""
+    """Whether all operands are the job's own. It is false if noise has replaced any."""
     shows_dispute: bool
     """Whether the job's own runs of this very work differed."""
     key: int
     blueprint: dict[str, Any]
-    """What the adapter needs to rebuild the part."""
+    """The layer spec from which the part is rebuilt."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,17 @@ class Evidence:
     tensors: Mapping[str, Tensor]
 
     def contents(self, name: str, device: torch.device) -> Tree:
-        """A fresh copy on every call, so a replay may change what it is given."""
+        """Returns a fresh copy of a stored tree, so that a replay may change what it is given."""
 
         def fetch(_: str, value: Any) -> Any:
             if not _is_reference(value):
                 return value
-            stored, place = self.tensors[value[_STORED]], "cpu" if value["on_host"] else device
+            stored = self.tensors[value[_STORED]]
+            place = "cpu" if value["on_host"] else device
             tensor = torch.empty_strided(stored.shape, value["strides"], dtype=stored.dtype, device=place)
             return tensor.copy_(stored).requires_grad_(value["requires_grad"])
 
-        return _mapped(fetch, unpack(self.tensors[_OUTLINE])[name], name)
+        return _mapped(fetch, unpack(self.tensors[_STRUCTURE])[name], name)
 
 
 def require_safetensors(user: str) -> None:
@@ -83,12 +88,12 @@ def require_safetensors(user: str) -> None:
 
 
 def bundle_name(time: str, step: int) -> str:
-    """Names sort by `time`, which is as `%Y%m%dT%H%M%S%f` gives it."""
+    """Returns a name for a bundle's folder. Names sort by `time`, whose format is `%Y%m%dT%H%M%S%f`."""
     return f"{time}-step{step}"
 
 
 def staged(contents: Mapping[str, Tree]) -> dict[str, Tensor]:
-    """Copies on the host, ready for `write`."""
+    """Returns copies of the contents in CPU memory, ready for `write`."""
     tensors = {}
 
     def put_aside(path: str, value: Any) -> Any:
@@ -104,17 +109,17 @@ def staged(contents: Mapping[str, Tree]) -> dict[str, Tensor]:
             "requires_grad": value.requires_grad,
         }
 
-    outline = {name: _mapped(put_aside, tree, name) for name, tree in contents.items()}
-    return tensors | {_OUTLINE: pack(outline, torch.device("cpu"))}
+    structure = {name: _mapped(put_aside, tree, name) for name, tree in contents.items()}
+    return tensors | {_STRUCTURE: pack(structure, torch.device("cpu"))}
 
 
 def write(bundle: Path, about: About, tensors: dict[str, Tensor]) -> None:
-    """Only the owner can read anything that this creates, and the file appears whole or not at all."""
+    """Writes one rank's file, whole or not at all. Only the owner can read anything that this creates."""
     from safetensors.torch import save
 
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > MOST_BYTES:
         raise SDCError(f"it would take {size >> 20} MiB, and the limit is {MOST_BYTES >> 20} MiB")
-    text = json.dumps(asdict(about))
+    text = json.dumps(to_json(about))
     content = save(tensors, {"schema": str(SCHEMA), "about": text, "sha256": _digest(text, tensors)})
     bundle.parent.parent.mkdir(parents=True, exist_ok=True)
     for folder in (bundle.parent, bundle):
@@ -132,7 +137,7 @@ def write(bundle: Path, about: About, tensors: dict[str, Tensor]) -> None:
 
 
 def prune(folder: Path) -> None:
-    """Leave the newest bundles. Those with no whole file, as a failure leaves them, go too."""
+    """Deletes all but the newest bundles, and any that a failure has left with no whole file."""
     bundles = _bundles(folder)
     kept = [bundle for bundle in bundles if _files(bundle)][-MOST_BUNDLES:]
     for bundle in bundles:
@@ -141,7 +146,7 @@ def prune(folder: Path) -> None:
 
 
 def find(sdc_dir: Path, given: Path | None) -> list[Path]:
-    """The files of the given bundle, or of the job's newest."""
+    """Returns the files of the given bundle, or else those of the job's newest bundle."""
     try:
         if given is None:
             if found := [files for files in map(_files, _bundles(sdc_dir / FOLDER)) if files]:
@@ -177,16 +182,23 @@ def read(path: Path) -> Evidence:
         raise SDCError(f"{name} is cut short or is not safetensors") from error
     if _digest(metadata.get("about", ""), tensors) != metadata.get("sha256"):
         raise SDCError(f"{name} is damaged: its checksum does not match")
-    return Evidence(path, About(**json.loads(metadata["about"])), metadata["sha256"], tensors)
+    try:
+        about = parse(About, json.loads(metadata["about"]), name)
+    except UnreadableError as error:
+        raise SDCError(str(error)) from None
+    return Evidence(path, about, metadata["sha256"], tensors)
 
 
 def _bundles(folder: Path) -> list[Path]:
-    found = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in found if _BUNDLE_NAME.fullmatch(path.name))
+    if not folder.is_dir():
+        return []
+    return sorted(path for path in folder.iterdir() if _BUNDLE_NAME.fullmatch(path.name))
 
 
 def _files(bundle: Path) -> list[Path]:
-    return sorted(path for path in bundle.iterdir() if path.suffix == _SUFFIX) if bundle.is_dir() else []
+    if not bundle.is_dir():
+        return []
+    return sorted(path for path in bundle.iterdir() if path.suffix == _SUFFIX)
 
 
 def _digest(about: str, tensors: Mapping[str, Tensor]) -> str:
@@ -202,6 +214,7 @@ def _is_reference(value: Any) -> bool:
 
 
 def _mapped(change: Callable[[str, Any], Any], tree: Tree, path: str) -> Tree:
+    """Returns the tree with each leaf replaced by `change(path of the leaf, leaf)`."""
     if isinstance(tree, Mapping) and not _is_reference(tree):
         return {key: _mapped(change, value, f"{path}/{key}") for key, value in tree.items()}
     if isinstance(tree, list | tuple):

@@ -1,13 +1,16 @@
-"""`megatron-sdc report DIR`."""
+"""`megatron-sdc report DIR`: writes the report of a training run or a campaign."""
 
 import argparse
 import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.events import run_folder
 from megatron_sdc.formats.io import printable, write_atomically
-from megatron_sdc.lab.campaign.results import STUDY_FILE, is_campaign
+
+if TYPE_CHECKING:
+    from megatron_sdc.ops.html.output import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,26 +21,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run_folder(given: Path) -> Path:
+def _make_report(given: Path, checkpoints: Path | None) -> "Report":
+    # The pages need the optional packages that `main` has looked for.
+    from megatron_sdc.lab.campaign import page, results
+    from megatron_sdc.ops.html import run_page
+
+    if results.is_campaign(given):
+        if checkpoints:
+            raise SDCError(f"--checkpoints is for a training run, and {str(given)!r} holds a campaign")
+        return page.report(given)
     try:
-        return run_folder(given)
+        folder = run_folder(given)
     except SDCError as error:
-        raise SDCError(f"{error}, or a campaign's folder, which holds {STUDY_FILE}") from None
+        raise SDCError(f"{error}, or a campaign's folder, which holds {results.STUDY_FILE}") from None
+    return run_page.report(folder, checkpoints)
 
 
 def main(options: argparse.Namespace) -> int:
     if missing := [name for name in ("matplotlib", "jinja2") if not importlib.util.find_spec(name)]:
         raise SDCError(f'report needs {" and ".join(missing)}: in the project, pip install ".[report]"')
-    from megatron_sdc.lab.campaign import page
-    from megatron_sdc.ops.html import run_page
-
     try:
-        if not is_campaign(options.dir):
-            report = run_page.report(_run_folder(options.dir), options.checkpoints)
-        elif options.checkpoints:
-            raise SDCError(f"--checkpoints is for a training run, and {str(options.dir)!r} holds a campaign")
-        else:
-            report = page.report(options.dir)
+        report = _make_report(options.dir, options.checkpoints)
     except OSError as error:
         raise SDCError(f"cannot read {str(error.filename or options.dir)!r}: {error.strerror}") from error
     out = options.out or report.folder / "report"

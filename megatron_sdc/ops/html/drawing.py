@@ -18,7 +18,7 @@ from megatron_sdc.ops.html.output import visible
 BLUE, SKY, GREEN, YELLOW = "#0072b2", "#56b4e9", "#009e73", "#f0e442"
 ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
 BLACK, GREY, PALE = "#1b1f24", "#6a737d", "#d5d9de"
-# In inches. Text in a narrow figure can still be read on a phone.
+# These widths are in inches. Text in a narrow figure can still be read on a phone.
 WIDE, NARROW = 10.0, 3.4
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -37,7 +37,8 @@ _STYLE: dict[Any, Any] = {
 
 @contextlib.contextmanager
 def canvas(width: float, height: float) -> Iterator[Axes]:
-    """Draw, and call `as_svg`, inside it. The user's matplotlibrc has no say: it might turn on TeX."""
+    """Yields a new figure's axes. Draw and call `as_svg` inside this context, which sets the style."""
+    # The user's matplotlibrc is ignored, since it might turn on TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -45,7 +46,7 @@ def canvas(width: float, height: float) -> Iterator[Axes]:
 
 
 def as_svg(axes: Axes, description: str) -> Markup:
-    """`description` is for those who cannot see the figure."""
+    """Returns the figure as inline SVG. `description` is for those who cannot see it."""
     text = io.StringIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

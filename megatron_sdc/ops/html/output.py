@@ -1,6 +1,5 @@
-"""The files of a report. Text from users stays text in each."""
+"""Renders a report's HTML and CSV files. Text from users is never taken for markup or a formula."""
 
-import codecs
 import csv
 import io
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ from markupsafe import Markup
 
 from megatron_sdc import __version__
 from megatron_sdc.core.startup_block import count
-from megatron_sdc.formats.io import now
+from megatron_sdc.formats.io import now, printable
 
 PAGE_FILE = "report.html"
 _MOST_CHARACTERS = 1000
@@ -23,23 +22,25 @@ _MOST_LISTED = 8
 @dataclass(frozen=True)
 class Report:
     folder: Path
-    """The one that it is about."""
+    """The folder that the report is about."""
     files: dict[str, bytes]
     lines: list[str]
-    """For the terminal."""
+    """The summary that is printed to the terminal."""
 
 
 def visible(text: str, most: int = _MOST_CHARACTERS) -> str:
-    """Control characters are spelled out: they could hide or reorder the text around them."""
+    """Returns the text cut to `most` characters, and with its control characters escaped."""
     if len(text) > most:
         # Names that differ usually do so at one of their ends.
         text = f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return printable(text)
 
 
 def listed(items: Sequence[object]) -> str:
-    more = len(items) - _MOST_LISTED
-    return ", ".join(map(str, items[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+    text = ", ".join(map(str, items[:_MOST_LISTED]))
+    if len(items) > _MOST_LISTED:
+        text += f" and {len(items) - _MOST_LISTED} more"
+    return text
 
 
 def _shown(value: object) -> object:
@@ -65,9 +66,11 @@ def _cell(value: object) -> object:
         value = " ".join(map(str, value))
     if not isinstance(value, str):
         return value
-    text = visible(value, len(value))
+    text = printable(value)
     # A spreadsheet would run it as a formula, even in quotes.
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
@@ -75,5 +78,5 @@ def as_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     writer = csv.writer(text, quoting=csv.QUOTE_STRINGS)
     writer.writerow(map(_cell, columns))
     writer.writerows(map(_cell, row) for row in rows)
-    # Without the mark, Excel does not take the file for UTF-8.
-    return codecs.BOM_UTF8 + text.getvalue().encode()
+    # Without a byte order mark, Excel does not take the file for UTF-8.
+    return text.getvalue().encode("utf-8-sig")

@@ -1,6 +1,5 @@
 """The report of a training run."""
 
-import dataclasses
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +14,25 @@ from megatron_sdc.verdict.types import Action, Attribution, Incident, Moment, Ve
 
 _MOST_ROWS = 200
 _MOST_CELLS = 16_384
+_CSV_COLUMNS = (
+    "launch",
+    "time",
+    "step",
+    "verdict",
+    "check",
+    "action",
+    "protect_action",
+    "moment",
+    "ranks",
+    "candidates",
+    "nodes",
+    "devices",
+    "link_nodes",
+    "tensor",
+    "suspect_from",
+    "may_predate_launch",
+    "evidence",
+)
 _STATES = {
     "running": "Running",
     "paused": "Running, with the checks paused",
@@ -26,8 +44,8 @@ _STATES = {
 }
 
 
-def _leading(history: History) -> LoggedIncident | None:
-    """The latest, unless a graver one of the same launch did not stop the job, as in `observe` mode."""
+def _leading_incident(history: History) -> LoggedIncident | None:
+    """Returns the latest incident, or a graver one of its launch that `observe` mode did not stop for."""
     if not history.incidents:
         return None
     own = [incident for incident in history.incidents if incident.launch == history.incidents[-1].launch]
@@ -35,25 +53,25 @@ def _leading(history: History) -> LoggedIncident | None:
 
 
 def _in_words(logged: LoggedIncident) -> tuple[str, str]:
-    """The meaning and the advice, as the job's log gave them."""
+    """Returns the incident's meaning and the advice, as the job's log gave them."""
     try:
-        verdict, action = Verdict(logged.verdict), Action(logged.protect_action or logged.action)
+        verdict = Verdict(logged.verdict)
+        action = Action(logged.protect_action)
         attribution = Attribution(
             verdict=verdict,
             check=logged.check,
-            reason=logged.evidence,
+            reason=logged.reasons,
             proposed_action=action,
             suspect_from=logged.suspect_from,
             predates_launch=logged.may_predate_launch,
         )
-        moment = Moment(logged.moment or Moment.STEP)
         incident = Incident(
             step=logged.step,
             verdict=verdict,
             action=action,
             attempts=1,
             attributions=(attribution,),
-            moment=moment,
+            moment=Moment(logged.moment),
         )
         return messages.headline(incident), messages.advice(incident, logged.nodes)
     except (KeyError, ValueError):
@@ -61,8 +79,8 @@ def _in_words(logged: LoggedIncident) -> tuple[str, str]:
 
 
 def _what_to_do(history: History, incident: LoggedIncident | None) -> tuple[str, bool]:
-    """Also whether someone is needed."""
-    state = history.status["state"]
+    """Returns the advice at the top of the page, and whether a person must act."""
+    state = history.status.state
     if incident and incident.launch == history.launches[-1].number and incident.protect_action == "stop":
         return _in_words(incident)[1], True
     if state in ("silent", "stopped", "unknown"):
@@ -75,21 +93,27 @@ def _what_to_do(history: History, incident: LoggedIncident | None) -> tuple[str,
         return "nothing", False
     if incident.launch == history.launches[-1].number:
         return _in_words(incident)[1], False
-    keep_out = f"; keep {listed(sorted(faulty))} out of service" * bool(faulty)
+    keep_out = f"; keep {listed(sorted(faulty))} out of service" if faulty else ""
     return f"nothing now: the job has been launched again, and has had no incident since{keep_out}", False
+
+
+def _csv_row(incident: LoggedIncident) -> list[object]:
+    cells = {name: getattr(incident, name) for name in _CSV_COLUMNS}
+    cells |= {"tensor": incident.tensor or "", "evidence": incident.reasons}
+    return list(cells.values())
 
 
 def report(folder: Path, checkpoints: Path | None) -> Report:
     history = read_history(folder, checkpoints)
-    incident = _leading(history)
+    incident = _leading_incident(history)
     advice, needs_someone = _what_to_do(history, incident)
-    nodes, homeless_strikes = map_nodes(history)
+    nodes, unplaced_strikes = map_nodes(history)
     order = list(STANDINGS)
     named = sorted(
         (node for node in nodes if node.verdicts or node.strikes),
         key=lambda node: (order.index(node.standing), node.has_left, -node.verdicts.total()),
     )
-    state = _STATES[history.status["state"]]
+    state = _STATES[history.status.state]
     widths = {"wide": drawing.WIDE, "narrow": drawing.NARROW} if history.launches else {}
     page = as_html(
         "run.html",
@@ -106,12 +130,11 @@ def report(folder: Path, checkpoints: Path | None) -> Report:
         nodes=nodes,
         named=named,
         standings=STANDINGS,
-        homeless_strikes=homeless_strikes,
+        unplaced_strikes=unplaced_strikes,
         most_rows=_MOST_ROWS,
         most_cells=_MOST_CELLS,
         most_launches=run_plots.MOST_LAUNCHES,
     )
-    columns = [field.name for field in dataclasses.fields(LoggedIncident)]
-    table = as_csv(columns, ([getattr(i, name) for name in columns] for i in history.incidents))
+    table = as_csv(_CSV_COLUMNS, map(_csv_row, history.incidents))
     lines = [f"{state}; {count(len(history.incidents), 'incident')}. To do: {advice}."]
     return Report(folder, {PAGE_FILE: page, "incidents.csv": table}, lines)

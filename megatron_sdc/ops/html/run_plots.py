@@ -1,5 +1,6 @@
-"""A training run over its steps: a row for each launch, and one for the checkpoints."""
+"""The two pictures in a run's report: the timeline of its launches and checkpoints, and the map of nodes."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -35,9 +36,18 @@ _CHECKPOINTS = {
     "suspect": ("d", RED),
     "damaged": ("P", BLACK),
 }
+# A node's standings, from the gravest to the mildest. Each has a sign for its cell, and a meaning.
+STANDINGS = {
+    "faulty": ("✕", "named as faulty"),
+    "candidate": ("?", "a candidate of an inconclusive verdict"),
+    "struck": ("!", "one-off faults or strikes"),
+    "link": ("↔", "an end of a damaged transfer"),
+    "healthy": ("", "nothing found"),
+}
 
 
 def _merged(windows: Iterable[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
+    """Returns the ranges of steps in order, with those joined that are at most `gap` apart."""
     merged: list[tuple[float, float]] = []
     for start, end in sorted(windows):
         if merged and start <= merged[-1][1] + gap:
@@ -48,12 +58,14 @@ def _merged(windows: Iterable[tuple[float, float]], gap: float) -> list[tuple[fl
 
 
 def _mark(axes: Axes, places: list[tuple[int, int]], gap: float, label: str, look: tuple[str, str]) -> None:
+    """Draws a marker at each (step, row). Those within one `gap` of steps share a marker."""
     if apart := {(step // gap, row): (step, row) for step, row in places}:
         style: dict[str, Any] = {"marker": look[0], "mfc": look[1], "mec": BLACK, "mew": 0.5, "ms": 7.5}
         axes.plot(*zip(*apart.values(), strict=True), linestyle="", label=label, **style)
 
 
 def timeline(history: History, width: float) -> Markup:
+    """Draws the run over its steps, with a row for each launch and one for the checkpoints."""
     launches = history.launches[-MOST_LAUNCHES:]
     rows = {launch.number: row for row, launch in enumerate(launches)}
     incidents = [incident for incident in history.incidents if incident.launch in rows]
@@ -64,11 +76,13 @@ def timeline(history: History, width: float) -> Markup:
     checkpoints = [checkpoint for checkpoint in history.checkpoints if checkpoint.step >= first]
     last = max([*(launch.last_step for launch in launches), *(c.step for c in checkpoints)])
     gap = max(last - first, 1) / (width * _MARKS_PER_INCH)
-    labels = [f"launch {number}" for number in rows] + ["checkpoints"] * bool(checkpoints)
+    labels = [f"launch {number}" for number in rows]
+    if checkpoints:
+        labels.append("checkpoints")
     verdicts = [i.verdict if i.verdict in _VERDICTS else "other" for i in incidents]
     entries = 1 + bool(windows) + len(set(verdicts)) + len({c.status for c in checkpoints})
     columns = 6 if width == drawing.WIDE else 2
-    with drawing.canvas(width, 0.7 + 0.34 * len(labels) + 0.2 * -(-entries // columns)) as axes:
+    with drawing.canvas(width, 0.7 + 0.34 * len(labels) + 0.2 * math.ceil(entries / columns)) as axes:
         # Step N is drawn from N - 1 to N, so the checkpoint of step N lies at its end.
         starts = [launch.first_step - 1 for launch in launches]
         lengths = [launch.last_step - start for launch, start in zip(launches, starts, strict=True)]
@@ -100,21 +114,11 @@ def timeline(history: History, width: float) -> Markup:
         )
 
 
-# From the gravest to the mildest: the sign that a cell shows beside its colour, and the meaning.
-STANDINGS = {
-    "faulty": ("✕", "named as faulty"),
-    "candidate": ("?", "a candidate of an inconclusive verdict"),
-    "struck": ("!", "one-off faults or strikes"),
-    "link": ("↔", "an end of a damaged transfer"),
-    "healthy": ("", "nothing found"),
-}
-
-
 @dataclass
 class Node:
     name: str
     has_left: bool
-    """It is not part of the latest launch."""
+    """Whether the node is missing from the latest launch."""
     standing: str = "healthy"
     verdicts: Counter[str] = field(default_factory=Counter)
     strikes: int = 0
@@ -136,29 +140,29 @@ def _in_natural_order(node: Node) -> list[str]:
 
 
 def map_nodes(history: History) -> tuple[list[Node], dict[str, int]]:
-    """Also returns the strikes of devices whose node no event names, such as those from the ledger."""
+    """Returns the run's nodes, and the strikes of devices whose node no event names, as from the ledger."""
     latest = set(history.launches[-1].nodes) if history.launches else set()
     names = {name for launch in history.launches for name in launch.nodes}
     names |= {name for incident in history.incidents for name in (*incident.nodes, *incident.link_nodes)}
     nodes = {name: Node(name, has_left=bool(latest) and name not in latest) for name in names}
-    homes: dict[str, str] = {}
+    node_of_device: dict[str, str] = {}
     for incident in history.incidents:
-        named = dict.fromkeys(incident.link_nodes, "link") | dict.fromkeys(
-            incident.nodes, _standing(incident)
-        )
+        named = dict.fromkeys(incident.link_nodes, "link")
+        named |= dict.fromkeys(incident.nodes, _standing(incident))
         for name, standing in named.items():
             nodes[name].raise_to(standing)
             nodes[name].verdicts[incident.verdict] += 1
             nodes[name].last_step = incident.step
         if len(incident.nodes) == 1:
-            homes |= dict.fromkeys(incident.devices, incident.nodes[0])
+            node_of_device |= dict.fromkeys(incident.devices, incident.nodes[0])
         elif len(incident.nodes) == len(incident.devices):
-            homes |= zip(incident.devices, incident.nodes, strict=True)
-    homeless = {}
-    for device, strikes in (history.status["figures"] or {}).get("strikes", {}).items():
-        if node := nodes.get(homes.get(device, device.rpartition("/")[0])):
+            node_of_device |= zip(incident.devices, incident.nodes, strict=True)
+    unplaced = {}
+    strikes_by_device = history.status.figures.strikes if history.status.figures else {}
+    for device, strikes in strikes_by_device.items():
+        if node := nodes.get(node_of_device.get(device, device.rpartition("/")[0])):
             node.strikes += strikes
             node.raise_to("struck")
         else:
-            homeless[device] = strikes
-    return sorted(nodes.values(), key=_in_natural_order), homeless
+            unplaced[device] = strikes
+    return sorted(nodes.values(), key=_in_natural_order), unplaced

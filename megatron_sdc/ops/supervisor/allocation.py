@@ -10,7 +10,7 @@ from megatron_sdc.ops.slurm import host_names, one_node, slurm
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
-    """As Slurm has it now. The environment's node list is out of date once HyperPod has replaced a node."""
+    """The job as Slurm has it now. The environment's node list is stale once HyperPod replaces a node."""
 
     job: str
     nodes: list[str]
@@ -20,7 +20,7 @@ class Allocation:
     may_requeue: bool
 
     def requeue_without(self, bad_nodes: list[str]) -> None:
-        """Unlike a second sbatch, this keeps the job's id, options, script and environment.
+        """Requeues the job without these nodes. It keeps its id, options, script and environment.
 
         Slurm takes exclusions only for a waiting job. So they follow the requeue, in the time between its
         SIGTERM, which the caller must ignore, and its SIGKILL. The job cannot start again before that.
@@ -33,6 +33,7 @@ class Allocation:
 
 
 def own_job() -> str:
+    """Returns the id by which Slurm's commands mean this job and no other."""
     # The plain id of an array's last task also means the whole array.
     if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -58,7 +59,7 @@ def host_of(node: str) -> str:
 
 
 def terminate_step(job: str, name: str) -> bool:
-    """Sends SIGTERM to the tasks of the job's step of this name. False if it has no such step."""
+    """Sends SIGTERM to the tasks of the job's step of this name. Returns whether there is such a step."""
     listed = slurm("squeue", "--steps", f"--jobs={job}", "--noheader", "--format=%i %j").splitlines()
     steps = [line.split()[0] for line in listed if line.split()[1:] == [name]]
     if steps:

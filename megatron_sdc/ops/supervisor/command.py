@@ -1,7 +1,4 @@
-"""`megatron-sdc supervise`: runs training in a Slurm job, and restarts it after a verdict.
-
-docs/slurm.md describes it.
-"""
+"""`megatron-sdc supervise`: runs training in a Slurm job, and restarts it after a verdict."""
 
 import argparse
 import contextlib
@@ -11,8 +8,9 @@ from pathlib import Path
 
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.formats.device_ledger import DeviceLedger
+from megatron_sdc.formats.events import VERDICT_FILE
 from megatron_sdc.formats.io import printable
-from megatron_sdc.formats.verdict_file import PREFLIGHT_CHECK, VERDICT_FILE, VerdictFile
+from megatron_sdc.formats.verdict_file import PREFLIGHT_CHECK, VerdictFile
 from megatron_sdc.ops.supervisor.allocation import Allocation, own_job, read_allocation
 from megatron_sdc.ops.supervisor.launches import Launch, Signals
 from megatron_sdc.ops.supervisor.restarts import (
@@ -54,23 +52,27 @@ def main(options: argparse.Namespace) -> int:
 
 class _Supervisor:
     def __init__(self, options: argparse.Namespace, commands: list[list[str]], signals: Signals) -> None:
-        self._options, self._commands, self._signals = options, commands, signals
+        self._options = options
+        self._commands = commands
+        self._signals = signals
         self._job = own_job()
         self._restarts = Restarts.read(options.dir)
         # After a requeue, a name may be a new machine's. Then only the job's check of the ledger can tell.
         self._left_out: list[str] = []
 
     def run(self) -> int:
+        """Launches training until it ends or cannot be restarted, and returns the exit code."""
         allocation = read_allocation(self._job)
         self._begin(allocation)
-        if self._is_spent():
+        if self._is_out_of_retries():
             return self._wait_for_a_person()
         while True:
-            nodes = self._choose(allocation)
+            nodes = self._choose_nodes(allocation)
             code, stop = self._launch(allocation, nodes)
             if stop is None:
                 return code
-            before, allocation = allocation, read_allocation(self._job)
+            before = allocation
+            allocation = read_allocation(self._job)
             # HyperPod may have brought in a node during the launch.
             stop.require_within([*nodes, *(node for node in allocation.nodes if node not in before.nodes)])
             self._record(stop)
@@ -80,14 +82,15 @@ class _Supervisor:
             if why := why_incurable(stop, self._options.checkpoints, self._options.dir):
                 _say(f"no restart: {why}. See {self._options.dir / VERDICT_FILE}")
                 return EXIT_STOPPED
-            if self._is_spent():
+            if self._is_out_of_retries():
                 return self._wait_for_a_person()
-            if len(self._choose(allocation)) < self._restarts.node_count:
+            if len(self._choose_nodes(allocation)) < self._restarts.node_count:
                 self._requeue(allocation)
                 return EXIT_STOPPED
 
     def _begin(self, allocation: Allocation) -> None:
-        size, spares = len(allocation.nodes), self._options.spare_nodes
+        size = len(allocation.nodes)
+        spares = self._options.spare_nodes
         if spares >= size:
             raise SDCError(f"{spares} spare nodes leave none of the job's {size} to train on")
         self._restarts.begin(
@@ -100,26 +103,29 @@ class _Supervisor:
             )
         self._restarts.write(self._options.dir)
 
-    def _choose(self, allocation: Allocation) -> list[str]:
-        """As many as the job trains on, if it has them."""
+    def _choose_nodes(self, allocation: Allocation) -> list[str]:
+        """Returns the nodes for the next launch, which may be too few. Doubted nodes are taken last."""
         ledger = DeviceLedger(self._options.ledger or self._options.dir / "ledger")
         doubted = {*ledger.quarantined_nodes(), *self._restarts.bad_nodes}
         usable = [node for node in allocation.nodes if node not in self._left_out]
         return sorted(usable, key=doubted.__contains__)[: self._restarts.node_count]
 
     def _launch(self, allocation: Allocation, nodes: list[str]) -> tuple[int, VerdictFile | None]:
-        idle = [node for node in allocation.nodes if node not in nodes]
-        _say(f"starting on {','.join(nodes)}" + f"; idle: {','.join(idle)}" * bool(idle))
+        """Runs the commands in turn until one fails or leaves a verdict. Returns its code and the verdict."""
+        text = f"starting on {','.join(nodes)}"
+        if idle := [node for node in allocation.nodes if node not in nodes]:
+            text += f"; idle: {','.join(idle)}"
+        _say(text)
         for command in self._commands:
             launch = Launch(allocation, nodes, self._options.dir)
             code = launch.run(self._options.srun, command, self._signals)
             # A launcher may hide the ranks' exit code, so the verdict counts even after a 0.
-            if (stop := launch.stop()) or code:
+            if (stop := launch.verdict()) or code:
                 return code, stop
         return 0, None
 
     def _record(self, stop: VerdictFile) -> None:
-        named = f", on {','.join(stop.bad_nodes)}" * bool(stop.bad_nodes)
+        named = f", on {','.join(stop.bad_nodes)}" if stop.bad_nodes else ""
         _say(f"stopped at step {stop.step}: {stop.verdict}, found by {stop.check}{named}")
         self._left_out += stop.bad_nodes
         if (
@@ -131,7 +137,7 @@ class _Supervisor:
         self._restarts.count(stop, saved_step(self._options.checkpoints, self._options.dir))
         self._restarts.write(self._options.dir)
 
-    def _is_spent(self) -> bool:
+    def _is_out_of_retries(self) -> bool:
         return bool(self._restarts.stops > self._options.retries)
 
     def _wait_for_a_person(self) -> int:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats.verdict_file import LAUNCH_VARIABLE, VERDICT_FILE, VerdictFile, read_verdict_file
+from megatron_sdc.formats.events import LAUNCH_VARIABLE, VERDICT_FILE
+from megatron_sdc.formats.verdict_file import VerdictFile, read_verdict_file
 from megatron_sdc.ops.slurm import one_node
 from megatron_sdc.ops.supervisor.allocation import Allocation, host_of, read_allocation, terminate_step
 
@@ -34,7 +35,7 @@ class Signals:
                 signal.signal(number, handler)
 
     def ignore(self) -> None:
-        """Inside `noted`. The commands that are started from now on ignore them too."""
+        """Ignores the ending signals until `noted` ends. Commands started from now on ignore them too."""
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
@@ -44,13 +45,16 @@ class Signals:
 
 class Launch:
     def __init__(self, allocation: Allocation, nodes: list[str], folder: Path) -> None:
-        self._allocation, self._nodes, self._folder = allocation, nodes, folder
+        self._allocation = allocation
+        self._nodes = nodes
+        self._folder = folder
         self._id = uuid.uuid4().hex
         self._earlier_verdict = self._verdict_stamp()
 
     def run(self, srun_options: Sequence[str], command: Sequence[str], signals: Signals) -> int:
-        """Returns the exit code, as a shell would give it."""
-        name, environment = f"sdc-{self._id[:8]}", self._environment()
+        """Runs the command under srun, and returns its exit code as a shell would give it."""
+        name = f"sdc-{self._id[:8]}"
+        environment = self._environment()
         if signals.received:
             return 128 + signals.received
         words = ["srun", f"--job-name={name}", *self._placement(), *srun_options, *command]
@@ -67,20 +71,20 @@ class Launch:
         code = srun.wait()
         return code if code >= 0 else 128 - code
 
-    def stop(self) -> VerdictFile | None:
-        """This launch's verdict, if it left one."""
+    def verdict(self) -> VerdictFile | None:
+        """Returns this launch's verdict, if it left one."""
         if self._verdict_stamp() == self._earlier_verdict:
             return None
         stop = read_verdict_file(self._folder)
         return stop if stop and stop.launch == self._id else None
 
     def _end(self, srun: subprocess.Popen[bytes], name: str) -> None:
-        """Always by SIGTERM, which torchrun passes on and Megatron can answer with a checkpoint."""
+        """Ends the launch by SIGTERM, which torchrun passes on and Megatron can answer with a checkpoint."""
         job = self._allocation.job
         # If Slurm is ending the job, it has sent the signal itself.
         with contextlib.suppress(SDCError):
             if not terminate_step(job, name) and read_allocation(job).is_running:
-                # Only before the step has begun, since srun would kill its tasks outright.
+                # This is safe only before the step has begun, since srun would kill its tasks outright.
                 srun.terminate()
 
     def _placement(self) -> list[str]:
@@ -106,7 +110,7 @@ class Launch:
         }
 
     def _verdict_stamp(self) -> tuple[int, int, int] | None:
-        """Tells an old verdict from a new one even if it cannot be read."""
+        """Returns what tells an old verdict.json from a new one, even if the file cannot be read."""
         try:
             # Listing the folder makes NFS look again for a file that was not there before.
             os.listdir(self._folder)  # noqa: PTH208

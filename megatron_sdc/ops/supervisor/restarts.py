@@ -1,6 +1,6 @@
 """Which stops a restart can cure, and the count that keeps restarts from going on for ever."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -8,16 +8,11 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.checkpoints.catalog import Catalog
 from megatron_sdc.formats.checkpoints.choice import resume_point
 from megatron_sdc.formats.checkpoints.marks import SUSPECT, Mark
-from megatron_sdc.formats.io import UnreadableError, read_record, write_record
+from megatron_sdc.formats.io import UnreadableError, read_record, to_json, write_record
 from megatron_sdc.formats.verdict_file import LEDGER_CHECK, VerdictFile
 
 SCHEMA = 1
 STATE_FILE = "supervisor.json"
-_FIELDS: dict[str, tuple[type, ...]] = {
-    "job": (str,),
-    "bad_nodes": (list, str),
-    **dict.fromkeys(("node_count", "best_step", "stops"), (int,)),
-}
 _INCURABLE = {
     "inconclusive": "it is not known which device is wrong, so training would go on with it",
     "reproducible": "the same batches would fail again",
@@ -27,17 +22,17 @@ _INCURABLE = {
 
 @dataclass(kw_only=True)
 class Restarts:
-    """What outlasts a requeue."""
+    """supervisor.json: the supervisor's state, which outlasts a requeue."""
 
     job: str = ""
     node_count: int = 0
     """How many nodes this job trains on."""
     bad_nodes: list[str] = field(default_factory=list)
-    """Named by this job's verdicts."""
+    """The nodes that this job's verdicts have named."""
     best_step: int = 0
-    """Progress is a usable checkpoint beyond this, so falling back and catching up again is none."""
+    """Only a usable checkpoint beyond this step is progress, so falling back and catching up is none."""
     stops: int = 0
-    """Since the last progress, in this job and the ones before it."""
+    """The number of stops since the last progress, in this job and the ones before it."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -45,25 +40,29 @@ class Restarts:
         if not path.exists():
             return cls()
         try:
-            found = read_record(path, SCHEMA, _FIELDS)
+            return read_record(path, SCHEMA, cls, require_all=True)
         except UnreadableError as error:
             raise SDCError(f"{error}. To go on, remove {str(path)!r} and submit the job again") from None
-        return cls(**{name: found[name] for name in _FIELDS})
 
     def write(self, folder: Path) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            write_record(folder / STATE_FILE, SCHEMA, asdict(self))
+            write_record(folder / STATE_FILE, SCHEMA, to_json(self))
         except OSError as error:
             raise SDCError(f"cannot write {STATE_FILE} in {str(folder)!r}: {error.strerror}") from error
 
     def begin(self, job: str, node_count: int, step: int) -> None:
+        """Notes that the supervisor starts in this Slurm job, and that training resumes from `step`."""
         self._note_progress(step)
         if job != self.job:
             # Someone may have set the checkpoints back, or put new machines under the old names.
-            self.job, self.node_count, self.bad_nodes, self.best_step = job, node_count, [], step
+            self.job = job
+            self.node_count = node_count
+            self.bad_nodes = []
+            self.best_step = step
 
     def count(self, stop: VerdictFile, step: int) -> None:
+        """Counts a stop, after which training would resume from `step`."""
         self._note_progress(step)
         new_nodes = [node for node in stop.bad_nodes if node not in self.bad_nodes]
         self.bad_nodes += new_nodes
@@ -73,11 +72,12 @@ class Restarts:
 
     def _note_progress(self, step: int) -> None:
         if step > self.best_step:
-            self.best_step, self.stops = step, 0
+            self.best_step = step
+            self.stops = 0
 
 
 def saved_step(checkpoints: Path, records: Path | None = None) -> int:
-    """The step that a restart resumes from."""
+    """Returns the step that a restart resumes from, or 0."""
     try:
         newest = resume_point(Catalog(checkpoints, records))
     except OSError:
@@ -86,27 +86,26 @@ def saved_step(checkpoints: Path, records: Path | None = None) -> int:
 
 
 def distrust_checkpoints(stop: VerdictFile, checkpoints: Path, records: Path | None = None) -> str:
-    """A preflight's bad device may have trained the newest checkpoint since its last audit."""
+    """Marks the checkpoints that a device which failed a preflight has trained since its last audit.
+
+    Returns what was done, for the log, or an empty string.
+    """
     places = {*stop.devices, *(f"{node}/{device}" for node in stop.nodes for device in stop.devices)}
     try:
         catalog = Catalog(checkpoints, records)
         newest = catalog.newest_usable()
-        if not (newest and newest.record and places & set(newest.record.devices)) or newest.was_spared_for(
-            places
-        ):
+        if not (newest and newest.record and places & set(newest.record.devices)):
             return ""
         start = newest.record.doubt_from
-        reason = f"a device that failed a preflight trained the steps from {start} on, which are in doubt"
-        if start > newest.step:
+        if newest.was_spared_for(places) or start > newest.step:
             return ""
+        reason = f"a device that failed a preflight trained the steps from {start} on, which are in doubt"
+        in_doubt = [step for step in catalog.steps if start <= step <= newest.step]
         if not (older := catalog.newest_usable(before=start)):
-            for step in (step for step in catalog.steps if start <= step <= newest.step):
+            for step in in_doubt:
                 catalog.add_caveat(step, reason)
             return f"{reason}; with no older checkpoint, they are kept"
-        steps = {
-            *(step for step in catalog.steps if start <= step <= newest.step),
-            saved_step(checkpoints, records),
-        }
+        steps = {*in_doubt, saved_step(checkpoints, records)}
         if catalog.non_persistent.local_step >= start:
             steps.add(catalog.non_persistent.local_step)
         catalog.mark(dict.fromkeys(steps, Mark(SUSPECT, reason)))
@@ -120,7 +119,7 @@ def distrust_checkpoints(stop: VerdictFile, checkpoints: Path, records: Path | N
 
 
 def why_incurable(stop: VerdictFile, checkpoints: Path, records: Path | None = None) -> str:
-    """Empty if a restart may cure it."""
+    """Returns why a restart cannot cure this stop, or an empty string if it may."""
     if stop.verdict == "hardware":
         return "" if stop.bad_nodes else "it names no node"
     if stop.verdict == "checkpoint":
