@@ -28,7 +28,7 @@ def _after(owner, name, change):
 
 
 def faulty(function, spec):
-    """For the preflight: the injector corrupts what `matmul`, or one of torch.nn.functional, returns."""
+    """Corrupt what `matmul`, or a function of torch.nn.functional, returns in the preflight."""
     site = _site(spec, function)
 
     def corrupt(result):
@@ -39,7 +39,7 @@ def faulty(function, spec):
 
 
 def matmul_in_halves():
-    """As another autotuned kernel would."""
+    """Sum each matmul in two halves, which rounds as another autotuned kernel would."""
     whole = torch.matmul
     torch.matmul = lambda a, b: sum(map(whole, a.chunk(2, -1), b.chunk(2, 0)))
 
@@ -58,7 +58,7 @@ def linears_in_halves():
 
 
 def other_model():
-    """A model of device that gives other numbers, as with dropout."""
+    """Pose as another model of device, which gives other numbers, as GPUs do with dropout."""
     torch.backends.cpu.get_cpu_capability = lambda: "other"
     _after(torch.nn.functional, "gelu", lambda result: result * 2)
 
@@ -74,34 +74,34 @@ def noisy_attention():
 
 
 def _once_rebuilt(action):
-    from megatron_sdc.ops.diagnosis.rebuild import RebuiltJob
+    from megatron_sdc.ops.diagnosis.rebuild import RebuiltModel
 
-    build = RebuiltJob.__init__
+    build = RebuiltModel.__init__
 
-    def build_and_act(job, *args):
+    def build_and_act(model, *args):
         _armed.close()
-        build(job, *args)
-        action(job)
+        build(model, *args)
+        action(model)
 
-    RebuiltJob.__init__ = build_and_act
+    RebuiltModel.__init__ = build_and_act
 
 
 def faulty_linear(spec):
-    """For a diagnosis: the injector's own fault site, in the rebuilt linear."""
+    """Arm the injector's own fault site in the linear that a diagnosis rebuilds."""
     from megatron_sdc.lab.faults.linear_sites import armed
 
-    def arm(job):
+    def arm(model):
         site = _site(spec, "a linear")
         (module,) = (
-            linear.module for name, linear in job.linears.items() if name.endswith(site.fault.module)
+            linear.module for name, linear in model.linears.items() if name.endswith(site.fault.module)
         )
         _armed.enter_context(armed({module: [site]}, set()))
 
     _once_rebuilt(arm)
 
 
-def _on_attention(hook, job):
-    for layer in job.layers.values():
+def _on_attention(hook, model):
+    for layer in model.layers.values():
         layer.self_attention.core_attention.register_forward_hook(lambda _, inputs, output: hook(output))
 
 
@@ -123,7 +123,7 @@ def _rank(folder, environment, words, quirks):
 
 
 def run(folder, command, *words, ranks=3, quirks=None, as_srun=False):
-    """With `--dir` and `--ledger` in `folder`. `quirks` has, by rank, calls of functions in this file."""
+    """Run a command with `--dir` and `--ledger` in `folder`. `quirks` has, by rank, calls into this file."""
     jobs.prepare(folder)
     words = [command, *map(str, words), "--cpu", "--dir", "sdc", "--ledger", "the ledger"]
     started = []

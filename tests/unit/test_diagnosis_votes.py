@@ -2,14 +2,17 @@
 
 import pytest
 
-from megatron_sdc.ops.diagnosis.decision import Record, decide, tally
+from megatron_sdc.ops.diagnosis.decision import MismatchCounts, count_votes, decide
 
 
-def outcome(results, *, failing=(), suspects=()):
-    """Each letter is one device's steady result."""
-    records = {r: [Record(8, 8 * (own != shown)) for shown in results] for r, own in enumerate(results)}
-    failures = {rank: {"a test": 8} if rank in failing else {} for rank in records}
-    attributions = decide("check", [tally(records, set(suspects))], failures).attributions
+def outcome(results, *, failing=(), candidates=()):
+    """Return each verdict with its ranks. Each letter of `results` is one device's steady result."""
+    counts = {
+        rank: [MismatchCounts(runs=8, wrong=0 if own == other else 8) for other in results]
+        for rank, own in enumerate(results)
+    }
+    failures = {rank: {"a test": 8} if rank in failing else {} for rank in counts}
+    attributions = decide("check", [count_votes(counts, set(candidates))], failures).attributions
     return [(attribution.verdict, *attribution.ranks) for attribution in attributions]
 
 
@@ -27,9 +30,9 @@ def outcome(results, *, failing=(), suspects=()):
         pytest.param("a", {"failing": (0,)}, [], id="nor one that the only device fails"),
         pytest.param("bba", {"failing": (0, 1)}, [("inconclusive", 0, 1, 2)], id="a majority that is wrong"),
         pytest.param(
-            "bba", {"suspects": (0, 1)}, [("inconclusive", 0, 1, 2)], id="candidates against a reference"
+            "bba", {"candidates": (0, 1)}, [("inconclusive", 0, 1, 2)], id="candidates against a reference"
         ),
-        pytest.param("aaba", {"suspects": (0, 1)}, [("hardware", 2)], id="a bad reference"),
+        pytest.param("aaba", {"candidates": (0, 1)}, [("hardware", 2)], id="a bad reference"),
     ],
 )
 def test_votes_and_known_answers(results, options, expected):
@@ -37,6 +40,6 @@ def test_votes_and_known_answers(results, options, expected):
 
 
 def test_mistakes_on_most_devices_name_none():
-    records = {0: [Record(32, 2)], 1: [Record(32, 3)], 2: [Record(32)]}
-    (attribution,) = decide("check", [tally(records, set())], {rank: {} for rank in records}).attributions
+    counts = {0: [MismatchCounts(32, 2)], 1: [MismatchCounts(32, 3)], 2: [MismatchCounts(32)]}
+    (attribution,) = decide("check", [count_votes(counts, set())], {rank: {} for rank in counts}).attributions
     assert (attribution.verdict, attribution.ranks) == ("inconclusive", (0, 1, 2))

@@ -1,4 +1,4 @@
-"""From the check that raised an alarm to an exhibit with no tokens in it. All ranks go the same way."""
+"""Makes a repro, with no tokens in it, from the check that raised an alarm."""
 
 import contextlib
 import math
@@ -19,23 +19,27 @@ from megatron_sdc.comm.packing import pack
 from megatron_sdc.interfaces import Observers, Tree
 from megatron_sdc.ops.diagnosis.repro import Form, Repro
 
+# Noise has this standard deviation where no real values suggest another.
 _USUAL_SCALE = 2**-4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capture:
+    """The ways to get a repro of one part of the model. All ranks make one, and call the same methods."""
+
     check: Check
     attempt: Attempt
     part: str
-    """Empty on the stages that do not hold it."""
+    """The name of a layer or of the output layer. It is empty on the pipeline stages that do not hold it."""
     ends: tuple[str, str]
-    """The first layer, whose input is the embeddings, and the last, whose gradient tells the labels."""
+    """The first layer, whose input is the embeddings, and the last, whose gradient reveals the labels."""
     whole_layers: Set[str]
-    """Those that can be rebuilt on one device."""
+    """The layers that can be rebuilt on one device. Of any other, only the linears are saved."""
 
     def real_work(self) -> Repro | None:
-        """None where it cannot be had."""
-        check, part = self.check, self.part
+        """Return the disputed work itself, or None if it cannot be recorded. This runs collectives."""
+        check = self.check
+        part = self.part
         if self._on_any_rank(bool(part) and part not in check.job.layers):
             return None
         if isinstance(check, ShardAudit):
@@ -48,17 +52,20 @@ class Capture:
             repro = self._without_tokens(recording)
         if self._on_any_rank(repro is None) or repro is None:
             return None
-        return self._linears_of(repro) if self._on_any_rank(part not in {"", *self.whole_layers}) else repro
+        if self._on_any_rank(bool(part) and part not in self.whole_layers):
+            return self._linears_of(repro)
+        return repro
 
     def matmuls_on_noise(self) -> Repro | None:
-        """The production shapes and kernels, with nothing of the job's data or weights."""
-        job, operands = self.check.job, {}
+        """Return matmuls of the real shapes, with none of the job's data or weights, or None on an error."""
+        model = self.check.job
+        operands = {}
         with contextlib.suppress(Exception):
             generator = self._generator()
-            for name, linear in linears_in(job, self.part).items():
+            for name, linear in linears_in(model, self.part).items():
                 outputs, inputs = linear.weight.shape
-                shapes = (*job.token_shape, inputs), (outputs, inputs), (*job.token_shape, outputs)
-                empty = (torch.empty(s, dtype=linear.weight.dtype, device=job.device) for s in shapes)
+                shapes = (*model.token_shape, inputs), (outputs, inputs), (*model.token_shape, outputs)
+                empty = (torch.empty(s, dtype=linear.weight.dtype, device=model.device) for s in shapes)
                 operands[name] = [tensor.normal_(0, _USUAL_SCALE, generator=generator) for tensor in empty]
             return Repro(form=Form.MATMULS, part=self.part, operands=operands, is_real=False)
         return None
@@ -70,92 +77,105 @@ class Capture:
         return torch.Generator(self.check.job.device).manual_seed(self.attempt.step)
 
     def _layer_recording(self) -> Tree:
-        """As a layer audit makes it. Other checks' work starts from tokens, so it is redone and watched."""
-        check, attempt = self.check, self.attempt
+        """Return the part's recording as a layer audit makes it, or None.
+
+        The work of any other check starts from tokens, so it is run again while the layer is recorded.
+        """
+        check = self.check
+        attempt = self.attempt
         if isinstance(check, LayerAudit):
             return check.recording if check.subject == self.part else None
         recorder = LayerAudit(check.job, check.peers, 0)
-        window = recorder.choose(attempt, self.part)
+        record = recorder.choose(attempt, self.part)
         if isinstance(check, MicrobatchAudit):
             # What goes wrong here must not switch the audit off.
             failure = check.failure
-            with window(check.job.layers[self.part]) if self.part else contextlib.nullcontext():
+            with record(check.job.layers[self.part]) if self.part else contextlib.nullcontext():
                 check.replay(attempt, check.send(0, recording=True, readings=False))
             check.failure = failure
-        elif _can_redo_step(check):
+        elif _can_replay_step(check):
             with recorder.failing_softly():
-                attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[window]), 1)
+                attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[record]), 1)
         return None if recorder.failure else recorder.recording
 
     def _without_tokens(self, recording: Tree) -> Repro:
+        """Return a repro of the recording in which no value reveals the tokens or the labels."""
         if not self.part:
             return Repro(form=Form.LAYER, part="", operands={})
-        generator, replaced = self._generator(), []
+        generator = self._generator()
+        is_real = True
 
-        def safe(value: Tree, *, tells_tokens: bool = False) -> Tree:
+        def redacted(value: Tree, *, reveals_tokens: bool) -> Tree:
+            nonlocal is_real
             if not isinstance(value, Tensor) or value.dtype == torch.bool:
                 return value
-            # No layer of a known kind takes whole numbers. One that does may be given the tokens.
+            # No layer of a known kind takes integers. One that does may be given the tokens.
             if not value.is_floating_point():
-                replaced.append(value)
+                is_real = False
                 return torch.zeros_like(value)
             # A NaN that came in would hide any that arises.
-            if not tells_tokens and not (value.isnan().any() or value.isposinf().any()):
-                return value
-            replaced.append(value)
-            return _noise_like(value, generator)
+            if reveals_tokens or value.isnan().any() or value.isposinf().any():
+                is_real = False
+                return _noise_like(value, generator)
+            return value
 
         is_first, is_last = (self.part == end for end in self.ends)
         operands = recording | {
             "args": tuple(
-                safe(value, tells_tokens=is_first and not i) for i, value in enumerate(recording["args"])
+                redacted(value, reveals_tokens=is_first and position == 0)
+                for position, value in enumerate(recording["args"])
             ),
             "kwargs": {
-                name: safe(value, tells_tokens=is_first and name == "hidden_states")
+                name: redacted(value, reveals_tokens=is_first and name == "hidden_states")
                 for name, value in recording["kwargs"].items()
             },
         }
         if "output_grad" in recording:
-            operands["output_grad"] = safe(recording["output_grad"], tells_tokens=is_last)
-        return Repro(form=Form.LAYER, part=self.part, operands=operands, is_real=not replaced)
+            operands["output_grad"] = redacted(recording["output_grad"], reveals_tokens=is_last)
+        return Repro(form=Form.LAYER, part=self.part, operands=operands, is_real=is_real)
 
     def _linears_of(self, layer: Repro) -> Repro | None:
-        """The team replays the layer once more, and each rank notes what its linears are given."""
-        job, peers = self.check.job, self.check.peers
-        replayer, shard, buffer = LayerAudit(job, peers, 0), ShardAudit(job, peers, 0), None
+        """Replay the layer in its model-parallel group, and return the operands of this rank's linears."""
+        model = self.check.job
+        replayer = LayerAudit(model, self.check.peers, 0)
+        recorder = ShardAudit(model, self.check.peers, 0)
         replayer.subject = self.part
-        shard.choose(self.part)
+        recorder.choose(self.part)
+        buffer = None
         with replayer.failing_softly():
-            buffer = pack([layer.operands], job.device)
-        with shard.recording_operands():
-            readings = replayer.replay(self.attempt, replayer.ring.send_recv(buffer, 0, channel="evidence"))
-        if not readings or shard.failure or (self.part and not shard.recording):
+            buffer = pack([layer.operands], model.device)
+        with recorder.recording_operands():
+            trace = replayer.replay(self.attempt, replayer.ring.send_recv(buffer, 0, channel="evidence"))
+        if not trace or recorder.failure or (self.part and not recorder.recording):
             return None
-        return Repro(form=Form.LINEARS, part=self.part, operands=shard.recording, is_real=layer.is_real)
+        return Repro(form=Form.LINEARS, part=self.part, operands=recorder.recording, is_real=layer.is_real)
 
 
 def first_non_finite(check: Check, attempt: Attempt) -> str | None:
-    """The gradient check knows only where a NaN ended up. All ranks call this, to see where it starts."""
-    if not _can_redo_step(check):
+    """Replay the step, and return the first trace point that is not finite on some rank, or None.
+
+    All ranks call this together after an alarm, since the gradient check knows only where a NaN ended up.
+    """
+    if not _can_replay_step(check):
         return None
-    points, found = TraceHooks(check.job, attempt.key, Tolerances(check.job.kernels), sketch_all=True), None
+    tracer = TraceHooks(check.job, attempt.key, Tolerances(check.job.kernels), sketch_all=True)
+    found = None
     with contextlib.suppress(Exception):
-        attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[points.on]), 1)
-        found = next(
-            name for name, sums in points.readings().sketches.items() if not sums[0].isfinite().all()
-        )
+        attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[tracer.on]), 1)
+        sketches = tracer.readings().sketches
+        found = next((name for name, sums in sketches.items() if not sums[0].isfinite().all()), None)
     return next(filter(None, check.peers.world.gather(found).values()), None)
 
 
-def _can_redo_step(check: Check) -> bool:
-    """Only where no rank would wait for one whose replay fails."""
+def _can_replay_step(check: Check) -> bool:
+    """Return whether this is the gradient check, in a job where no rank waits for another's replay."""
     layout = check.peers.layout
     is_alone = layout.mp_group_size == len(layout.stages) == 1 and not check.job.layers_span_replicas
     return isinstance(check, GradientCheck) and is_alone
 
 
 def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
-    """Nothing of `values` is left but the power of two nearest to their usual size."""
+    """Return noise that reveals nothing of `values` but the power of two nearest to their mean size."""
     size = float(values.detach().float().nan_to_num(0, 0, 0).abs().mean())
     scale = 2.0 ** round(math.log2(size)) if 0 < size < math.inf else _USUAL_SCALE
     noise = torch.empty_like(values).normal_(0, scale, generator=generator)

@@ -1,7 +1,7 @@
-"""All devices have done the same work several times. Which runs depart from what most devices got?
+"""Finds the runs that differ from what most devices got, after all have done the same work several times.
 
-Sketches are too large for every rank to see every other's. So a few devices of each kind show one run,
-and all compare their own runs with those.
+Sketches are too large for every rank to see every other's. So a few devices of each kind broadcast one run,
+and all devices of that kind compare their own runs with those.
 """
 
 from collections import Counter
@@ -11,82 +11,89 @@ from dataclasses import astuple, dataclass, replace
 from megatron_sdc.checks.replay.tolerance import Tolerances
 from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
 from megatron_sdc.interfaces import Kernels
-from megatron_sdc.ops.diagnosis.decision import Record, Tally, tally
+from megatron_sdc.ops.diagnosis.decision import MismatchCounts, Vote, count_votes
 from megatron_sdc.ops.diagnosis.devices import DeviceSet
 from megatron_sdc.verdict.suspects import FirstMismatch
 from megatron_sdc.verdict.votes import reached_by_most
 
-_MOST_SHOWN = 7
+_MOST_BROADCASTERS = 7
 
 
 @dataclass(frozen=True)
 class Comparator:
-    noise: Tolerances
+    tolerances: Tolerances
     prefix: str
+    """The text that goes before a trace point's name in a message."""
 
     def mismatch(self, one: TensorTrace, other: TensorTrace) -> FirstMismatch | None:
-        # What is computed after a tap that does not repeat may depend on it.
-        points, follows_noise = [], False
+        # What is computed after a trace point that does not repeat may depend on it.
+        points = []
+        follows_noise = False
         for point in one.points:
-            follows_noise |= self.noise.is_noisy(point.name)
+            follows_noise |= self.tolerances.is_noisy(point.name)
             points.append(point._replace(is_noisy=point.is_noisy or follows_noise))
-        return Comparison(replace(one, points=points), other, self.noise).mismatch(self.prefix)
+        return Comparison(replace(one, points=points), other, self.tolerances).mismatch(self.prefix)
 
 
 def compare(
-    panel: DeviceSet,
+    devices: DeviceSet,
     runs: Sequence[TensorTrace],
     kernels: Kernels,
     prefix: str,
-    suspects: Set[int] = frozenset(),
-) -> tuple[list[Tally], Comparator]:
-    """A tally for each kind of device, the same on all ranks. `runs` are on the host."""
+    candidates: Set[int] = frozenset(),
+) -> tuple[list[Vote], Comparator]:
+    """Vote on one piece of work. All ranks call this together, each with its own runs in host memory.
+
+    Returns a vote for each kind of device, the same on all ranks, and a comparator with the tolerances that
+    were learned for this rank's kind.
+    """
     comparator = Comparator(Tolerances(kernels), prefix)
-    said = panel.world.gather(sorted({hash(tuple(sorted(run.fingerprints.tolist()))) for run in runs}))
-    disputed = [ranks for ranks in panel.kinds if len({bits for r in ranks for bits in said[r]}) > 1]
+    hashes = devices.world.gather(sorted({hash(tuple(sorted(run.fingerprints.tolist()))) for run in runs}))
+    disputed = [ranks for ranks in devices.kinds if len({own for rank in ranks for own in hashes[rank]}) > 1]
     if not disputed:
-        return [Tally(ranks=ranks) for ranks in panel.kinds], comparator
+        return [Vote(ranks=ranks) for ranks in devices.kinds], comparator
 
-    _learn_noise(panel, runs, comparator.noise)
-    own = []
+    _learn_tolerances(devices, runs, comparator.tolerances)
+    own_counts = []
     for ranks in disputed:
-        for source in _shown(panel, ranks, suspects):
-            theirs = TensorTrace.from_tree(panel.announce(source, runs[0].as_tree()))
-            if panel.rank in ranks:
-                own.append(astuple(Record.of([comparator.mismatch(run, theirs) for run in runs])))
-    records = panel.world.gather(own)
-    is_blurred = panel.world.gather(bool(comparator.noise.uncomparable))
-    tallies = [
-        replace(
-            tally({rank: [Record(*row) for row in records[rank]] for rank in ranks}, suspects),
-            is_blurred=is_blurred[ranks[0]],
-        )
-        if ranks in disputed
-        else Tally(ranks=ranks)
-        for ranks in panel.kinds
-    ]
-    return tallies, comparator
+        for source in _broadcasters(devices, ranks, candidates):
+            theirs = TensorTrace.from_tree(devices.broadcast(source, runs[0].as_tree()))
+            if devices.rank in ranks:
+                mismatches = [comparator.mismatch(run, theirs) for run in runs]
+                own_counts.append(astuple(MismatchCounts.of(mismatches)))
+    all_counts = devices.world.gather(own_counts)
+    is_uncomparable = devices.world.gather(bool(comparator.tolerances.uncomparable))
+
+    votes = []
+    for ranks in devices.kinds:
+        if ranks in disputed:
+            counts = {rank: [MismatchCounts(*row) for row in all_counts[rank]] for rank in ranks}
+            votes.append(replace(count_votes(counts, candidates), is_uncomparable=is_uncomparable[ranks[0]]))
+        else:
+            votes.append(Vote(ranks=ranks))
+    return votes, comparator
 
 
-def _learn_noise(panel: DeviceSet, runs: Sequence[TensorTrace], noise: Tolerances) -> None:
-    """A tap is noisy if most devices of this kind disagree with themselves on it."""
+def _learn_tolerances(devices: DeviceSet, runs: Sequence[TensorTrace], tolerances: Tolerances) -> None:
+    """Tolerate the trace points that most devices of this rank's kind do not repeat. All ranks call this."""
     widest: dict[str, float] = {}
     for run in runs[1:]:
-        for point, gap in Comparison(runs[0], run, noise).distances().items():
+        for point, gap in Comparison(runs[0], run, tolerances).distances().items():
             widest[point] = max(gap, widest.get(point, 0))
-    said = panel.world.gather(widest)
-    alike = [said[rank] for rank in panel.own_kind]
+    by_rank = devices.world.gather(widest)
+    alike = [by_rank[rank] for rank in devices.own_kind]
     for point in {point for gaps in alike for point in gaps}:
         if usual := reached_by_most([gaps[point] for gaps in alike if point in gaps], len(alike)):
-            noise.noisy.add(point)
-            noise.widen({point: usual})
+            tolerances.noisy.add(point)
+            tolerances.widen({point: usual})
 
 
-def _shown(panel: DeviceSet, ranks: Sequence[int], suspects: Set[int]) -> list[int]:
-    """From as many nodes as possible, since a node's devices may share a fault."""
-    group_ranks: dict[int, int] = {}
+def _broadcasters(devices: DeviceSet, ranks: Sequence[int], candidates: Set[int]) -> list[int]:
+    """Choose a few ranks from as many nodes as possible, since a node's devices may share a fault."""
+    position_on_node: dict[int, int] = {}
     taken: Counter[str] = Counter()
     for rank in ranks:
-        group_ranks[rank] = taken[panel.devices[rank].node]
-        taken[panel.devices[rank].node] += 1
-    return sorted(ranks, key=lambda rank: (group_ranks[rank], rank in suspects))[:_MOST_SHOWN]
+        node = devices.identities[rank].node
+        position_on_node[rank] = taken[node]
+        taken[node] += 1
+    return sorted(ranks, key=lambda rank: (position_on_node[rank], rank in candidates))[:_MOST_BROADCASTERS]

@@ -1,4 +1,4 @@
-"""From comparisons and known answers to rulings. Pure Python."""
+"""Turns comparisons and known-answer tests into attributions. It needs neither torch nor other ranks."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
@@ -8,18 +8,25 @@ from typing import Self
 from megatron_sdc.verdict.suspects import FirstMismatch, Severity
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
+type Failures = Mapping[int, Mapping[str, int]]
+"""Each rank's number of wrong answers, by known-answer test."""
+
 
 @dataclass(frozen=True)
-class Record:
-    """How one device's runs compare with one run that was shown to all."""
+class MismatchCounts:
+    """How one device's runs compare with one run that was broadcast to all devices."""
 
     runs: int
     wrong: int = 0
+    """The number of runs that differ by more than rounding."""
     rounded: int = 0
+    """The number of runs that differ only by rounding."""
     tensor: str | None = None
+    """The first tensor that differs, in a wrong run if there is one."""
 
     @classmethod
     def of(cls, mismatches: Sequence[FirstMismatch | None]) -> Self:
+        """Count the first mismatch of each run. None stands for a run that matches."""
         found = [mismatch for mismatch in mismatches if mismatch and mismatch.size != Severity.NOISE]
         wrong = [mismatch for mismatch in found if not mismatch.size.is_small]
         first = next((mismatch.tensor for mismatch in (*wrong, *found)), None)
@@ -31,105 +38,126 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
+class Vote:
     """The vote on one piece of work, among devices of one kind."""
 
     ranks: list[int]
-    departing: Mapping[int, Record] = field(default_factory=dict)
-    """From the majority's result, or if there is none, from the most common one."""
+    differing: Mapping[int, MismatchCounts] = field(default_factory=dict)
+    """The ranks that differ from the majority's result or, with no majority, from the most common one."""
     has_majority: bool = True
-    is_blurred: bool = False
-    """Most devices repeat the work so badly that a fault would not show."""
+    is_uncomparable: bool = False
+    """True if most devices repeat the work so badly that a fault would not show."""
 
 
-def tally(records: Mapping[int, Sequence[Record]], suspects: Set[int]) -> Tally:
-    """`records` has a row for each device, and a column for each run that was shown."""
-    references = records.keys() - suspects
+def count_votes(counts: Mapping[int, Sequence[MismatchCounts]], candidates: Set[int]) -> Vote:
+    """Vote on which broadcast run is right. `counts` has a row for each rank and a column for each such run.
 
-    def standing(column: Mapping[int, Record]) -> tuple[bool, int, int]:
-        agreeing = {rank for rank, record in column.items() if record.agrees}
-        # However many the suspects are, they do not outvote all the devices that they are tested against.
+    `candidates` are the ranks under suspicion. All others are references.
+    """
+    references = counts.keys() - candidates
+
+    def support(column: Mapping[int, MismatchCounts]) -> tuple[bool, int, int]:
+        agreeing = {rank for rank, own in column.items() if own.agrees}
+        # However many the candidates are, they do not outvote all the devices that they are tested against.
         wins = 2 * len(agreeing) > len(column) and not (references and references.isdisjoint(agreeing))
-        return wins, len(agreeing), -sum(record.wrong + record.rounded for record in column.values())
+        return wins, len(agreeing), -sum(own.wrong + own.rounded for own in column.values())
 
-    columns = [dict(zip(records, column, strict=True)) for column in zip(*records.values(), strict=True)]
-    best = max(columns, key=standing)
-    departing = {rank: record for rank, record in best.items() if record.wrong or record.rounded}
-    return Tally(ranks=list(records), departing=departing, has_majority=standing(best)[0])
+    columns = [dict(zip(counts, column, strict=True)) for column in zip(*counts.values(), strict=True)]
+    best = max(columns, key=support)
+    differing = {rank: own for rank, own in best.items() if own.wrong or own.rounded}
+    return Vote(ranks=list(counts), differing=differing, has_majority=support(best)[0])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
     attributions: list[Attribution]
     rounding: dict[int, str]
-    """Healthy devices that round in their own way, each with the first such tensor."""
-    unheeded: list[str]
-    """Known-answer tests that most devices of a kind fail, and that therefore do not hold for its kernels."""
+    """The healthy ranks that round in their own way, each with the first tensor that shows it."""
+    ignored_tests: list[str]
+    """The known-answer tests that most devices of a kind fail, which thus do not hold for its kernels."""
 
-    def under(self, verdict: Verdict) -> list[Attribution]:
+    def with_verdict(self, verdict: Verdict) -> list[Attribution]:
         return [attribution for attribution in self.attributions if attribution.verdict is verdict]
 
 
-def decide(check: str, tallies: Sequence[Tally], failures: Mapping[int, Mapping[str, int]]) -> Decision:
-    """`failures` counts each rank's wrong answers, by known-answer test."""
-    attributions, unheeded = [], []
+def decide(check: str, votes: Sequence[Vote], failures: Failures) -> Decision:
+    """Name the devices that are at fault, separately for each kind of device."""
+    attributions: list[Attribution] = []
+    ignored_tests: list[str] = []
     rounding: dict[int, str] = {}
-    for ranks in dict.fromkeys(tuple(found.ranks) for found in tallies):
-        own = [found for found in tallies if tuple(found.ranks) == ranks]
+    for ranks in dict.fromkeys(tuple(vote.ranks) for vote in votes):
+        kind_votes = [vote for vote in votes if tuple(vote.ranks) == ranks]
         failing = Counter(test for rank in ranks for test in failures[rank])
-        common = {test for test, devices in failing.items() if 2 * devices > len(ranks)}
-        heeded = {rank: {t: n for t, n in failures[rank].items() if t not in common} for rank in ranks}
-        # A device that alone knows the right answer may have been outvoted by faulty ones.
-        vouched = {rank for rank in ranks if common and not failures[rank]}
-        attributions += _rule_on_kind(check, ranks, own, heeded, vouched)
-        unheeded += sorted(common)
-        for found in reversed(own):
-            rounding |= {rank: str(r.tensor) for rank, r in found.departing.items() if not r.wrong}
+        ignored = {test for test, devices in failing.items() if 2 * devices > len(ranks)}
+        counted = {
+            rank: {test: wrong for test, wrong in failures[rank].items() if test not in ignored}
+            for rank in ranks
+        }
+        # A device that passes a test that most others fail may have been outvoted by faulty ones.
+        verified = {rank for rank in ranks if ignored and not failures[rank]}
+        attributions += _attribute_kind(check, ranks, kind_votes, counted, verified)
+        ignored_tests += sorted(ignored)
+        for vote in reversed(kind_votes):
+            rounding |= {rank: str(own.tensor) for rank, own in vote.differing.items() if not own.wrong}
     named = {rank for attribution in attributions for rank in attribution.ranks}
-    rounding = {rank: tensor for rank, tensor in sorted(rounding.items()) if rank not in named}
-    return Decision(attributions=attributions, rounding=rounding, unheeded=list(dict.fromkeys(unheeded)))
+    return Decision(
+        attributions=attributions,
+        rounding={rank: tensor for rank, tensor in sorted(rounding.items()) if rank not in named},
+        ignored_tests=list(dict.fromkeys(ignored_tests)),
+    )
 
 
-def _rule_on_kind(
-    check: str,
-    ranks: Sequence[int],
-    tallies: Sequence[Tally],
-    failures: Mapping[int, Mapping[str, int]],
-    vouched: Set[int],
+def _attribute_kind(
+    check: str, ranks: Sequence[int], votes: Sequence[Vote], failures: Failures, verified: Set[int]
 ) -> list[Attribution]:
-    def unsettled(reason: str, tensor: str | None) -> Attribution:
-        verdict, stop = Verdict.INCONCLUSIVE, Action.STOP
+    """Return the attributions among the devices of one kind. No rank in `verified` is named."""
+
+    def inconclusive(reason: str, tensor: str | None) -> Attribution:
         return Attribution(
-            verdict=verdict, check=check, reason=reason, ranks=(*ranks,), tensor=tensor, proposed_action=stop
+            verdict=Verdict.INCONCLUSIVE,
+            check=check,
+            reason=reason,
+            ranks=(*ranks,),
+            tensor=tensor,
+            proposed_action=Action.STOP,
         )
 
-    attributions, voted = [], [found for found in tallies if found.has_majority]
-    for rank in ranks:
-        lost = [record for found in voted if (record := found.departing.get(rank)) and record.wrong]
-        wrong, runs = sum(record.wrong for record in lost), sum(record.runs for record in lost)
-        reasons = [f"Rank {rank} was outvoted on {wrong} of {runs} runs."] * bool(wrong)
-        reasons += [f"Rank {rank} gave {n} wrong answer(s) in {test}." for test, n in failures[rank].items()]
-        if mistakes := wrong + sum(failures[rank].values()):
-            seen = [*lost, *(found.departing[rank] for found in tallies if rank in found.departing)]
-            attributions.append(
-                Attribution(
-                    verdict=Verdict.HARDWARE if mistakes > 1 else Verdict.TRANSIENT,
-                    check=check,
-                    reason=" ".join(reasons),
-                    ranks=(rank,),
-                    tensor=seen[0].tensor if seen else None,
-                    proposed_action=Action.STOP if mistakes > 1 else Action.NONE,
-                )
-            )
+    attributions = [found for rank in ranks if (found := _attribute_rank(check, rank, votes, failures[rank]))]
     if 2 * len(attributions) > len(ranks):
         reason = f"{len(attributions)} of {len(ranks)} devices gave wrong results, too many for hardware."
-        return [unsettled(reason, attributions[0].tensor)]
-    if doubted := [attribution for attribution in attributions if attribution.ranks[0] in vouched]:
-        return [unsettled("Results differ, and the majority fails a known-answer test.", doubted[0].tensor)]
-    split = [record for found in tallies if not found.has_majority for record in found.departing.values()]
+        return [inconclusive(reason, attributions[0].tensor)]
+    if doubted := [attribution for attribution in attributions if attribution.ranks[0] in verified]:
+        reason = "Results differ, and the majority fails a known-answer test."
+        return [inconclusive(reason, doubted[0].tensor)]
+    split = [own for vote in votes if not vote.has_majority for own in vote.differing.values()]
     if split and not any(attribution.verdict is Verdict.HARDWARE for attribution in attributions):
-        tensor = max(split, key=lambda record: record.wrong).tensor
-        attributions.append(
-            unsettled("The same work gives different results, and no majority agrees.", tensor)
-        )
+        reason = "The same work gives different results, and no majority agrees."
+        attributions.append(inconclusive(reason, max(split, key=lambda own: own.wrong).tensor))
     return attributions
+
+
+def _attribute_rank(
+    check: str, rank: int, votes: Sequence[Vote], failures: Mapping[str, int]
+) -> Attribution | None:
+    """Return `hardware` for a rank that made several mistakes, `transient` for one, and None for none."""
+    differing = [vote for vote in votes if rank in vote.differing]
+    outvoted = [
+        vote.differing[rank] for vote in differing if vote.has_majority and vote.differing[rank].wrong
+    ]
+    wrong = sum(own.wrong for own in outvoted)
+    mistakes = wrong + sum(failures.values())
+    if not mistakes:
+        return None
+    reasons = []
+    if outvoted:
+        reasons.append(f"Rank {rank} was outvoted on {wrong} of {sum(own.runs for own in outvoted)} runs.")
+    reasons += [f"Rank {rank} gave {n} wrong answer(s) in {test}." for test, n in failures.items()]
+    seen = outvoted or [vote.differing[rank] for vote in differing]
+    return Attribution(
+        verdict=Verdict.HARDWARE if mistakes > 1 else Verdict.TRANSIENT,
+        check=check,
+        reason=" ".join(reasons),
+        ranks=(rank,),
+        tensor=seen[0].tensor if seen else None,
+        proposed_action=Action.STOP if mistakes > 1 else Action.NONE,
+    )

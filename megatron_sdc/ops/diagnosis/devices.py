@@ -19,45 +19,56 @@ from megatron_sdc.interfaces import Tree
 from megatron_sdc.mcore.startup import on_all_ranks_or_none
 from megatron_sdc.ops.slurm import host_names
 
-_TIME_OUT = timedelta(minutes=10)
+_TIMEOUT = timedelta(minutes=10)
 _FROM_SRUN = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+# The default under srun is the same as under torchrun.
 _PORT = "29500"
 
 
 class DeviceSet:
+    """The devices of all ranks, grouped by kind. All ranks construct it together."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.world = Group(None, device)
         self.rank = self.world.rank
-        # Random numbers and the order of sums depend on this too, and MIG slices may share a model's name.
-        size = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
-        said = self.world.gather([dataclasses.astuple(identify(device)), size])
-        self.devices = [Identity(*identity) for identity, _ in said.values()]
+        # Random numbers and the order of sums depend on the SM count, and MIG slices may share a model name.
+        sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+        by_rank = self.world.gather([dataclasses.astuple(identify(device)), sms])
+        self.identities = [Identity(*identity) for identity, _ in by_rank.values()]
         alike: dict[tuple[str, int], list[int]] = {}
-        for rank, (_, size) in said.items():
-            alike.setdefault((self.devices[rank].kind, size), []).append(rank)
+        for rank, (_, sms) in by_rank.items():
+            alike.setdefault((self.identities[rank].kind, sms), []).append(rank)
         self.kinds = list(alike.values())
-        """Only the ranks within one of these can be compared."""
+        """The ranks of each kind of device. Only ranks of the same kind can be compared."""
         self.own_kind = next(ranks for ranks in self.kinds if self.rank in ranks)
 
     def name(self, rank: int) -> str:
-        return f"rank {rank}, node {self.devices[rank].node}, device {self.devices[rank].device}"
+        return f"rank {rank}, node {self.identities[rank].node}, device {self.identities[rank].device}"
 
     @contextlib.contextmanager
-    def together(self, task: str) -> Iterator[None]:
-        """For work with no collective. If it fails on any rank, all ranks say so and exit."""
+    def all_or_none(self, task: str) -> Iterator[None]:
+        """Wrap work that holds no collective. All ranks enter, and all exit the process if it fails on any.
+
+        `task` completes the message "rank N cannot ...".
+        """
         with on_all_ranks_or_none(self.world):
             try:
                 yield
             except SDCError as error:
-                raise SDCError(f"{error} (on {self.devices[self.rank].node})") from error
+                raise SDCError(f"{error} (on {self.identities[self.rank].node})") from error
             except Exception as error:
                 raise SDCError(f"{self.name(self.rank)} cannot {task}: {error!r}"[:600]) from error
 
-    def announce(self, source: int, tree: Tree) -> Tree:
-        """The source's tree, on the host. Damage on the way would make the receiver look wrong."""
-        buffer = pack(tree if self.rank == source else None, torch.device("cpu"))
-        size = int(self.world.maximum(torch.tensor([len(buffer) * (self.rank == source)])))
+    def broadcast(self, source: int, tree: Tree) -> Tree:
+        """Return the tree of the rank `source`, in host memory. All ranks call this together.
+
+        Damage on the way ends all ranks, since it would make the receiver look wrong.
+        """
+        buffer = torch.empty(0, dtype=torch.uint8)
+        if self.rank == source:
+            buffer = pack(tree, torch.device("cpu"))
+        size = int(self.world.maximum(torch.tensor([len(buffer)])))
         if self.rank != source:
             buffer = torch.empty(size, dtype=torch.uint8)
         self.world.copy_from(source, buffer)
@@ -69,23 +80,25 @@ class DeviceSet:
 
 
 @contextlib.contextmanager
-def convened(*, on_cpu: bool) -> Iterator[DeviceSet]:
+def open_device_set(*, on_cpu: bool) -> Iterator[DeviceSet]:
+    """Start torch.distributed for a command, and shut it down when all ranks have finished."""
     find_ranks()
     if on_cpu:
         device = torch.device("cpu")
-        dist.init_process_group("gloo", timeout=_TIME_OUT)
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
     else:
         device = _own_gpu()
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", timeout=_TIME_OUT, device_id=device)
-    panel = DeviceSet(device)
-    yield panel
+        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+    devices = DeviceSet(device)
+    yield devices
     # The launcher kills the other ranks as soon as one exits, perhaps before the verdict is written.
-    panel.world.gather(None)
+    devices.world.gather(None)
     dist.destroy_process_group()
 
 
 def find_ranks() -> None:
+    """Set torchrun's environment variables from srun's. Raises SDCError if neither started this process."""
     environment = os.environ
     if "RANK" not in environment and all(name in environment for name in _FROM_SRUN.values()):
         environment.update({name: environment[theirs] for name, theirs in _FROM_SRUN.items()})

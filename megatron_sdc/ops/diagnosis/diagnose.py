@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from megatron_sdc.ops.diagnosis.options import add_shared_arguments
+from megatron_sdc.ops.diagnosis import add_shared_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from megatron_sdc.ops.diagnosis.devices import convened
-    from megatron_sdc.ops.diagnosis.replay import retry
+    # These import torch, which --help and a mistyped flag should not wait for.
+    from megatron_sdc.ops.diagnosis.devices import open_device_set
+    from megatron_sdc.ops.diagnosis.replay import diagnose
 
-    with convened(on_cpu=options.cpu) as panel:
-        return retry(panel, options.bundle, options.dir, options.ledger)
+    with open_device_set(on_cpu=options.cpu) as devices:
+        return diagnose(devices, options.bundle, options.dir, options.ledger)

@@ -1,8 +1,12 @@
-"""The preflight's work. It is the same on every device, down to the last bit of every operand."""
+"""The preflight's work. It is the same on every device, down to the last bit of every operand.
+
+It runs torch's kernels, and imports neither Megatron nor Transformer Engine.
+"""
 
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -17,13 +21,21 @@ from megatron_sdc.checks.replay.trace import TensorTrace, TracePoint
 from megatron_sdc.interfaces import Kernels
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprints
 from megatron_sdc.kernels.sketch import sketch
+from megatron_sdc.ops.diagnosis.comparison import compare
+from megatron_sdc.ops.diagnosis.decision import Failures, Vote
+from megatron_sdc.ops.diagnosis.devices import DeviceSet
 
+# These count the runs in all. The long round tells a one-off fault from an intermittent one, and both from
+# rare noise.
+_SHORT_ROUND = 3
+_LONG_ROUND = 24
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# As in training: a few units in the last place, and for FP32 what TF32 and long sums leave.
+# Rounding explains, as in training, a few units in the last place, and in FP32 what TF32 and long sums leave.
 _ROUNDING = {"bf16": 2**-5, "fp16": 2**-7, "fp32": 2**-13, "fp8": 2**-5}
 _LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
 _KEY = derive_key("preflight")
-_SHARE_OF_MEMORY = 0.9
+# The memory test fills this fraction of what is free.
+_MEMORY_FRACTION = 0.9
 
 type Results = Mapping[str, Tensor]
 
@@ -31,16 +43,18 @@ type Results = Mapping[str, Tensor]
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     matmuls: Mapping[str, tuple[int, int, int]]
-    """Tokens, inputs and outputs."""
+    """The tokens, inputs and outputs of each linear."""
     attention: tuple[int, int, int, int]
-    """Batch, heads, sequence and features."""
+    """The batch, heads, sequence and features of the attention's operands."""
     rows: tuple[int, int]
+    """The shape of the input of the norms, softmax and GELU."""
     pool: int
-    """A prime, so that no two rows of an operand are alike."""
+    """The number of random values that operands repeat. It is prime, so that no two rows are alike."""
     memory_block: int
+    """The number of 32-bit words in each block of the memory test."""
 
 
-# Each result has thousands of tiles, so every multiprocessor takes many.
+# Each result has thousands of tiles, so every SM computes many. The work is meant to take seconds.
 _ON_GPU = Sizes(
     matmuls={"square": (8192, 8192, 8192), "wide": (4096, 4096, 14336), "ragged": (4112, 2064, 6160)},
     attention=(2, 32, 2048, 128),
@@ -68,13 +82,13 @@ class Exercise:
         return Kernels(drift=_ROUNDING[self.precision])
 
 
-class Bench:
+class ExerciseSuite:
     """All devices list the same exercises. One that a model of GPU cannot do gives no results there."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._sizes = sizes = _ON_GPU if device.type == "cuda" else _ON_CPU
-        # From the host, and uniform: neither the device's generator nor a logarithm has a say.
+        # Uniform values from the host depend neither on the device's generator nor on how a logarithm rounds.
         generator = torch.Generator().manual_seed(0)
         self._pool = (torch.rand(sizes.pool, generator=generator) - 0.5) * 4
         works: dict[tuple[str, str], Callable[[], Results]] = {}
@@ -84,10 +98,12 @@ class Bench:
             for name, work in (("attention", self._attention), ("norms", self._norms)):
                 works[name, precision] = functools.partial(work, dtype)
         works["square_matmul", "fp8"] = self._fp8_matmul
-        self.exercises = [Exercise(f"{precision}.{n}", precision, w) for (n, precision), w in works.items()]
+        self.exercises = [
+            Exercise(f"{precision}.{name}", precision, work) for (name, precision), work in works.items()
+        ]
 
     def run(self, exercise: Exercise) -> TensorTrace:
-        if not self._has(exercise.precision):
+        if not self._supports(exercise.precision):
             return TensorTrace([], torch.zeros(0, dtype=torch.int64), {})
         results = exercise.work()
         points = [TracePoint(name, collectives=0, is_shared=False, is_noisy=False) for name in results]
@@ -95,25 +111,26 @@ class Bench:
         return TensorTrace(points, fingerprints(list(results.values()), _KEY), sketches).on_host()
 
     def wrong_answers(self, seed: int) -> Iterator[str]:
-        """One round of the tests whose answers are known. Names those that fail."""
+        """Run each known-answer test once, and yield the names of those that fail."""
         tokens, inputs, outputs = self._sizes.matmuls["wide"]
-        job: Any = SimpleNamespace(device=self._device, token_shape=(tokens, 1))
+        # The tests read only these attributes of a model and of a linear.
+        model: Any = SimpleNamespace(device=self._device, token_shape=(tokens, 1))
         for precision, dtype in _DTYPES.items():
             weight = torch.empty(outputs, inputs, dtype=dtype, device="meta")
             linear: Any = SimpleNamespace(weight=weight, multiply=_products, is_fp8=False)
-            if self._has(precision) and not multiplies_exactly(job, linear, seed):
+            if self._supports(precision) and not multiplies_exactly(model, linear, seed):
                 yield f"the {precision} small-integer test"
-            if self._has(precision) and not copies_exactly(job, linear, seed):
+            if self._supports(precision) and not copies_exactly(model, linear, seed):
                 yield f"the {precision} copy test"
-        if not self._remembers(seed):
+        if not self._passes_memory_test(seed):
             yield "the memory test"
 
-    def _has(self, precision: str) -> bool:
+    def _supports(self, precision: str) -> bool:
         least = _LEAST_CAPABILITY.get(precision, (0, 0))
         return self._device.type != "cuda" or torch.cuda.get_device_capability(self._device) >= least
 
     def _operands(self, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
-        """Made afresh for every run, so that one flip in an operand is one mistake."""
+        """Make operands afresh for every run, so that one flip in an operand counts as one mistake."""
         pool = self._pool.to(self._device).to(dtype)
         return [
             pool.roll(1009 * number).repeat(math.prod(shape) // len(pool) + 1)[: math.prod(shape)].view(shape)
@@ -138,7 +155,7 @@ class Bench:
         *inputs, gradient = self._operands(dtype, *[self._sizes.attention] * 4)
         query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
         output = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        # The query's comes last: fused kernels add it up in no fixed order.
+        # The query's gradient comes last, since fused kernels add it up in no fixed order.
         gradients = torch.autograd.grad(output, (value, key, query), gradient)
         return {"output": output} | dict(
             zip(("value_grad", "key_grad", "query_grad"), gradients, strict=True)
@@ -147,7 +164,8 @@ class Bench:
     def _norms(self, dtype: torch.dtype) -> Results:
         rows = self._sizes.rows
         given, gradient, weight = self._operands(dtype, rows, rows, rows[1:])
-        given, results = given.detach().requires_grad_(), {}
+        given = given.detach().requires_grad_()
+        results = {}
         for name, output in {
             "layer_norm": functional.layer_norm(given, rows[1:], weight),
             "rms_norm": functional.rms_norm(given, rows[1:], weight),
@@ -158,13 +176,14 @@ class Bench:
             results[f"{name}.input_grad"] = torch.autograd.grad(output, given, gradient)[0]
         return results
 
-    def _remembers(self, seed: int) -> bool:
-        """Fill most of the free memory, and read it back. Then again with every bit flipped."""
-        size, count = self._sizes.memory_block, 4
+    def _passes_memory_test(self, seed: int) -> bool:
+        """Fill most of the free memory and read it back, once with a pattern and once with its inverse."""
+        size = self._sizes.memory_block
+        count = 4
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-            # Less the pattern, and room for comparing with it.
-            count = int(_SHARE_OF_MEMORY * torch.cuda.mem_get_info(self._device)[0]) // (4 * size) - 4
+            # Four blocks stay free for the pattern, and for comparing with it.
+            count = int(_MEMORY_FRACTION * torch.cuda.mem_get_info(self._device)[0]) // (4 * size) - 4
         pattern = torch.arange(size, dtype=torch.int32, device=self._device).mul_(1_540_483_477).add_(seed)
         blocks: list[Tensor] = []
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -180,10 +199,37 @@ class Bench:
         return True
 
 
+def run_rounds(devices: DeviceSet, suite: ExerciseSuite) -> tuple[list[Vote], Failures]:
+    """Run a short round, and a long one only if something is amiss. All ranks call this together.
+
+    Returns the votes on all exercises and every rank's wrong known answers, the same on all ranks.
+    """
+    runs: dict[str, list[TensorTrace]] = {exercise.name: [] for exercise in suite.exercises}
+    votes: dict[str, list[Vote]] = {}
+    own_failures: Counter[str] = Counter()
+    due = suite.exercises
+    for seeds in (range(_SHORT_ROUND), range(_SHORT_ROUND, _LONG_ROUND)):
+        with devices.all_or_none("do the preflight's work"):
+            for seed in seeds:
+                for exercise in due:
+                    runs[exercise.name].append(suite.run(exercise))
+                own_failures.update(suite.wrong_answers(seed))
+            # NCCL allocates outside torch's cache, which the memory test has filled.
+            torch.cuda.empty_cache()
+        for exercise in due:
+            name = exercise.name
+            votes[name], _ = compare(devices, runs[name], exercise.kernels, f"{name}.")
+        failures = devices.world.gather(own_failures)
+        due = [exercise for exercise in due if any(vote.differing for vote in votes[exercise.name])]
+        if not due and not any(failures.values()):
+            break
+    return [vote for by_kind in votes.values() for vote in by_kind], failures
+
+
 def _products(
     inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
 ) -> Sequence[Tensor]:
-    """A linear layer's three matmuls. None of them accumulates."""
+    """Return a linear's three matmuls, as `Linear.multiply` does. None of them accumulates."""
     rows, row_gradients = inputs.flatten(0, -2), output_gradient.flatten(0, -2)
     pairs = (inputs, weight.t()), (output_gradient, weight), (row_gradients.t(), rows)
     return [torch.matmul(left, right) for left, right in pairs]

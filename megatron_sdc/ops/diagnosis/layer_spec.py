@@ -1,4 +1,8 @@
-"""A part of the model as JSON, from which `rebuilt` makes it again. No code travels, only known names."""
+"""A part of the model as JSON, from which `rebuild` makes it again.
+
+A layer spec holds no code, only names from fixed lists. It is stored in evidence bundles, so its keys and the
+class names in it are part of that format.
+"""
 
 import enum
 import sys
@@ -13,7 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_sdc.mcore.models.base import MegatronModel
-from megatron_sdc.ops.diagnosis import switches
+from megatron_sdc.ops.diagnosis.repro import kernel_switches
+
+type LayerSpec = dict[str, Any]
+"""The JSON object that `describe` returns."""
 
 _CONFIGS = {kind.__name__: kind for kind in (TransformerConfig, MLATransformerConfig)}
 _ACTIVATIONS = {
@@ -23,16 +30,16 @@ _ACTIVATIONS = {
     "squared_relu": squared_relu,
     "quick_gelu": quick_gelu,
 }
-_KNOWN_MAKERS = ("megatron.core.", "megatron_sdc.", "torch.", "transformer_engine.", "apex.")
+_KNOWN_PACKAGES = ("megatron.core.", "megatron_sdc.", "torch.", "transformer_engine.", "apex.")
 _FOR_VALIDATION = ("hidden_size", "num_attention_heads", "fp8", "fp8_recipe")
 
 
 def is_standard(layer: Any) -> bool:
-    """Whether Megatron alone can build it. A script's own classes are not there when it is rebuilt."""
+    """Return whether Megatron alone can build the layer. A diagnosis lacks the script's own classes."""
     return (
         type(layer.config) in _CONFIGS.values()
         and layer.config.activation_func in _ACTIVATIONS.values()
-        and all(type(module).__module__.startswith(_KNOWN_MAKERS) for module in layer.modules())
+        and all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in layer.modules())
     )
 
 
@@ -40,29 +47,30 @@ def classes_in(root: nn.Module) -> dict[str, str]:
     return {name: type(module).__name__ for name, module in root.named_modules()}
 
 
-def describe(job: MegatronModel, part: str) -> dict[str, Any]:
+def describe(model: MegatronModel, part: str) -> LayerSpec:
+    """Return the spec of a layer or of the output layer: its settings, classes and parameters' shapes."""
     parameters: Mapping[str, Tensor]
-    if part in job.layers:
-        module = job.layers[part]
+    if part in model.layers:
+        module = model.layers[part]
         parameters = dict(module.named_parameters())
     else:
-        module, parameters = job.linears[part].module, {"weight": job.linears[part].weight}
+        module = model.linears[part].module
+        parameters = {"weight": model.linears[part].weight}
     settings = {}
     for name, value in vars(module.config).items():
         try:
             settings[name] = _encoded(value)
         except TypeError:
-            # Initializers, timers and the schedule's callbacks. A layer's passes use none.
+            # These are initializers, timers and the schedule's callbacks. A layer's passes use none.
             continue
+    is_latent = module.config.multi_latent_attention
     return {
-        "device": job.device.type,
-        "switches": switches.current(),
-        "config_class": "MLATransformerConfig"
-        if module.config.multi_latent_attention
-        else "TransformerConfig",
+        "device": model.device.type,
+        "switches": kernel_switches(),
+        "config_class": "MLATransformerConfig" if is_latent else "TransformerConfig",
         "config": settings,
         "layer_number": getattr(module, "layer_number", 0),
-        "token_shape": job.token_shape,
+        "token_shape": model.token_shape,
         "classes": classes_in(module),
         "parameters": {
             name: {
@@ -76,15 +84,17 @@ def describe(job: MegatronModel, part: str) -> dict[str, Any]:
     }
 
 
-def config_of(blueprint: Mapping[str, Any]) -> Any:
-    settings = {name: decoded(value) for name, value in blueprint["config"].items()}
-    # The settings have been validated, and validation changes them. So it sees just a few.
-    config = _CONFIGS[blueprint["config_class"]](num_layers=1, **{n: settings[n] for n in _FOR_VALIDATION})
+def config_of(spec: LayerSpec) -> Any:
+    """Return Megatron's config, as the job had it."""
+    settings = {name: decoded(value) for name, value in spec["config"].items()}
+    # The job has validated the settings, and validation changes them. So the constructor gets only a few.
+    config = _CONFIGS[spec["config_class"]](num_layers=1, **{n: settings[n] for n in _FOR_VALIDATION})
     vars(config).update(settings)
     return config
 
 
 def decoded(value: Any) -> Any:
+    """Return the setting that a JSON value of a spec stands for."""
     match value:
         case list():
             return [decoded(item) for item in value]
@@ -104,6 +114,7 @@ def decoded(value: Any) -> Any:
 
 
 def _encoded(value: Any) -> Any:
+    """Return a setting as a JSON value. Raises TypeError if it has no such form."""
     match value:
         case enum.Enum() if type(value).__module__.startswith("megatron.core."):
             return {"enum": [type(value).__module__, type(value).__name__, value.name]}

@@ -16,7 +16,6 @@ from megatron.training.models.gpt import GPTModelConfig, default_layer_spec
 from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Tree
-from megatron_sdc.lab.cpu.emulation.attention import GatheringAttention
 from megatron_sdc.mcore.collective_hooks import Exchanges
 from megatron_sdc.mcore.features import describe_kernels, has_fused
 from megatron_sdc.mcore.models.attention import attentions_of
@@ -24,11 +23,11 @@ from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.replay_state import ModuleState, mark_statistics
-from megatron_sdc.ops.diagnosis.layer_spec import classes_in, config_of, decoded
+from megatron_sdc.ops.diagnosis.layer_spec import LayerSpec, classes_in, config_of, decoded
 
 _ATTENTION = "self_attention.core_attention"
-_PLAIN_ATTENTION = {kind.__name__: kind for kind in (DotProductAttention, GatheringAttention)}
-_ALONE = {
+# These settings replace the job's, since the part runs on one device and its weights are loaded.
+_ON_ONE_DEVICE = {
     **dict.fromkeys(
         ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"), 1
     ),
@@ -44,48 +43,54 @@ _ALONE = {
 
 
 def form_groups() -> None:
-    """All ranks call it together. Each is a replica of its own."""
+    """Form Megatron's process groups, with each rank as a replica of its own. All ranks call this, once."""
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
     # This creates the streams of random numbers, into which a recording is loaded.
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
-class RebuiltJob(MegatronModel):
-    """As much of a `Job` as replays of layers and linears need. Its weights have the job's shards' shapes."""
+class RebuiltModel(MegatronModel):
+    """As much of a `ModelAdapter` as the replays of one part need. Weights have the job's shard shapes."""
 
-    def __init__(self, blueprint: Mapping[str, Any], part: str, device: torch.device) -> None:
-        self.device, self.token_shape = device, tuple(blueprint["token_shape"])
-        self.config = config = config_of(blueprint)
+    def __init__(self, spec: LayerSpec, part: str, device: torch.device) -> None:
+        self.device = device
+        self.token_shape = tuple(spec["token_shape"])
+        self.config = config = config_of(spec)
         if (
             config.num_moe_experts
             and config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1
         ):
             # Only this rank's experts' linears are run, so the dispatcher need not be the job's.
             config.num_moe_experts //= config.expert_model_parallel_size
-            config.moe_token_dispatcher_type, config.moe_shared_expert_overlap = "alltoall", False
-        vars(config).update(_ALONE)
+            config.moe_token_dispatcher_type = "alltoall"
+            config.moe_shared_expert_overlap = False
+        vars(config).update(_ON_ONE_DEVICE)
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
-        number = blueprint["layer_number"]
-        self._part = root = self._layer(blueprint, number) if number else self._output_layer(blueprint)
+        # Layers count from 1, and the output layer has 0.
+        number = spec["layer_number"]
+        self._part = root = self._layer(spec, number) if number else self._output_layer(spec)
         for name, parameter in root.named_parameters():
-            if saved := blueprint["parameters"].get(name):
+            if saved := spec["parameters"].get(name):
                 _reshape(parameter, saved, device)
 
         classes = classes_in(root)
-        self.strangers = [name for name, kind in blueprint["classes"].items() if classes.get(name) != kind]
-        """The modules that the job had of other classes."""
+        self.substituted = [name for name, kind in spec["classes"].items() if classes.get(name) != kind]
+        """The names of the modules that are of another class here than they were in the job."""
         self.layers = {part: root} if number else {}
         self.linears = {
             f"{part}.{name}".rstrip("."): linear
             for name, module in root.named_modules()
-            if name in blueprint["classes"]
+            if name in spec["classes"]
             and (linear := linear_of(module, types.SimpleNamespace(config=config), number))
         }
         self.attentions = dict(attentions_of(self.layers, self.replaying))
         attention = [module for name, module in root.named_modules() if name == _ATTENTION]
         self.kernels = describe_kernels(config, device, is_fused=has_fused(attention))
-        self._modules, self._parameters, self.parameters = {}, {}, {}
-        self._states, self._collectives = functools.cache(ModuleState), Exchanges([])
+        self._modules = {}
+        self._parameters = {}
+        self.parameters = {}
+        self._states = functools.cache(ModuleState)
+        self._collectives = Exchanges([])
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
 
     def mark_statistics(self) -> Callable[[], None]:
@@ -96,7 +101,7 @@ class RebuiltJob(MegatronModel):
             self._part.get_parameter(name).data.copy_(values)
 
     def warm_up(self, recording: Tree) -> None:
-        """FP8's scales can be loaded only after a first pass, and compilers tune their kernels in it."""
+        """Run a first pass. FP8's scales can be loaded only after one, and compilers tune kernels in it."""
         generators, buffers, _, logits = recording["state"]
         self.replay_layer(
             self._part, recording | {"state": (generators, buffers, None, logits), "scales": {}}
@@ -104,33 +109,43 @@ class RebuiltJob(MegatronModel):
 
     @contextlib.contextmanager
     def replaying(self, root: nn.Module) -> Iterator[None]:
-        """There is no training to leave untouched."""
+        """Only enable gradients: unlike in a job, there is no training state to protect."""
         with torch.enable_grad():
             yield
 
-    def _layer(self, blueprint: Mapping[str, Any], number: int) -> nn.Module:
-        attention = _PLAIN_ATTENTION.get(blueprint["classes"].get(_ATTENTION))
+    def _layer(self, spec: LayerSpec, number: int) -> nn.Module:
+        attention = _plain_attention(spec["classes"].get(_ATTENTION))
         # CPU mode would ask the training script which attention to take.
         with patched(LocalSpecProvider, core_attention=lambda _: attention or DotProductAttention):
-            spec = default_layer_spec(GPTModelConfig(transformer=self.config), None)
-        if hasattr(spec, "layer_specs"):
-            spec = spec.layer_specs[number - 1]
+            module_spec = default_layer_spec(GPTModelConfig(transformer=self.config), None)
+        if hasattr(module_spec, "layer_specs"):
+            module_spec = module_spec.layer_specs[number - 1]
         if attention:
-            spec.submodules.self_attention.submodules.core_attention = attention
+            module_spec.submodules.self_attention.submodules.core_attention = attention
         layer: nn.Module = build_module(
-            spec, config=self.config, layer_number=number, pg_collection=self.groups
+            module_spec, config=self.config, layer_number=number, pg_collection=self.groups
         )
         return layer.to(self.device)
 
-    def _output_layer(self, blueprint: Mapping[str, Any]) -> nn.Module:
-        outputs, inputs = blueprint["parameters"]["weight"]["shape"]
+    def _output_layer(self, spec: LayerSpec) -> nn.Module:
+        outputs, inputs = spec["parameters"]["weight"]["shape"]
         linear: nn.Module = tensor_parallel.ColumnParallelLinear(
             inputs, outputs, config=self.config, init_method=self.config.init_method, bias=False
         )
         return linear
 
 
+def _plain_attention(class_name: str | None) -> type[nn.Module] | None:
+    """Return the attention class of this name, or None if it is for Megatron's default spec to choose."""
+    if class_name == "GatheringAttention":
+        from megatron_sdc.lab.cpu.emulation.attention import GatheringAttention
+
+        return GatheringAttention
+    return DotProductAttention if class_name == "DotProductAttention" else None
+
+
 def _reshape(parameter: nn.Parameter, saved: Mapping[str, Any], device: torch.device) -> None:
+    """Give a parameter the shape, dtype and gradient buffer that it had in the job."""
     parameter.data = torch.zeros(saved["shape"], dtype=decoded(saved["dtype"]), device=device)
     parameter.requires_grad_(saved["requires_grad"])
     if dtype := decoded(saved["main_grad"]):

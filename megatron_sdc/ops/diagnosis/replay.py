@@ -1,4 +1,4 @@
-"""The course of a diagnosis: read the evidence, replay it on every device, and say what follows."""
+"""The steps of a diagnosis: read the evidence, replay it on every device, and report what follows."""
 
 import contextlib
 import dataclasses
@@ -13,189 +13,225 @@ from megatron_sdc.core.startup_block import count
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.kernels.fingerprint import derive_key, verify_device
-from megatron_sdc.ops.diagnosis import bundle, repro, switches
-from megatron_sdc.ops.diagnosis.announcement import Announcer, nodes_of
+from megatron_sdc.mcore.compat import check_megatron
+from megatron_sdc.ops.diagnosis import bundle, repro
 from megatron_sdc.ops.diagnosis.bundle import About, Evidence
 from megatron_sdc.ops.diagnosis.comparison import Comparator, compare
-from megatron_sdc.ops.diagnosis.decision import Decision, Tally, decide
+from megatron_sdc.ops.diagnosis.decision import Decision, Vote, decide
 from megatron_sdc.ops.diagnosis.devices import DeviceSet
-from megatron_sdc.ops.diagnosis.options import require_ledger
+from megatron_sdc.ops.diagnosis.reporter import DecisionReporter, require_ledger
 from megatron_sdc.ops.diagnosis.repro import Form
 from megatron_sdc.verdict.suspects import Severity
-from megatron_sdc.verdict.types import Verdict
-
-
-def weigh_recorded_results(
-    panel: DeviceSet, evidence: Evidence, runs: Sequence[TensorTrace], comparator: Comparator
-) -> list[str]:
-    """A sentence for each. All ranks call it; those that are no sound reference give no `runs`."""
-    recorded, own = evidence.contents("results", panel.device), []
-    for result in recorded:
-        theirs = TensorTrace.from_tree(result["readings"]).on_host()
-        comparable = runs if result["kind"] == panel.devices[panel.rank].kind else []
-        own.append(min((_opinion(run, theirs, comparator) for run in comparable), default=(0, ""))[1])
-    said, lines = panel.world.gather(own), []
-    for index, result in enumerate(recorded):
-        opinion = "no reference is of its kind"
-        if given := [row[index] for row in said.values() if row[index]]:
-            words, votes = Counter(given).most_common(1)[0]
-            opinion = f"{words} by {votes} of {count(len(given), 'reference')}"
-        work = "training pass" if result["is_original"] else f"replay of rank {evidence.about.origin}'s work"
-        lines.append(f"the job's rank {result['rank']} on {result['node']}, {work}: {opinion}.")
-    return list(dict.fromkeys(lines))
-
-
-def _opinion(run: TensorTrace, theirs: TensorTrace, comparator: Comparator) -> tuple[int, str]:
-    """The lower the number, the closer the two are."""
-    mismatch = comparator.mismatch(run, theirs)
-    if mismatch and mismatch.size == Severity.LARGE:
-        return 3, f"contradicted from {mismatch.tensor}"
-    # A training pass seldom leaves sketches, and other bits alone may be rounding.
-    bits = dict(zip((point.name for point in run.points), run.fingerprints.tolist(), strict=True))
-    for point, fingerprint in zip(theirs.points, theirs.fingerprints.tolist(), strict=True):
-        if point.name not in theirs.sketches and bits.get(point.name, fingerprint) != fingerprint:
-            return 2, f"not matched bit for bit from {comparator.prefix}{point.name}"
-    return (1, "supported to within rounding") if mismatch else (0, "supported")
-
+from megatron_sdc.verdict.types import Attribution, Verdict
 
 CHECK = "diagnose"
 EXIT_CANNOT_TELL = 3
-# Enough to catch twice, five times in six, a device that is wrong on one run in ten.
+# Five times in six, this many runs catch twice a device that is wrong on one run in ten.
 _RUNS = 32
-_INTEGER_ROUNDS = 12
+_KNOWN_ANSWER_SEEDS = 12
 _WHAT = {Form.LAYER: "all of", Form.LINEARS: "the linears of", Form.MATMULS: "the bare matmuls of"}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Replayed:
+class _Replay:
+    """This rank's runs of one evidence file, and how all devices compared on it."""
+
     evidence: Evidence
     runs: list[TensorTrace]
-    tallies: list[Tally]
+    votes: list[Vote]
     comparator: Comparator
 
 
-def retry(panel: DeviceSet, given: Path | None, folder: Path, ledger: Path | None) -> int:
-    files = _read(panel, given, folder, ledger)
+def diagnose(devices: DeviceSet, given: Path | None, folder: Path, ledger: Path | None) -> int:
+    """Replay the given bundle, or the newest in `folder`, and return the exit code. All ranks call this."""
+    files = _read_evidence(devices, given, folder, ledger)
     about = files[0].about
-    suspects = {rank for rank, device in enumerate(panel.devices) if device.place in about.candidates}
-    announcer = Announcer(
+    candidates = {
+        rank for rank, identity in enumerate(devices.identities) if identity.place in about.candidates
+    }
+    references = len(devices.identities) - len(candidates)
+    reporter = DecisionReporter(
         check=CHECK,
-        panel=panel,
+        devices=devices,
         files=EventFiles(folder),
         ledger=ledger,
         training=about.training,
         step=about.step,
         last_pass=about.last_pass,
     )
-    announcer.notice(
-        f"{count(len(suspects), 'candidate')} and {count(len(panel.devices) - len(suspects), 'reference')} "
+    reporter.notice(
+        f"{count(len(candidates), 'candidate')} and {count(references, 'reference')} "
         f"replay {_WHAT[Form(about.form)]} {about.part} {_RUNS} times, "
         f"{'as it was in' if about.is_real else 'with noise for operands of'} step {about.step}."
     )
-    with panel.together("load Megatron"):
-        switches.restore(about.blueprint["switches"])
-        switches.load_megatron(on_cpu=panel.device.type == "cpu")
-        verify_device(panel.device)
-    from megatron_sdc.ops.diagnosis import rebuild
+    _start_megatron(devices, about)
 
-    rebuild.form_groups()
     failures: Counter[str] = Counter()
-    replays = [_replay(announcer, evidence, suspects, failures) for evidence in files]
-    decision = decide(CHECK, [t for replay in replays for t in replay.tallies], panel.world.gather(failures))
-    named = {rank for r in decision.attributions if r.verdict is not Verdict.INCONCLUSIVE for rank in r.ranks}
+    replays = [_replay(reporter, evidence, candidates, failures) for evidence in files]
+    votes = [vote for replay in replays for vote in replay.votes]
+    decision = decide(CHECK, votes, devices.world.gather(failures))
+    is_named = any(
+        devices.rank in attribution.ranks and attribution.verdict is not Verdict.INCONCLUSIVE
+        for attribution in decision.attributions
+    )
+    is_reference = devices.rank not in candidates and not is_named
     for replay in replays:
-        own_runs = [] if panel.rank in suspects | named else replay.runs
-        for line in weigh_recorded_results(panel, replay.evidence, own_runs, replay.comparator):
-            announcer.notice(line)
-    announcer.warn(decision)
+        for line in _evaluate_in_job_results(devices, replay, is_reference=is_reference):
+            reporter.notice(line)
+    reporter.warn(decision)
 
-    if wrong := decision.under(Verdict.HARDWARE):
-        return _convict(announcer, decision, about, suspects, nodes_of(panel, wrong))
-    if doubts := _doubts(panel, decision, replays, suspects):
-        announcer.notice(f"CANNOT TELL. {' '.join(doubts)} Drain nothing yet.")
+    if wrong := decision.with_verdict(Verdict.HARDWARE):
+        _report_hardware(reporter, wrong, candidates)
+        return EXIT_STOPPED
+    if doubts := _doubts(devices, decision, replays, candidates):
+        reporter.notice(f"CANNOT TELL. {' '.join(doubts)} Drain nothing yet.")
         return EXIT_CANNOT_TELL
-    announcer.notice(f"NO DEVICE REPRODUCES A FAULT in {_RUNS} runs. Drain nothing.")
+    reporter.notice(f"NO DEVICE REPRODUCES A FAULT in {_RUNS} runs. Drain nothing.")
     return 0
 
 
-def _read(panel: DeviceSet, given: Path | None, folder: Path, ledger: Path | None) -> list[Evidence]:
-    """Before Megatron is imported, so that a mistake is told at once."""
-    with panel.together("read the evidence"):
+def _read_evidence(
+    devices: DeviceSet, given: Path | None, folder: Path, ledger: Path | None
+) -> list[Evidence]:
+    """Read the bundle and check the flags. This precedes Megatron's slow import, so mistakes show at once."""
+    with devices.all_or_none("read the evidence"):
         bundle.require_safetensors(CHECK)
         files = [bundle.read(path) for path in bundle.find(folder, given)]
         if len({(evidence.about.step, evidence.about.key) for evidence in files}) > 1:
             raise SDCError(f"{str(files[0].path.parent)!r} holds the files of several alarms; name one")
-        if files[0].about.blueprint["device"] != panel.device.type:
-            raise SDCError(f"this evidence needs {'--cpu' if panel.device.type == 'cuda' else 'GPUs'}")
-        if panel.rank == 0:
+        if files[0].about.blueprint["device"] != devices.device.type:
+            raise SDCError(f"this evidence needs {'--cpu' if devices.device.type == 'cuda' else 'GPUs'}")
+        if devices.rank == 0:
             require_ledger(ledger)
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
             if not (folder.is_dir() and os.access(folder, os.W_OK)):
                 raise SDCError(f"--dir: cannot write to {str(folder)!r}")
-    digests = panel.world.gather([evidence.digest for evidence in files])
-    with panel.together("read the evidence"):
-        if digests[panel.rank] != digests[0]:
+    digests = devices.world.gather([evidence.digest for evidence in files])
+    with devices.all_or_none("read the evidence"):
+        if digests[devices.rank] != digests[0]:
             raise SDCError("the nodes see different evidence; copy all of the bundle to each")
     return files
 
 
-def _replay(
-    announcer: Announcer, evidence: Evidence, suspects: Set[int], failures: Counter[str]
-) -> _Replayed:
-    from megatron_sdc.ops.diagnosis.rebuild import RebuiltJob
+def _start_megatron(devices: DeviceSet, about: About) -> None:
+    """Import Megatron under the job's kernel switches, and form its groups. All ranks call this."""
+    with devices.all_or_none("load Megatron"):
+        repro.restore_kernel_switches(about.blueprint["switches"])
+        if devices.device.type == "cpu":
+            from megatron_sdc.lab.cpu import mode as cpu_mode
 
-    panel, about, form = announcer.panel, evidence.about, Form(evidence.about.form)
-    with panel.together(f"replay {about.part}"):
-        job, runs = RebuiltJob(about.blueprint, about.part, panel.device), []
+            cpu_mode.enable()
+        check_megatron()
+        verify_device(devices.device)
+    from megatron_sdc.ops.diagnosis.rebuild import form_groups
+
+    form_groups()
+
+
+def _replay(
+    reporter: DecisionReporter, evidence: Evidence, candidates: Set[int], failures: Counter[str]
+) -> _Replay:
+    """Replay one file on all ranks, and vote. This rank's wrong known answers are added to `failures`."""
+    from megatron_sdc.ops.diagnosis.rebuild import RebuiltModel
+
+    devices = reporter.devices
+    about = evidence.about
+    form = Form(about.form)
+    with devices.all_or_none(f"replay {about.part}"):
+        model = RebuiltModel(about.blueprint, about.part, devices.device)
         if form is Form.LAYER:
-            job.warm_up(evidence.contents("operands", panel.device))
+            model.warm_up(evidence.contents("operands", devices.device))
+        runs = []
         for _ in range(_RUNS):
-            # From the host every time, so that one flip in the device's copy is one mistake.
-            job.load(evidence.contents("weights", panel.device))
+            # Every run uploads its own copy, so that one flip in device memory counts as one mistake.
+            model.load(evidence.contents("weights", devices.device))
             runs.append(
-                repro.run(job, form, about.part, evidence.contents("operands", panel.device), about.key)
+                repro.run(model, form, about.part, evidence.contents("operands", devices.device), about.key)
             )
         if not runs[0].points:
             raise SDCError(f"{about.part} has none of Megatron's own linears, so it cannot be rebuilt")
-        seeds = [derive_key(evidence.digest, number) for number in range(_INTEGER_ROUNDS)]
-        for test, kernels in tests_of(job.linears.values(), job.attentions.values()).items():
-            failures.update(
-                test.name for seed in seeds[: test.most_seeds] if test.passes(job, kernels, [seed]) is False
-            )
-    if job.strangers and form is Form.LAYER:
-        announcer.notice(f"warning: {job.strangers[0]} is of another class here than it was in the job.")
-    return _Replayed(evidence, runs, *compare(panel, runs, job.kernels, f"{about.part}.", suspects))
+        seeds = [derive_key(evidence.digest, number) for number in range(_KNOWN_ANSWER_SEEDS)]
+        for test, kernels in tests_of(model.linears.values(), model.attentions.values()).items():
+            for seed in seeds[: test.most_seeds]:
+                if test.passes(model, kernels, [seed]) is False:
+                    failures[test.name] += 1
+    if model.substituted and form is Form.LAYER:
+        reporter.notice(f"warning: {model.substituted[0]} is of another class here than it was in the job.")
+    votes, comparator = compare(devices, runs, model.kernels, f"{about.part}.", candidates)
+    return _Replay(evidence, runs, votes, comparator)
 
 
-def _convict(announcer: Announcer, decision: Decision, about: About, suspects: Set[int], nodes: str) -> int:
-    wrong, advice = decision.under(Verdict.HARDWARE), f"take {nodes} out of service"
-    if any(attribution.ranks[0] in suspects for attribution in wrong):
-        wrong = [dataclasses.replace(attribution, suspect_from=about.last_pass) for attribution in wrong]
+def _evaluate_in_job_results(devices: DeviceSet, replay: _Replay, *, is_reference: bool) -> list[str]:
+    """Return a sentence for each result that the job recorded, which says if the references support it.
+
+    All ranks call this together, but only references of the same kind as the job's device count.
+    """
+    results = replay.evidence.contents("results", devices.device)
+    own_findings = []
+    for result in results:
+        finding = ""
+        if is_reference and result["kind"] == devices.identities[devices.rank].kind:
+            theirs = TensorTrace.from_tree(result["readings"]).on_host()
+            _, finding = min(_agreement(run, theirs, replay.comparator) for run in replay.runs)
+        own_findings.append(finding)
+    all_findings = devices.world.gather(own_findings)
+
+    lines = []
+    origin = replay.evidence.about.origin
+    for index, result in enumerate(results):
+        summary = "no reference is of its kind"
+        if findings := [row[index] for row in all_findings.values() if row[index]]:
+            finding, votes = Counter(findings).most_common(1)[0]
+            summary = f"{finding} by {votes} of {count(len(findings), 'reference')}"
+        work = "training pass" if result["is_original"] else f"replay of rank {origin}'s work"
+        lines.append(f"the job's rank {result['rank']} on {result['node']}, {work}: {summary}.")
+    return list(dict.fromkeys(lines))
+
+
+def _agreement(run: TensorTrace, theirs: TensorTrace, comparator: Comparator) -> tuple[int, str]:
+    """Return how far apart two runs are, as a grade from 0 for no difference, and in words."""
+    mismatch = comparator.mismatch(run, theirs)
+    if mismatch and mismatch.size == Severity.LARGE:
+        return 3, f"contradicted from {mismatch.tensor}"
+    # A training pass seldom leaves sketches, and other bits alone may be rounding.
+    own = run.by_name()
+    for point, fingerprint in zip(theirs.points, theirs.fingerprints.tolist(), strict=True):
+        if point.name not in theirs.sketches and own.get(point.name, fingerprint) != fingerprint:
+            return 2, f"not matched bit for bit from {comparator.prefix}{point.name}"
+    if mismatch:
+        return 1, "supported to within rounding"
+    return 0, "supported"
+
+
+def _report_hardware(reporter: DecisionReporter, wrong: Sequence[Attribution], candidates: Set[int]) -> None:
+    advice = f"take {reporter.nodes(wrong)} out of service"
+    if any(attribution.ranks[0] in candidates for attribution in wrong):
+        wrong = [dataclasses.replace(attribution, suspect_from=reporter.last_pass) for attribution in wrong]
         advice += ", then restart the job"
     else:
         advice += "; it was no candidate, so run this again without it"
-    if announcer.panel.rank == 0:
-        # Only now: any other outcome leaves the job's own verdict in place.
+    if reporter.devices.rank == 0:
+        # Opening the files sets the job's own verdict aside, which no other outcome may do.
         with contextlib.suppress(SDCError):
-            announcer.files.open()
-    announcer.incident(wrong, advice)
-    return EXIT_STOPPED
+            reporter.files.open()
+    reporter.incident(wrong, advice)
 
 
 def _doubts(
-    panel: DeviceSet, decision: Decision, replays: Sequence[_Replayed], suspects: Set[int]
+    devices: DeviceSet, decision: Decision, replays: Sequence[_Replay], candidates: Set[int]
 ) -> list[str]:
-    """Why the candidates cannot be cleared, although none is convicted."""
-    about, here = replays[0].evidence.about, {device.place for device in panel.devices}
+    """Return why the candidates cannot be cleared, although none has a hardware verdict."""
+    about = replays[0].evidence.about
+    present = {identity.place for identity in devices.identities}
     doubts = [attribution.reason for attribution in decision.attributions]
-    if absent := sorted({node for place, node in about.candidates.items() if place not in here}):
+    if absent := sorted({node for place, node in about.candidates.items() if place not in present}):
         doubts.append(f"Candidates on {', '.join(absent)} did not take part.")
-    if any(set(ranks) <= suspects for ranks in panel.kinds):
+    if any(set(ranks) <= candidates for ranks in devices.kinds):
         doubts.append("Add references: other devices of the candidates' model, with the same torch.")
-    elif decision.under(Verdict.INCONCLUSIVE):
+    elif decision.with_verdict(Verdict.INCONCLUSIVE):
         doubts.append("Add more references.")
-    if any(found.is_blurred for replay in replays for found in replay.tallies):
+    if any(vote.is_uncomparable for replay in replays for vote in replay.votes):
         doubts.append("Most devices repeat this work too badly for it to be compared.")
     if not any(replay.evidence.about.shows_dispute for replay in replays):
         doubts.append(

@@ -1,8 +1,12 @@
 """Disputed work in a form that one device can run alone, in the job or long after it."""
 
 import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TypedDict
 
 import torch
 
@@ -16,69 +20,85 @@ from megatron_sdc.ops.diagnosis import bundle
 from megatron_sdc.ops.diagnosis.comparison import Comparator
 
 _PRODUCTS = ("output", "input_grad", "weight.grad")
+_RUNS_IN_JOB = 2
+# A packed buffer is padded, received and unpacked.
+_COPIES_IN_TRANSIT = 3
+# Only numeric values match, so that no path gets into a bundle.
+_KERNEL_VARIABLE = re.compile(r"(NVTE_\w+|CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE)=[\d:]+")
+_MATMUL_FLAGS = (
+    "allow_tf32",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+)
 
 
 class Form(StrEnum):
     LAYER = "layer"
     """The operands are a layer audit's recording."""
     LINEARS = "linears"
-    """For each linear, what `Linear.run` takes."""
+    """The operands hold, for each linear, what `Linear.run` takes."""
     MATMULS = "matmuls"
-    """For each linear, what `Linear.multiply` takes."""
+    """The operands hold, for each linear, what `Linear.multiply` takes."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Repro:
     form: Form
     part: str
-    """A layer, or the output layer. Empty on the pipeline stages that do not hold it."""
+    """The name of a layer or of the output layer. It is empty on the pipeline stages that do not hold it."""
     operands: Tree
     is_real: bool = True
+    """False if noise has taken the place of any operand."""
 
 
-def run(job: ModelAdapter, form: Form, part: str, operands: Tree, key: int) -> TensorTrace:
-    """Training does not notice. The operands may be changed."""
-    points = TraceHooks(job, key, Tolerances(job.kernels), sketch_all=True)
-    if form == Form.LAYER and part:
-        with points.on(job.layers[part]):
-            job.replay_layer(job.layers[part], operands)
-    for name, linear in job.linears.items():
-        if form != Form.LAYER and name in operands:
-            results = (
-                linear.run(operands[name])
-                if form == Form.LINEARS
-                else dict(zip(_PRODUCTS, linear.multiply(*operands[name]), strict=True))
-            )
-            for result, tensor in results.items():
-                points.read(f"{name}.{result}".removeprefix(f"{part}."), tensor)
-    return points.readings().on_host()
-
-
-_REPEATS = 2
-# A parcel is padded, received and unpacked.
-_COPIES_IN_TRANSIT = 3
+def run(model: ModelAdapter, form: Form, part: str, operands: Tree, key: int) -> TensorTrace:
+    """Run a repro once, and return its trace in host memory. It may change `operands`, but not training."""
+    tracer = TraceHooks(model, key, Tolerances(model.kernels), sketch_all=True)
+    if form == Form.LAYER:
+        if part:
+            with tracer.on(model.layers[part]):
+                model.replay_layer(model.layers[part], operands)
+        return tracer.readings().on_host()
+    for name, linear in model.linears.items():
+        if name not in operands:
+            continue
+        if form == Form.LINEARS:
+            results = linear.run(operands[name])
+        else:
+            results = dict(zip(_PRODUCTS, linear.multiply(*operands[name]), strict=True))
+        for result, tensor in results.items():
+            tracer.read(f"{name}.{result}".removeprefix(f"{part}."), tensor)
+    return tracer.readings().on_host()
 
 
 @dataclass(frozen=True)
-class Result:
+class InJobResult:
+    """One run of a repro by a rank of the training job."""
+
     rank: int
-    readings: TensorTrace
+    trace: TensorTrace
     is_original: bool = False
+    """True for the training pass, and False for a replay."""
 
 
-def depose(check: Check, repro: Repro | None, key: int) -> list[Result] | None:
-    """None on all ranks, if any has no exhibit, or one that is too large."""
-    job, ring, world = check.job, check.peers.shards, check.peers.world
+def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult] | None:
+    """Have this rank and a neighbour in its ring run this rank's repro, and return their results.
+
+    All ranks call this together. All get None if any of them has no repro, or one that is too large.
+    """
+    model = check.job
+    ring = check.peers.shards
     buffer = None
     if repro:
         with contextlib.suppress(Exception):
-            buffer = pack(repro.operands, job.device)
-    size = int(world.maximum(torch.tensor([bundle.MOST_BYTES + 1 if buffer is None else len(buffer)])))
+            buffer = pack(repro.operands, model.device)
+    own_size = bundle.MOST_BYTES + 1 if buffer is None else len(buffer)
+    size = int(check.peers.world.maximum(torch.tensor([own_size])))
     if size > bundle.MOST_BYTES or repro is None:
         return None
     try:
-        # A rank that ran out of memory in the middle of the exchange would leave its neighbours waiting.
-        torch.empty(_COPIES_IN_TRANSIT * size, dtype=torch.uint8, device=job.device)
+        # A rank that ran out of memory in the middle of the transfer would leave its neighbours waiting.
+        torch.empty(_COPIES_IN_TRANSIT * size, dtype=torch.uint8, device=model.device)
     except RuntimeError:
         buffer = None
 
@@ -86,16 +106,49 @@ def depose(check: Check, repro: Repro | None, key: int) -> list[Result] | None:
     for offset in dict.fromkeys((0, ring.audit_offsets[0])):
         if (received := ring.send_recv(buffer, offset, channel=f"evidence {key} {repro.form}")) is None:
             return None
-        answer = pack([], job.device)
+        answer = pack([], model.device)
         with contextlib.suppress(Exception):
-            runs = [run(job, repro.form, repro.part, unpack(received), key) for _ in range(_REPEATS)]
-            answer = pack([readings.as_tree() for readings in runs], job.device)
+            runs = [run(model, repro.form, repro.part, unpack(received), key) for _ in range(_RUNS_IN_JOB)]
+            answer = pack([trace.as_tree() for trace in runs], model.device)
         del received
         returned = ring.send_recv(answer, -offset, channel="evidence results")
         assert returned is not None
-        results += [Result(ring.neighbour(offset), TensorTrace.from_tree(tree)) for tree in unpack(returned)]
+        rank = ring.neighbour(offset)
+        results += [InJobResult(rank, TensorTrace.from_tree(tree)) for tree in unpack(returned)]
     return results
 
 
-def show_dispute(results: list[Result], noise: Tolerances) -> bool:
-    return any(Comparator(noise, "").mismatch(results[0].readings, other.readings) for other in results[1:])
+def results_differ(results: Sequence[InJobResult], tolerances: Tolerances) -> bool:
+    comparator = Comparator(tolerances, "")
+    return any(comparator.mismatch(results[0].trace, other.trace) for other in results[1:])
+
+
+class KernelSwitches(TypedDict):
+    """The process-wide settings that choose kernels. A replay in another process needs the job's."""
+
+    environment: dict[str, str]
+    deterministic: bool
+    matmul: dict[str, bool]
+
+
+def kernel_switches() -> KernelSwitches:
+    return {
+        "environment": _kernel_variables(os.environ),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "matmul": {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_FLAGS},
+    }
+
+
+def restore_kernel_switches(saved: KernelSwitches) -> None:
+    """Call this before Megatron is imported, since Transformer Engine and cuBLAS read variables once."""
+    os.environ.update(_kernel_variables(saved["environment"]))
+    if saved["deterministic"]:
+        torch.use_deterministic_algorithms(True)
+    for name in _MATMUL_FLAGS:
+        setattr(torch.backends.cuda.matmul, name, saved["matmul"][name])
+
+
+def _kernel_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in environment.items() if _KERNEL_VARIABLE.fullmatch(f"{name}={value}")
+    }

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,112 +24,132 @@ from megatron_sdc.mcore.startup import on_all_ranks_or_none
 from megatron_sdc.mcore.te.linear import plain_copy
 from megatron_sdc.ops.diagnosis import bundle, layer_spec
 from megatron_sdc.ops.diagnosis.capture import Capture, first_non_finite
-from megatron_sdc.ops.diagnosis.repro import Form, Repro, Result, depose, show_dispute
+from megatron_sdc.ops.diagnosis.repro import Form, InJobResult, Repro, results_differ, run_in_job
 from megatron_sdc.verdict.appeal import names_no_rank
 from megatron_sdc.verdict.types import Action, Attribution
 
-# In a launch. An alarm that stops the job, or would, has as many of its own.
+# A launch tries this often for alarms that stop the job, or would, and as often for all others.
 _MOST_TRIES = 4
-# Well below the usual distributed time-out, since the other ranks wait.
+# This is well below the usual distributed timeout, since the other ranks wait.
 _SECONDS_TO_WRITE = 120
-_FORM_OF_ORIGINAL = {LayerAudit: Form.LAYER, ShardAudit: Form.LINEARS}
+# An audit's trace of the training pass can be compared with a repro only of this form.
+_FORM_OF_ORIGINAL: dict[type[Check], Form] = {LayerAudit: Form.LAYER, ShardAudit: Form.LINEARS}
+
+
+class _Alarm(NamedTuple):
+    stops: bool
+    candidates: tuple[int, ...]
 
 
 class EvidenceKeeper:
+    """Writes the bundles of `--sdc-evidence`. All ranks construct it together, at start-up."""
+
     def __init__(
-        self, job: MegatronModel, world: Group, devices: Sequence[Identity], sdc_dir: Path, reporter: Reporter
+        self,
+        model: MegatronModel,
+        world: Group,
+        devices: Sequence[Identity],
+        sdc_dir: Path,
+        reporter: Reporter,
     ) -> None:
         with on_all_ranks_or_none(world):
             bundle.require_safetensors("--sdc-evidence")
-        self._job, self._world, self._devices, self._reporter = job, world, devices, reporter
+        self._model = model
+        self._world = world
+        self._devices = devices
+        self._reporter = reporter
         self._sdc_dir = Path(world.share(str(sdc_dir)))
-        self._tries = dict.fromkeys((True, False), 0)
-        self._tried: set[tuple[object, ...]] = set()
-        self._documented: set[tuple[object, ...]] = set()
+        self._tried: set[tuple[_Alarm, str]] = set()
+        """Each alarm for which saving was tried, with the name of the check that raised it."""
+        self._documented: set[_Alarm] = set()
+        """The alarms that have a bundle which shows the dispute."""
 
     def keep(self, check: Check, attempt: Attempt, attributions: Sequence[Attribution]) -> None:
-        """All ranks call it together, with the same rulings."""
+        """Save a bundle if an attribution has candidates but names no rank, and report that in a notice.
+
+        All ranks call this together, with the same attributions, after a check's finding has been attributed.
+        """
         ambiguous = [
             attribution for attribution in attributions if names_no_rank(attribution) and attribution.parties
         ]
         if not ambiguous:
             return
         attribution = max(ambiguous, key=lambda attribution: attribution.proposed_action is Action.STOP)
-        stops = attribution.proposed_action is Action.STOP
+        alarm = _Alarm(stops=attribution.proposed_action is Action.STOP, candidates=attribution.parties)
+        tries = sum(earlier.stops == alarm.stops for earlier, _ in self._tried)
         # A lasting fault is found again by other checks, and in observe mode on every audit.
-        alarm = (stops, attribution.parties)
-        if (
-            alarm in self._documented
-            or (alarm, check.name) in self._tried
-            or self._tries[stops] >= _MOST_TRIES
-        ):
+        if alarm in self._documented or (alarm, check.name) in self._tried or tries >= _MOST_TRIES:
             return
         self._tried.add((alarm, check.name))
-        self._tries[stops] += 1
         try:
             text, shows_dispute = self._save(check, attempt, attribution)
         except LinkDownError:
-            text, shows_dispute = "no evidence was saved: it was damaged between two ranks.", False
+            text = "no evidence was saved: it was damaged between two ranks."
+            shows_dispute = False
         if shows_dispute:
             self._documented.add(alarm)
         self._reporter.notice(attempt.step, check.name, text)
 
     def _save(self, check: Check, attempt: Attempt, attribution: Attribution) -> tuple[str, bool]:
-        """What to tell the user, and whether a bundle now shows the dispute."""
-        job, world = self._job, self._world
+        """Save one bundle. Returns the notice for the user, and whether the bundle shows the dispute."""
+        world = self._world
         attribution = dataclasses.replace(
             attribution, tensor=first_non_finite(check, attempt) or attribution.tensor
         )
         capture = self._capture(check, attempt, attribution)
         for find in (capture.real_work, capture.matmuls_on_noise):
             repro = find()
-            if (results := depose(check, repro, attempt.key)) is not None:
+            if (results := run_in_job(check, repro, attempt.key)) is not None:
                 break
         if repro is None or results is None:
             return "no evidence was saved: the disputed work is too large to copy.", False
-        if isinstance(check, Audit) and check.original and repro.is_real and repro.part:
-            is_same_work = _FORM_OF_ORIGINAL.get(type(check)) is repro.form
-            results += [Result(world.rank, check.original.on_host(), is_original=True)] * is_same_work
+        is_same_work = repro.is_real and _FORM_OF_ORIGINAL.get(type(check)) is repro.form
+        if isinstance(check, Audit) and check.original and repro.part and is_same_work:
+            results.append(InJobResult(world.rank, check.original.on_host(), is_original=True))
 
-        # By rank: None where there is nothing to save.
-        noise = check.noise if isinstance(check, Audit) else Tolerances(job.kernels)
-        shown = world.gather(show_dispute(results, noise) if repro.part and results else None)
-        holders = [rank for rank in shown if shown[rank] is not None]
-        writers = sorted(holders, key=lambda rank: (not shown[rank], rank not in attribution.parties))
+        tolerances = check.noise if isinstance(check, Audit) else Tolerances(self._model.kernels)
+        # A rank that has nothing to save gives None.
+        differs = world.gather(results_differ(results, tolerances) if repro.part and results else None)
+        holders = [rank for rank in differs if differs[rank] is not None]
+        writers = sorted(holders, key=lambda rank: (not differs[rank], rank not in attribution.parties))
         writers = writers[: bundle.MOST_FILES]
         name = world.share(bundle.bundle_name(f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}", attempt.step))
-        folder, problem = self._sdc_dir / bundle.FOLDER / name, None
+        folder = self._sdc_dir / bundle.FOLDER / name
+        problem = None
         if world.rank in writers:
             try:
-                about = self._about(check, attempt, attribution, repro, shown[world.rank])
+                about = self._about(check, attempt, attribution, repro, differs[world.rank])
                 tensors = self._staged(repro, results)
                 problem = _in_time(lambda: bundle.write(folder, about, tensors))
             except Exception as error:
-                problem = _in_words(error)
+                problem = _one_line(error)
         problems = world.gather(problem)
         written = [rank for rank in writers if not problems[rank]]
         if world.rank in (written or writers):
             _in_time(lambda: bundle.prune(folder.parent))
         if written:
             text = f"evidence is in {folder}. Run megatron-sdc diagnose on the candidates and on other nodes."
-            return text, any(shown[rank] for rank in written)
+            return text, any(differs[rank] for rank in written)
         return f"no evidence was saved: {problems[writers[0]] if writers else 'its replay failed'}.", False
 
     def _capture(self, check: Check, attempt: Attempt, attribution: Attribution) -> Capture:
-        job, layout = self._job, check.peers.layout
-        parts = [*job.layers, *job.linears]
+        model = self._model
+        layout = check.peers.layout
+        parts = [*model.layers, *model.linears]
         part = next((name for name in parts if (attribution.tensor or "").startswith(f"{name}.")), "")
         # The embedding and the loss work on tokens. A layer of the same devices is the next best thing.
         if not any(self._world.gather(part).values()):
-            part = next(iter(parts), "") * (layout.places[attribution.parties[0]][0] == check.peers.stage)
-        is_alone = layout.mp_group_size == 1 and not job.layers_span_replicas
+            disputed_stage = layout.places[attribution.parties[0]][0]
+            if parts and disputed_stage == check.peers.stage:
+                part = parts[0]
+        is_alone = layout.mp_group_size == 1 and not model.layers_span_replicas
         return Capture(
             check=check,
             attempt=attempt,
             part=part,
-            ends=("decoder.layers.0", f"decoder.layers.{job.config.num_layers - 1}"),
+            ends=("decoder.layers.0", f"decoder.layers.{model.config.num_layers - 1}"),
             whole_layers={
-                name for name, layer in job.layers.items() if is_alone and layer_spec.is_standard(layer)
+                name for name, layer in model.layers.items() if is_alone and layer_spec.is_standard(layer)
             },
         )
 
@@ -148,13 +169,14 @@ class EvidenceKeeper:
             is_real=repro.is_real,
             shows_dispute=shows_dispute,
             key=attempt.key,
-            blueprint=layer_spec.describe(self._job, repro.part),
+            blueprint=layer_spec.describe(self._model, repro.part),
         )
 
-    def _staged(self, repro: Repro, results: Sequence[Result]) -> dict[str, Tensor]:
+    def _staged(self, repro: Repro, results: Sequence[InJobResult]) -> dict[str, Tensor]:
+        """Return the contents of this rank's file, copied to host memory."""
         weights = {}
         if repro.form is Form.LAYER:
-            parameters = self._job.layers[repro.part].named_parameters()
+            parameters = self._model.layers[repro.part].named_parameters()
             weights = {name: plain_copy(parameter) for name, parameter in parameters}
         recorded = [
             {
@@ -162,7 +184,7 @@ class EvidenceKeeper:
                 "node": self._devices[result.rank].node,
                 "kind": self._devices[result.rank].kind,
                 "is_original": result.is_original,
-                "readings": result.readings.as_tree(),
+                "readings": result.trace.as_tree(),
             }
             for result in results
         ]
@@ -170,7 +192,7 @@ class EvidenceKeeper:
 
 
 def _in_time(task: Callable[[], None]) -> str | None:
-    """What went wrong, if anything did. Storage that hangs holds up only a thread of its own."""
+    """Run a task in a thread of its own, since storage may hang. Returns what went wrong, or None."""
     problems: list[str | None] = [f"the storage did not answer in {_SECONDS_TO_WRITE} seconds"]
 
     def run() -> None:
@@ -178,7 +200,7 @@ def _in_time(task: Callable[[], None]) -> str | None:
             task()
             problems.append(None)
         except Exception as error:
-            problems.append(_in_words(error))
+            problems.append(_one_line(error))
 
     with contextlib.suppress(RuntimeError):
         thread = threading.Thread(target=run, daemon=True)
@@ -187,5 +209,5 @@ def _in_time(task: Callable[[], None]) -> str | None:
     return problems[-1]
 
 
-def _in_words(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return (getattr(error, "strerror", None) or str(error) or repr(error)).splitlines()[0][:300]
