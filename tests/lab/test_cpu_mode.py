@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-# FP32 without dropout, from the same weights in every layout. Unlike Adam, SGD shows a gradient's scale.
+# All layouts run in FP32 without dropout, from the same weights. Unlike Adam, SGD shows a gradient's scale.
 EXACT = (
     "--hidden-dropout 0 --attention-dropout 0 --use-cpu-initialization --global-batch-size 8 "
     "--optimizer sgd --lr 0.3 --clip-grad 0 --init-method-std 0.1 --calculate-per-token-loss"

@@ -42,9 +42,8 @@ def hit(spec, *size):
 def test_one_pattern_means_the_same_in_every_format(name, pattern, given, expected):
     values, log = struck(f"pattern={pattern}", torch.tensor([float(given)]).to(DTYPES[name]))
     assert values.float().item() == expected
-    assert [(r["format"], r["largest_change"]) for r in log] == [(name, abs(expected - given))] * (
-        given != expected
-    )
+    changes = [] if given == expected else [(name, abs(expected - given))]
+    assert [(r["format"], r["largest_change"]) for r in log] == changes
 
 
 @pytest.mark.parametrize("name", DTYPES)

@@ -94,7 +94,8 @@ def test_an_fp8_operand_fault_stays_live_in_the_shard_audit(train):
 def test_only_one_gemm_misreads_an_fp8_operand(kind, recipe, phase):
     def results(step):
         torch.manual_seed(0)
-        module, (injector, site) = build(kind), site_of(f"phase={phase},step={step},pattern=flip:sign")
+        module = build(kind)
+        injector, site = site_of(f"phase={phase},step={step},pattern=flip:sign")
         with linear_sites.armed({module: [site]}, set()):
             passes = [
                 both_passes(module, fp8_config(recipe), arguments(module), random(TOKENS, OUTPUTS), is_first)
@@ -103,13 +104,14 @@ def test_only_one_gemm_misreads_an_fp8_operand(kind, recipe, phase):
         weight_grad = te_sites.first_weight(module).main_grad
         return [*map(bits, (*passes[0], passes[1], weight_grad))], injector.strike_log()
 
-    (healthy, _), (faulty, (record,)) = results(step=2), results(step=1)
+    healthy, _ = results(step=2)
+    faulty, (record,) = results(step=1)
     is_grad = phase == "fp8_grad"
     assert [a != b for a, b in zip(healthy, faulty, strict=True)] == [not is_grad, is_grad, False, False]
     assert (record["format"], record["bits"]) == ("e5m2" if is_grad else "e4m3", [7])
 
 
-def test_the_engines_bytes_are_struck_as_fp8():
+def test_transformer_engines_bytes_are_struck_as_fp8():
     stored = torch.ones(1).to(torch.float8_e5m2)
     operand = types.SimpleNamespace(
         _data=stored.view(torch.uint8), _fp8_dtype=types.SimpleNamespace(name="kFloat8E5M2")
@@ -119,7 +121,7 @@ def test_the_engines_bytes_are_struck_as_fp8():
 
 
 class FusedAttention(torch.nn.Module):
-    """Stands for Transformer Engine's, by the attribute that it is known by."""
+    """A stand-in for Transformer Engine's attention, with the attribute by which the injector knows that."""
 
     unfused_attention = None
 
@@ -128,16 +130,17 @@ class FusedAttention(torch.nn.Module):
 
 
 def test_a_fused_kernel_has_no_scores_but_has_their_gradient():
-    def obstacle(spec, **options):
+    def unsupported_reason(spec, **options):
         fault = parse_fault(f"rank=0,pattern=zero,module=attention_{spec}")
-        return attention_sites.obstacle(fault, FusedAttention(), config_with(**options))
+        return attention_sites.unsupported_reason(fault, FusedAttention(), config_with(**options))
 
-    assert "never stores its scores" in obstacle("scores")
-    assert "runs in FP8" in obstacle("context", fp8_dot_product_attention=True)
-    assert obstacle("scores", attention_backend=AttnBackend.unfused) is None
-    assert obstacle("scores,phase=input_grad") is obstacle("context") is None
+    assert "never stores its scores" in unsupported_reason("scores")
+    assert "runs in FP8" in unsupported_reason("context", fp8_dot_product_attention=True)
+    assert unsupported_reason("scores", attention_backend=AttnBackend.unfused) is None
+    assert unsupported_reason("scores,phase=input_grad") is unsupported_reason("context") is None
 
-    attention, inputs = FusedAttention(), [torch.ones(1, 2, 4, 8, requires_grad=True) for _ in range(3)]
+    attention = FusedAttention()
+    inputs = [torch.ones(1, 2, 4, 8, requires_grad=True) for _ in range(3)]
     _, site = site_of("module=attention_scores,phase=input_grad,pattern=nan")
     with attention_sites.armed({attention: [site]}):
         gradients = torch.autograd.grad(attention(*inputs), inputs, torch.ones(1, 2, 4, 8))

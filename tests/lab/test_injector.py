@@ -46,12 +46,14 @@ def test_noise_has_its_size_its_seed_and_its_own_generator():
 
 
 def hits(spec, steps=4, calls=3):
-    site, found = Site(parse_fault(f"rank=0,pattern=nan,{spec}"), "here"), []
+    site = Site(parse_fault(f"rank=0,pattern=nan,{spec}"), "here")
+    found = []
     for step in range(1, steps + 1):
         site.begin_step(step)
         for call in range(1, calls + 1):
             site.visit(value := torch.ones(1))
-            found += [(step, call)] * bool(value.isnan())
+            if value.isnan():
+                found.append((step, call))
     return found
 
 
@@ -62,10 +64,8 @@ def test_when_faults_strike():
 
 
 def test_a_stuck_weight_does_not_heal_itself():
-    site, weight = (
-        Site(parse_fault("rank=0,phase=weight,mode=permanent,pattern=bits:0x80"), "w"),
-        torch.ones(1).char(),
-    )
+    site = Site(parse_fault("rank=0,phase=weight,mode=permanent,pattern=bits:0x80"), "w")
+    weight = torch.ones(1).char()
     site.begin_step(1)
     for _ in range(2):
         site.visit(weight)
@@ -79,13 +79,8 @@ def test_a_fault_that_changes_nothing_is_not_a_strike(capsys):
 
 def test_spaces_and_a_trailing_comma_are_fine():
     fault = parse_fault(" rank = 3, layer=all , step=010, pattern = stride : 32 : 0XFF,")
-    assert (fault.rank, fault.layer, fault.step, fault.pattern.stride, fault.pattern.bits) == (
-        3,
-        None,
-        10,
-        32,
-        255,
-    )
+    assert (fault.rank, fault.layer, fault.step) == (3, None, 10)
+    assert (fault.pattern.stride, fault.pattern.bits) == (32, 255)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""Makes real Megatron train on CPU over gloo, by answering its CUDA calls. Only `run --cpu` turns it on.
+"""Makes real Megatron train on CPU over gloo, by answering its CUDA calls.
+
+`run --cpu` and the other commands that run Megatron without a GPU call `enable`. A job on GPUs never does.
 
 Megatron's model, DDP, optimizers and checkpointing run unchanged. One kernel is emulated: Apex's fused
 weight-gradient accumulation, because it is the default path on GPUs. `emulation` has the modules that
@@ -37,9 +39,10 @@ _NO_OPS = (
 )
 _STREAMS = ("Stream", "Event", "stream", "current_stream", "default_stream")
 _MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+# Up to this many products, a BF16 matmul runs in FP32, which saves compiling a kernel for its shape.
 _FEW_PRODUCTS = 2**21
 
-# Megatron's defaults that need a GPU's kernels.
+# These replace those of Megatron's defaults that need a GPU's kernels.
 _DEFAULTS = {
     "distributed_backend": "gloo",
     "transformer_impl": "local",
@@ -59,7 +62,7 @@ def _replace(target: object, **attributes: object) -> None:
 
 
 class _Inert:
-    """A stream or an event. On CPU all work is finished when its call returns."""
+    """A stand-in for a stream or an event. On CPU all work is finished when its call returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -90,13 +93,17 @@ def _redirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _redirect_tensors() -> None:
+    """Put every tensor that is meant for a GPU, or for pinned memory, in plain CPU memory."""
     _replace(torch, **{name: _redirected(getattr(torch, name)) for name in _FACTORIES})
     _replace(Tensor, **{name: _redirected(getattr(Tensor, name)) for name in _FACTORY_METHODS})
-    to, type_of = _redirected(Tensor.to), Tensor.type
+    to = _redirected(Tensor.to)
+    type_of = Tensor.type
 
     def type_as_on_cuda(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return type_of(self, *args, **kwargs)
         # The optimizer sorts parameters by names such as "torch.cuda.BFloat16Tensor".
-        return type_of(self, *args, **kwargs) if args or kwargs else type_of(self).replace(".", ".cuda.", 1)
+        return type_of(self).replace(".", ".cuda.", 1)
 
     def stay(self: object, *args: Any, **kwargs: Any) -> object:
         return self
@@ -110,7 +117,7 @@ def _redirect_tensors() -> None:
 
 @functools.cache
 def _multiply_halves_in_fp32() -> torch.library.Library:
-    """Half-precision matmuls sum in FP32 and round once, as on a GPU, for as long as the result lives.
+    """Make half-precision matmuls sum in FP32 and round once, as on a GPU, while the returned library lives.
 
     Torch's own kernels for a CPU are 10 to 25 times slower in FP16. In BF16 they are compiled for each shape.
     """
@@ -160,7 +167,9 @@ def _answer_cuda_calls() -> None:
 
 
 def _adapt_collectives() -> None:
-    init_process_group, all_to_all_single = dist.init_process_group, dist.all_to_all_single
+    """Drop the arguments that name a GPU, and convert those that torch does not take."""
+    init_process_group = dist.init_process_group
+    all_to_all_single = dist.all_to_all_single
     barrier = dist.barrier
 
     def all_to_all(
@@ -180,8 +189,9 @@ def _adapt_collectives() -> None:
 
 
 def _skip_collectives_of_one_rank() -> None:
-    """Megatron makes a dozen in each microbatch, and gloo would hand each to a thread."""
-    all_reduce, broadcast = dist.all_reduce, dist.broadcast
+    """Skip collectives in groups of one: a microbatch has a dozen, and gloo would hand each to a thread."""
+    all_reduce = dist.all_reduce
+    broadcast = dist.broadcast
 
     def is_needless(group: Any, async_op: bool) -> bool:
         is_alone = isinstance(group, dist.ProcessGroup) and group.size() == 1
@@ -197,9 +207,10 @@ def _skip_collectives_of_one_rank() -> None:
 
 
 def _give_gloo_one_worker() -> None:
-    """A group's two workers write its status with no lock, and may corrupt the heap if both finish at once.
+    """Give each gloo group one worker thread in place of two.
 
-    An interleaved pipeline has the gradients of several chunks in flight.
+    Two write the group's status with no lock, and may corrupt the heap if both finish at once. That can
+    happen in an interleaved pipeline, which has the gradients of several chunks in flight.
     """
     gloo: Any = dist.ProcessGroupGloo
     initialize = gloo.__init__
@@ -214,7 +225,8 @@ def _give_gloo_one_worker() -> None:
         if "timeout" in named:
             options = gloo._Options()
             options._devices = [shared_device()]
-            options._timeout, options._threads = named.pop("timeout"), 1
+            options._timeout = named.pop("timeout")
+            options._threads = 1
             rest = (options,)
         initialize(group, store, rank, size, *rest, **named)
 
@@ -222,7 +234,7 @@ def _give_gloo_one_worker() -> None:
 
 
 def _allow_uneven_gathers() -> None:
-    """Experts under tensor parallelism gather another number of tokens from each rank. Gloo cannot."""
+    """Pad gathers of unequal sizes, which gloo lacks and experts under tensor parallelism need."""
     all_gather = dist.all_gather
 
     def gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
@@ -240,11 +252,13 @@ def _allow_uneven_gathers() -> None:
 
 
 def _skip_gpu_set_up() -> None:
+    """Give Megatron's flags defaults that work on CPU, and skip the set-up that needs a GPU."""
     from megatron.training import arguments, training
 
     from megatron_sdc.mcore.wheel import use_built_helpers
 
-    add_megatron_arguments, validate_args = arguments.add_megatron_arguments, arguments.validate_args
+    add_megatron_arguments = arguments.add_megatron_arguments
+    validate_args = arguments.validate_args
 
     def with_cpu_defaults(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser = add_megatron_arguments(parser)
@@ -277,7 +291,7 @@ def _emulate_fused_accumulation() -> None:
     _replace(layers, fused_weight_gradient_mlp_cuda=kernels, _grad_accum_fusion_available=True)
 
 
-def _emulate_engine_modules() -> None:
+def _emulate_te_modules() -> None:
     from megatron_sdc.lab.cpu.emulation import attention, bridge, float8, norm
 
     bridge.enable()
@@ -287,14 +301,15 @@ def _emulate_engine_modules() -> None:
 
 
 def _make_torch_adam_resumable() -> None:
-    """Without Apex or Transformer Engine, the distributed optimizer falls back to torch's AdamW.
+    """Let the distributed optimizer resume with torch's AdamW, its fallback without Apex or TE.
 
-    It then cannot describe its state before the first step, which loading needs, and it loads one step
+    With AdamW it cannot describe its state before the first step, which loading needs, and it loads one step
     counter that all parameters share and each of them increments.
     """
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+    state_dict = DistributedOptimizer.state_dict
+    load_state_dict = DistributedOptimizer.load_state_dict
 
     def state_dict_at_any_time(self: Any) -> Any:
         if not self.optimizer.state:
@@ -314,12 +329,12 @@ def _make_torch_adam_resumable() -> None:
 
 @functools.cache
 def enable() -> None:
-    """Raises SDCError if Megatron is missing or of another version."""
+    """Turn CPU mode on for the rest of the process. Raises SDCError if Megatron is missing or unsupported."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # Megatron's fused operations are torch.compile functions, which on CPU would need a C++ compiler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    # Megatron must be imported while CUDA is truly absent. A sixth of that would be garbage collection.
+    # Megatron must be imported while CUDA is truly absent. Garbage collection would be a sixth of the time.
     gc.disable()
     try:
         check_megatron()
@@ -335,6 +350,6 @@ def enable() -> None:
     _allow_uneven_gathers()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
-    _emulate_engine_modules()
+    _emulate_te_modules()
     _make_torch_adam_resumable()
     compiled.is_wanted = True

@@ -1,4 +1,4 @@
-"""What a fork server does once, so that no rank on CPU has to."""
+"""The imports and set-up that a fork server does once, so that no rank on CPU has to."""
 
 import argparse
 import atexit
@@ -15,12 +15,12 @@ with warnings.catch_warnings(action="ignore"):
     import torch._dynamo  # noqa: F401
     from megatron.training import arguments
 
-# Megatron builds its help texts from its own source, which is a fifth of a start.
+# Megatron builds its help texts from its own source, which takes a fifth of the start-up time.
 setattr(inspect, "getsource", functools.cache(inspect.getsource))  # noqa: B010
 arguments.add_megatron_arguments(argparse.ArgumentParser())
 compiled.load()
 gc.freeze()
 # A step makes thousands of short-lived objects, which need not be collected often.
 gc.set_threshold(50_000)
-# Or Triton reports its frozen objects as leaks.
+# Triton would otherwise report its frozen objects as leaks.
 atexit.register(gc.unfreeze)

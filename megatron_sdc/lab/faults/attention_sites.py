@@ -18,7 +18,7 @@ from megatron_sdc.mcore.patch import patched
 
 
 class FirstResult(TorchFunctionMode):
-    """Reaches what the first call of one of `functions` returns, before anything else sees it."""
+    """Lets the sites visit what the first call of one of `functions` returns, before any other code."""
 
     def __init__(self, functions: Sequence[Any], sites: Sequence[Site], phase: str) -> None:
         self._functions = functions
@@ -37,7 +37,8 @@ def core_of(layer: Any) -> Any:
     return getattr(getattr(layer, "self_attention", None), "core_attention", None)
 
 
-def obstacle(fault: Fault, attention: Any, config: Any) -> str | None:
+def unsupported_reason(fault: Fault, attention: Any, config: Any) -> str | None:
+    """Return why the fault cannot reach its tensor in this attention module, or None."""
     if isinstance(attention, DotProductAttention):
         return None
     if not hasattr(attention, "unfused_attention"):
@@ -59,7 +60,7 @@ def _with_faulty_gradient(tensor: Tensor, sites: Sequence[Site]) -> Tensor:
     def visit(gradient: Tensor) -> None:
         visit_all(sites, "input_grad", gradient)
 
-    # An alias, so that the hook sees only this kernel's part of the gradient.
+    # On an alias, the hook sees only this kernel's part of the gradient.
     alias = tensor[...]
     alias.register_hook(visit)
     return alias
@@ -92,7 +93,8 @@ def _faulty_forward(
 
 @contextlib.contextmanager
 def armed(sites: Mapping[Any, Sequence[Site]]) -> Iterator[None]:
-    # In the class: below every hook, and below the gathers of a subclass for context parallelism.
+    """Make each attention module visit its sites while inside."""
+    # A patch of the class lies below every hook, and below a subclass's gathers for context parallelism.
     kinds = {DotProductAttention if isinstance(m, DotProductAttention) else type(m) for m in sites}
     with contextlib.ExitStack() as stack:
         for kind in kinds:

@@ -18,17 +18,18 @@ from megatron_sdc.lab.faults.strike_log import StrikeLog
 
 
 class InjectionCallback:
-    """With a `folder`, each rank also writes its strike log there."""
+    """Arms the faults when training starts. With a `folder`, each rank also writes its strike log there."""
 
     def __init__(self, specs: Sequence[str], folder: Path | None, steps_done: Callable[[], int]) -> None:
         self._faults = [parse_fault(spec) for spec in specs]
-        self._folder, self._steps_done = folder, steps_done
+        self._folder = folder
+        self._steps_done = steps_done
         self._armed = contextlib.ExitStack()
         self.injector = Injector()
-        """That of the latest arming."""
+        """The injector of the latest call of `arm`."""
 
     def arm(self, chunks: Sequence[Any], optimizer: Any) -> None:
-        """Start afresh: the same faults strike in the same way again. Raises SDCError if one never could."""
+        """Arm the faults afresh, so that they strike in the same way again. Raises SDCError if one cannot."""
         self.disarm()
         # No collective here: the flag may well be given on the faulty node alone.
         rank = dist.get_rank()
@@ -36,8 +37,9 @@ class InjectionCallback:
             if fault.rank >= dist.get_world_size():
                 raise bad_spec(fault.spec, f"the job has ranks 0 to {dist.get_world_size() - 1}")
         node = node_name() if os.environ.get("LOCAL_RANK", "0") == "0" else ""
-        faults = [replace(f, rank=rank) if f.node == node else f for f in self._faults]
-        self.injector = Injector(log=StrikeLog(self._folder and self._folder / f"injected-{rank}.jsonl"))
+        faults = [replace(fault, rank=rank) if fault.node == node else fault for fault in self._faults]
+        log_path = self._folder / f"injected-{rank}.jsonl" if self._folder else None
+        self.injector = Injector(log=StrikeLog(log_path))
         self._armed.enter_context(injecting(self.injector, faults, chunks, optimizer, rank))
 
     def disarm(self) -> None:

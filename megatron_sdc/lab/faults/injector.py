@@ -1,4 +1,4 @@
-"""Decides when a fault strikes, and says so. Adapters call it where results are produced."""
+"""Decides when a fault strikes, and says so. The `*_sites` modules call it where results are produced."""
 
 import contextlib
 import random
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from megatron_sdc.lab.faults.patterns import Change, Damage, bit_patterns
 from megatron_sdc.lab.faults.spec import Fault
-from megatron_sdc.lab.faults.strike_log import Record, StrikeLog, describe
+from megatron_sdc.lab.faults.strike_log import StrikeLog, StrikeRecord, describe
 
 
 def announce(*lines: str) -> None:
+    """Print lines in one write, so that those of several ranks do not mix."""
     with contextlib.suppress(OSError):
         sys.stdout.write("".join(f"[sdc-inject] {line}\n" for line in lines))
         sys.stdout.flush()
@@ -34,7 +35,7 @@ class Site:
         self._calls_in_step = 0
         self._burst_end = 0
         self._last_written: Tensor | None = None
-        # Generators of its own: drawing from training's would change dropout.
+        # A site has its own generators, since drawing from training's would change dropout.
         self._random = random.Random(f"{fault.seed} {place}")
         noise = torch.Generator().manual_seed(self._random.getrandbits(63))
         index = self._random.getrandbits(62) if fault.index is None else fault.index
@@ -43,14 +44,15 @@ class Site:
     def begin_step(self, step: int) -> None:
         if self.fault.mode == "burst":
             self._follow_bursts(step)
-        self._step, self._calls_in_step = step, 0
+        self._step = step
+        self._calls_in_step = 0
 
     def visit(self, tensor: Tensor) -> None:
         """Count one execution of this place, and corrupt its result in place if the fault is due."""
         self.strike(tensor)
 
     def strike(self, tensor: Tensor) -> Change | None:
-        """A visit that returns what it changed."""
+        """Do what `visit` does, and return the change, or None if no bit has changed."""
         self._calls_in_step += 1
         if not tensor.numel() or not self._is_due():
             return None
@@ -83,8 +85,12 @@ class Site:
         return self._step >= fault.step and self._random.random() < fault.rate
 
     def _follow_bursts(self, step: int) -> None:
-        """They depend on the seed and the step alone, so all layers and a resumed job see the same."""
-        fault, unseen = self.fault, self._step + 1
+        """Find the end of the latest burst that has begun by this step.
+
+        Bursts depend on the seed and the step alone, so all layers and a resumed job see the same ones.
+        """
+        fault = self.fault
+        unseen = self._step + 1
         if step < self._step:
             self._burst_end = unseen = 0
         for start in range(max(unseen, fault.step, step - fault.length + 1), step + 1):
@@ -93,13 +99,14 @@ class Site:
 
 
 def visit_all(sites: Sequence[Site], phase: str, tensor: Tensor) -> list[Change]:
+    """Visit those of the sites that have this phase, and return the changes that they made."""
     changes = (site.strike(tensor) for site in sites if site.fault.phase == phase)
     return [change for change in changes if change]
 
 
 @dataclass
 class Injector:
-    """The sites on this rank."""
+    """The fault sites on this rank, and the log that they share."""
 
     sites: list[Site] = field(default_factory=list)
     log: StrikeLog = field(default_factory=StrikeLog)
@@ -108,8 +115,8 @@ class Injector:
         self.sites.append(Site(fault, place, self.log))
         return self.sites[-1]
 
-    def strike_log(self) -> list[Record]:
-        """What was changed, oldest first, the running step included. A long run's middle is left out."""
+    def strike_log(self) -> list[StrikeRecord]:
+        """Return what was changed, oldest first, with the running step. A long run's middle is left out."""
         return self.log.records()
 
     def begin_step(self, step: int) -> None:

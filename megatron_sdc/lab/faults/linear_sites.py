@@ -1,4 +1,7 @@
-"""Connects the injector to the matmuls inside linear layers: Megatron's own, and the engine's."""
+"""Finds each fault's place in the model, and connects the injector to the matmuls inside linear layers.
+
+Megatron's own linears are reached here, and Transformer Engine's through `te_sites`.
+"""
 
 import contextlib
 import functools
@@ -29,7 +32,7 @@ from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.te.api import linear_class
 
 _LINEAR_FUNCTION = layers.LinearWithGradAccumulationAndAsyncCommunication
-# Their result has no bias yet, and no collective has shared it.
+# The result of these calls has no bias yet, and no collective has shared it.
 _MATMULS = (torch.matmul, Tensor.matmul)
 
 
@@ -52,18 +55,19 @@ def _faulty_backward(backward: Callable[..., Any], context: Any, output_gradient
         return backward(context, output_gradient)
     with FirstResult(_MATMULS, sites, "input_grad"):
         gradients = backward(context, output_gradient)
-    visit_all(
-        sites, "weight_grad", context.main_grad if context.gradient_accumulation_fusion else gradients[1]
-    )
+    weight_gradient = context.main_grad if context.gradient_accumulation_fusion else gradients[1]
+    visit_all(sites, "weight_grad", weight_gradient)
     return gradients
 
 
 def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
-    """The linear layers, or the attention modules, in this rank's model that the fault names."""
+    """Return the linears or attention modules of this rank that the fault names, by their full names."""
     layer_count = chunks[0].config.num_layers
     if fault.layer is not None and fault.layer >= layer_count:
         raise bad_spec(fault.spec, f"the model has layers 0 to {layer_count - 1}")
-    targets, choices = {}, {OUTPUT_LAYER: True}
+    targets = {}
+    # This is a set that keeps its order, for the message.
+    choices = {OUTPUT_LAYER: True}
     for model in map(unwrap_model, chunks):
         if fault.module == OUTPUT_LAYER and hasattr(model, OUTPUT_LAYER):
             targets[OUTPUT_LAYER] = model.output_layer
@@ -83,16 +87,17 @@ def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
 
 
 def _check_reach(fault: Fault, module: Any, chunk: Any) -> None:
+    """Raise SDCError unless the fault can strike this module, in the number format that its tensor has."""
     dtype = chunk.config.params_dtype
     if fault.module in ATTENTION_KERNELS:
-        if reason := attention_sites.obstacle(fault, module, chunk.config):
+        if reason := attention_sites.unsupported_reason(fault, module, chunk.config):
             raise bad_spec(fault.spec, reason)
         is_fused = False
     elif isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):
         is_fused = module.gradient_accumulation_fusion
     elif not linear_class(module):
         raise bad_spec(fault.spec, f"cannot reach into {type(module).__name__}")
-    elif option := te_sites.obstacle(chunk.config):
+    elif option := te_sites.unsupported_option(chunk.config):
         raise bad_spec(fault.spec, f"cannot reach into {type(module).__name__} with {flag_for(option)}")
     else:
         is_fused = module.fuse_wgrad_accumulation
@@ -116,7 +121,7 @@ def _check_format(fault: Fault, dtype: torch.dtype) -> None:
 
 @contextlib.contextmanager
 def armed(sites: Mapping[Any, Sequence[Site]], stored: set[Tensor]) -> Iterator[None]:
-    """Inside, each linear visits its sites. `stored` holds the model's parameters."""
+    """Make each linear visit its sites while inside. `stored` holds the model's parameters."""
     visitors = {
         linear: functools.partial(visit_all, own) for linear, own in sites.items() if linear_class(linear)
     }

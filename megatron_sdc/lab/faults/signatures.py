@@ -1,5 +1,6 @@
 """Reads users' signatures: a TOML file of named profiles."""
 
+import stat
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,19 @@ from typing import Any
 from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.formats.io import printable
 from megatron_sdc.lab.faults.formats import FORMATS
-from megatron_sdc.lab.faults.profiles import OPERATIONS, Profile, read_bit, read_count, read_field, read_shape
-from megatron_sdc.lab.faults.words import about, number, one_of, share, whole
+from megatron_sdc.lab.faults.profiles import (
+    OPERATIONS,
+    Profile,
+    errors_about,
+    read_bit,
+    read_choice,
+    read_count,
+    read_field,
+    read_fraction,
+    read_integer,
+    read_number,
+    read_shape,
+)
 
 SCHEMA = 1
 MOST_BYTES = 1 << 20
@@ -17,7 +29,7 @@ _MOST_WEIGHT = 1e18
 
 
 def load_signature(path: Path, name: str) -> tuple[Profile, ...]:
-    """The variants of one signature. A mistake anywhere in the file is an error."""
+    """Return the variants of one signature. A mistake anywhere in the file is an error."""
     try:
         signatures = _signatures(_document(path))
         if name not in signatures:
@@ -29,14 +41,13 @@ def load_signature(path: Path, name: str) -> tuple[Profile, ...]:
 
 def _document(path: Path) -> dict[str, Any]:
     try:
+        status = path.stat()
         # Opening a pipe could wait forever.
-        if path.exists() and not path.is_file():
+        if not stat.S_ISREG(status.st_mode):
             raise SDCError("it is not a regular file")
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
+        if status.st_size > MOST_BYTES:
             raise SDCError(f"it is larger than {MOST_BYTES >> 20} MiB")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except SDCError:
         raise
     except OSError as error:
@@ -71,7 +82,7 @@ def _variants(key: str, value: Any) -> tuple[Profile, ...]:
     tables = value if isinstance(value, list) and value else [value]
     profiles = []
     for position, table in enumerate(tables, 1):
-        with about(f"{key}, variant {position}" if len(tables) > 1 else key):
+        with errors_about(f"{key}, variant {position}" if len(tables) > 1 else key):
             profiles.append(_profile(_table(table, _KEYS)))
     return tuple(profiles)
 
@@ -85,22 +96,25 @@ def _profile(table: dict[str, Any]) -> Profile:
         raise SDCError("bit and count go only with a field")
     values: dict[str, Any] = {}
     readers = {
-        "operation": lambda text: one_of(text, OPERATIONS),
+        "operation": lambda text: read_choice(text, OPERATIONS),
         "field": read_field,
         "bit": lambda text: read_bit(text, values["field"]),
         "count": lambda text: read_count(text, values["field"]),
         "shape": read_shape,
-        "density": share,
+        "density": read_fraction,
         "weight": _weight,
     }
-    for key in filter(table.__contains__, _KEYS):
-        with about(key):
+    # The order of `_KEYS` puts the field before the bit and the count, which depend on it.
+    for key in _KEYS:
+        if key not in table:
+            continue
+        with errors_about(key):
             values[key] = _masks(table[key]) if key == "masks" else readers[key](_text(table[key]))
     return Profile(**values)
 
 
 def _text(value: Any) -> str:
-    """Values are read as in a spec, so a number may be in quotes."""
+    """Return a TOML value as text. Values are read as in a spec, so a number may be in quotes."""
     if isinstance(value, int) and value.bit_length() > 64:
         raise SDCError("the number is too large")
     if isinstance(value, list | dict):
@@ -109,7 +123,7 @@ def _text(value: Any) -> str:
 
 
 def _weight(text: str) -> float:
-    if not 0 < number(text) <= _MOST_WEIGHT:
+    if not 0 < read_number(text) <= _MOST_WEIGHT:
         raise SDCError(f"{text} is not above 0 and at most {_MOST_WEIGHT:g}")
     return float(text)
 
@@ -117,8 +131,8 @@ def _weight(text: str) -> float:
 def _masks(value: Any) -> tuple[tuple[str, int], ...]:
     masks = []
     for name, given in _table(value, tuple(FORMATS)).items():
-        with about(name):
-            if (mask := whole(_text(given), 1)) >> FORMATS[name].width:
+        with errors_about(name):
+            if (mask := read_integer(_text(given), 1)) >> FORMATS[name].width:
                 raise SDCError(f"{mask:#x} does not fit in {FORMATS[name].width} bits")
         masks.append((name, mask))
     return tuple(masks)

@@ -11,13 +11,17 @@ from megatron_sdc.lab.faults.profiles import (
     ZERO,
     Profile,
     Shape,
+    errors_about,
     read_bit,
+    read_choice,
     read_count,
     read_field,
+    read_fraction,
+    read_integer,
+    read_number,
     read_shape,
 )
 from megatron_sdc.lab.faults.signatures import load_signature
-from megatron_sdc.lab.faults.words import about, number, one_of, share, whole
 
 ATTENTION_PHASES = ("forward", "input_grad")
 FP8_PHASES = ("fp8_input", "fp8_weight", "fp8_grad")
@@ -47,22 +51,22 @@ SCORES, CONTEXT = ATTENTION_KERNELS = ("attention_scores", "attention_context")
 
 @dataclass(frozen=True)
 class Pattern:
-    """How values are changed."""
+    """How a fault changes the values that it hits."""
 
     kind: str
     factor: float = 0.0
     bits: int = 0
-    """A mask to flip, or for `pair` the amount to add to one bit pattern and take from the next."""
+    """The mask to flip, or for `pair` the amount to add to one bit pattern and take from the next."""
     stride: int = 1
     profiles: tuple[Profile, ...] = ()
-    """For the kinds that know number formats. The seed picks one."""
+    """The variants of a kind that knows number formats. The seed picks one."""
 
     @property
     def works_on_bits(self) -> bool:
         return self.kind in INTEGER_PATTERNS or bool(self.profiles)
 
     def misfit(self, target: Format) -> str | None:
-        """Why it cannot strike values of this format, whatever the seed."""
+        """Return why the pattern, or any of its variants, does not fit the format, or None."""
         if self.bits >> target.width:
             return f"{self.bits:#x} does not fit in {target.width}-bit values"
         return next(filter(None, (profile.misfit(target) for profile in self.profiles)), None)
@@ -70,13 +74,15 @@ class Pattern:
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
+    """One parsed spec. Every field but `spec`, which is its text, is a key of the language."""
+
     spec: str
     rank: int = -1
     node: str | None = None
-    """In place of a rank: the first rank of this node, if the node takes part."""
+    """The node whose first rank is faulty, in place of `rank`. The node need not take part in the job."""
     pattern: Pattern
     layer: int | None = 0
-    """From 0, as in parameter names. None is every layer."""
+    """The layer, counted from 0 as in parameter names. None stands for every layer."""
     module: str = "mlp.linear_fc1"
     phase: str = "forward"
     step: int = 1
@@ -84,63 +90,69 @@ class Fault:
     rate: float = 1.0
     """The chance that a call is hit, or that another burst begins on a step."""
     length: int = 1
-    """Of a burst, in steps."""
+    """The length of a burst, in steps."""
     shape: Shape | None = None
     density: float | None = None
     call: int = 1
-    """For a one-off fault: which execution of the site within its step is hit."""
+    """The execution of the site, within its step, that a one-off fault hits."""
     index: int | None = None
     """The element or column. None draws it from the seed."""
     seed: int = 0
 
 
-def _profile(kind: str, field: str, detail: str | None = None, level: str = "") -> Profile:
+def _read_profile(kind: str, field: str, detail: str | None = None, level: str = "") -> Profile:
     field = read_field(field)
     if detail is None:
         return Profile(field=field)
     if kind == "multi":
         return Profile(field=field, count=read_count(detail, field))
-    operation = "flip" if kind == "flip" else ("clear", "set")[int(one_of(level, ("0", "1")))]
+    operation = "flip"
+    if kind == "stuck":
+        operation = "set" if read_choice(level, ("0", "1")) == "1" else "clear"
     return Profile(operation=operation, field=field, bit=read_bit(detail, field))
 
 
-def _pattern(text: str) -> Pattern:
+def _read_pattern(text: str) -> Pattern:
     kind, *values = (part.strip() for part in text.split(":"))
-    form = PATTERN_FORMS[one_of(kind, PATTERN_FORMS)]
+    form = PATTERN_FORMS[read_choice(kind, PATTERN_FORMS)]
     if kind == "file":
         path, _, name = (part.strip() for part in text.partition(":")[2].rpartition(":"))
         if not path or not name:
             raise SDCError(f"write it as {form}")
         return Pattern(kind, profiles=load_signature(Path(path), name))
-    if len(values) != form.count(":") and (kind, len(values)) != ("flip", 1):
-        raise SDCError(f"write it as {'flip:FIELD or ' * (kind == 'flip')}{form}")
+    if kind == "flip":
+        if len(values) not in (1, 2):
+            raise SDCError(f"write it as flip:FIELD or {form}")
+    elif len(values) != form.count(":"):
+        raise SDCError(f"write it as {form}")
     if kind in ("flip", "multi", "stuck", "zero"):
-        return Pattern(kind, profiles=(_profile(kind, *values) if values else ZERO,))
+        return Pattern(kind, profiles=(_read_profile(kind, *values) if values else ZERO,))
     if not values:
         return Pattern(kind)
     if kind in INTEGER_PATTERNS:
-        return Pattern(kind, bits=whole(values[-1], 1), stride=whole(values[0], 1) if values[1:] else 1)
-    if number(values[0]) == (0 if kind == "noise" else 1):
+        bits = read_integer(values[-1], 1)
+        return Pattern(kind, bits=bits, stride=read_integer(values[0], 1) if kind == "stride" else 1)
+    if read_number(values[0]) == (0 if kind == "noise" else 1):
         raise SDCError(f"{text} would change nothing")
     return Pattern(kind, factor=float(values[0]))
 
 
 _READERS: dict[str, Callable[[str], object]] = {
-    "rank": lambda text: whole(text, 0),
+    "rank": lambda text: read_integer(text, 0),
     "node": str,
-    "layer": lambda text: None if text == "all" else whole(text, 0),
+    "layer": lambda text: None if text == "all" else read_integer(text, 0),
     "module": str,
-    "phase": lambda text: one_of(text, PHASES),
-    "step": lambda text: whole(text, 1),
-    "mode": lambda text: one_of(text, MODES),
-    "rate": share,
-    "length": lambda text: whole(text, 1),
-    "call": lambda text: whole(text, 1),
-    "pattern": _pattern,
+    "phase": lambda text: read_choice(text, PHASES),
+    "step": lambda text: read_integer(text, 1),
+    "mode": lambda text: read_choice(text, MODES),
+    "rate": read_fraction,
+    "length": lambda text: read_integer(text, 1),
+    "call": lambda text: read_integer(text, 1),
+    "pattern": _read_pattern,
     "shape": read_shape,
-    "density": share,
-    "index": lambda text: whole(text, 0),
-    "seed": lambda text: whole(text, 0),
+    "density": read_fraction,
+    "index": lambda text: read_integer(text, 0),
+    "seed": lambda text: read_integer(text, 0),
 }
 KEYS = tuple(_READERS)
 
@@ -155,7 +167,7 @@ def _read_pairs(spec: str) -> dict[str, Any]:
             raise SDCError(f"unknown key {key!r}; {suggest(key, _READERS)}")
         if key in values:
             raise SDCError(f"{key} is given twice; repeat the flag for a second fault")
-        with about(key):
+        with errors_about(key):
             values[key] = _READERS[key](text)
     return values
 
@@ -163,9 +175,10 @@ def _read_pairs(spec: str) -> dict[str, Any]:
 def _check_combination(values: dict[str, Any]) -> None:
     if "rank" in values and "node" in values:
         raise SDCError("give a rank or a node, not both")
-    for key in ("node" if "node" in values else "rank", "pattern"):
-        if key not in values:
-            raise SDCError(f"{key} is missing")
+    if "rank" not in values and "node" not in values:
+        raise SDCError("rank is missing")
+    if "pattern" not in values:
+        raise SDCError("pattern is missing")
     _check_timing(values)
     _check_place(values)
     _check_pattern(values)
@@ -182,7 +195,8 @@ def _check_timing(values: dict[str, Any]) -> None:
 
 
 def _check_place(values: dict[str, Any]) -> None:
-    module, phase = values.get("module"), values.get("phase", "forward")
+    module = values.get("module")
+    phase = values.get("phase", "forward")
     if "layer" in values and module == OUTPUT_LAYER:
         raise SDCError(f"module={OUTPUT_LAYER} is in no layer")
     if phase in RANK_WIDE_PHASES and ("layer" in values or "module" in values):
@@ -202,6 +216,7 @@ def _check_pattern(values: dict[str, Any]) -> None:
 
 
 def parse_fault(spec: str) -> Fault:
+    """Return the fault that a spec describes. Raises SDCError for a mistake that shows without a model."""
     try:
         values = _read_pairs(spec)
         _check_combination(values)

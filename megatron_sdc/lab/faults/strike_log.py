@@ -15,19 +15,22 @@ from megatron_sdc.lab.faults.patterns import Change, format_of
 SCHEMA = 1
 KEPT_AT_EACH_END = 10_000
 
-type Record = dict[str, Any]
+type StrikeRecord = dict[str, Any]
+"""One line of the log, as a JSON object."""
 
 
-def describe(change: Change) -> Record | None:
-    """One strike, or None if no bit differs."""
+def describe(change: Change) -> StrikeRecord | None:
+    """Return the record of one strike, or None if no bit differs."""
     dtype = change.tensor.dtype
     old, new = change.before.cpu(), change.after.cpu()
     flipped = (old ^ new).numpy()
     if not (changed := int(np.count_nonzero(flipped))):
         return None
     target = format_of(dtype)
-    mask, is_changed = int(np.bitwise_or.reduce(flipped)), flipped != 0
-    largest, non_finite = None, 0
+    mask = int(np.bitwise_or.reduce(flipped))
+    is_changed = flipped != 0
+    largest = None
+    non_finite = 0
     if dtype.is_floating_point:
         before, after = (bits.view(dtype).double().numpy()[is_changed] for bits in (old, new))
         was_finite, is_finite = np.isfinite(before), np.isfinite(after)
@@ -52,7 +55,7 @@ def describe(change: Change) -> Record | None:
     }
 
 
-def _merge(record: Record, strike: Record) -> None:
+def _merge(record: StrikeRecord, strike: StrikeRecord) -> None:
     for key in ("strikes", "changed", "non_finite"):
         record[key] += strike[key]
     # A replay may run the site in another format, whose positions mean something else.
@@ -64,7 +67,7 @@ def _merge(record: Record, strike: Record) -> None:
 
 
 class _File:
-    """Up to date after every strike, since a fault may well kill the job within its step."""
+    """The log on disk. Every strike rewrites its step's lines, since it may kill the job within that step."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -74,7 +77,7 @@ class _File:
     def begin_step(self) -> None:
         self._lines.clear()
 
-    def write(self, site: object, record: Record) -> None:
+    def write(self, site: object, record: StrikeRecord) -> None:
         is_new_step = not self._lines
         self._lines[site] = json.dumps({"schema": SCHEMA, **record}).encode()
         text = b"\n".join(self._lines.values())
@@ -95,13 +98,13 @@ class StrikeLog:
 
     def __init__(self, path: Path | None = None) -> None:
         self._file = _File(path) if path else None
-        self._first: list[Record] = []
-        self._latest: deque[Record] = deque(maxlen=KEPT_AT_EACH_END)
+        self._first: list[StrikeRecord] = []
+        self._latest: deque[StrikeRecord] = deque(maxlen=KEPT_AT_EACH_END)
         self._step = 0
-        self._of_step: dict[object, Record] = {}
+        self._of_step: dict[object, StrikeRecord] = {}
 
-    def add(self, site: object, strike: Record) -> str | None:
-        """Returns why the file could not be written, once."""
+    def add(self, site: object, strike: StrikeRecord) -> str | None:
+        """Record a strike. If the file cannot be written, give it up and return why; else return None."""
         if strike["step"] != self._step:
             self._step = strike["step"]
             self._of_step.clear()
@@ -111,7 +114,10 @@ class StrikeLog:
             _merge(self._of_step[site], strike)
         else:
             self._of_step[site] = strike
-            (self._first if len(self._first) < KEPT_AT_EACH_END else self._latest).append(strike)
+            if len(self._first) < KEPT_AT_EACH_END:
+                self._first.append(strike)
+            else:
+                self._latest.append(strike)
         if file := self._file:
             try:
                 file.write(site, self._of_step[site])
@@ -120,5 +126,5 @@ class StrikeLog:
                 return f"cannot write {file.path}: {error.strerror}"
         return None
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[StrikeRecord]:
         return copy.deepcopy([*self._first, *self._latest])

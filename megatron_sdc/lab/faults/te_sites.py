@@ -1,4 +1,4 @@
-"""Reaches the results of the GEMMs inside the engine's linear layers, before any collective shares them."""
+"""Connects the injector to the GEMMs inside Transformer Engine's linears, before any collective."""
 
 import contextlib
 import sys
@@ -14,13 +14,14 @@ from megatron_sdc.mcore.te import stored_values
 from megatron_sdc.mcore.te.api import installed, weight_names
 
 type Visitor = Callable[[str, Tensor], Sequence[Change]]
-"""Gets a phase and its tensor, which it may change in place."""
+"""A function that gets a phase and its tensor, may change that in place, and returns its changes."""
 
+# A GEMM's layout tells which of a linear's three matmuls it is.
 _PHASES = {"TN": "forward", "NN": "input_grad", "NT": "weight_grad"}
-# The phases of a GEMM's first and second operand. It reads the row-wise data of each that has one.
+# These are the phases of a GEMM's first two operands. It reads the row-wise data of each that has a phase.
 _OPERAND_PHASES = {"TN": ("fp8_weight", "fp8_input"), "NN": (None, "fp8_grad"), "NT": ()}
 _FLOAT8 = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
-# Options with which a GEMM is fused with a collective, is put off, or runs outside the linear's own passes.
+# With these options, a GEMM is fused with a collective, is put off, or runs outside the linear's passes.
 _OUT_OF_REACH = (
     "tp_comm_overlap",
     "delay_wgrad_compute",
@@ -31,8 +32,8 @@ _OUT_OF_REACH = (
 )
 
 
-def obstacle(config: Any) -> str | None:
-    """The name of an option that keeps the GEMMs out of reach."""
+def unsupported_option(config: Any) -> str | None:
+    """Return the name of an option that keeps the GEMMs out of reach, or None."""
     return next((name for name in _OUT_OF_REACH if getattr(config, name, False)), None)
 
 
@@ -41,14 +42,14 @@ def first_weight(module: nn.Module) -> Any:
 
 
 def typed_values(operand: Any) -> Tensor:
-    """Its stored values. The engine keeps FP8 as bytes, which get their number format back here."""
+    """Return the operand's stored values. Transformer Engine keeps FP8 as bytes, which get a dtype here."""
     values = stored_values(operand)
     dtype = _FLOAT8.get(getattr(getattr(operand, "_fp8_dtype", None), "name", ""))
     return values.view(dtype) if dtype and values.dtype == torch.uint8 else values
 
 
 def _float8_values(operand: Any) -> Tensor | None:
-    """Of a grouped GEMM, those of the first expert that has any."""
+    """Return the operand's FP8 values, or None. In a grouped GEMM, take the first expert that has any."""
     for part in operand if isinstance(operand, list | tuple) else [operand]:
         if any(getattr(part, name, None) is not None for name in ("_rowwise_data", "_data")):
             values = typed_values(part)
@@ -59,6 +60,7 @@ def _float8_values(operand: Any) -> Tensor | None:
 
 @contextlib.contextmanager
 def _visiting_calls(kind: Any, gemm_name: str, visitor: Visitor) -> Iterator[None]:
+    """Show the visitor the operands and the result of each GEMM that the class `kind` calls while inside."""
     home = sys.modules[kind.__module__]
     gemm = getattr(home, gemm_name)
 
@@ -81,7 +83,8 @@ def _visiting_calls(kind: Any, gemm_name: str, visitor: Visitor) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def _obeying_visitors(kind: Any, gemm_name: str) -> Iterator[None]:
+def _patched_class(kind: Any, gemm_name: str) -> Iterator[None]:
+    """Make both passes of the class `kind` call the visitor of each linear that has one."""
     function = getattr(sys.modules[kind.__module__], f"_{kind.__name__}")
     forward, backward = kind.forward, function.backward
 
@@ -115,12 +118,15 @@ def _obeying_visitors(kind: Any, gemm_name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def visiting(visitors: Mapping[nn.Module, Visitor]) -> Iterator[None]:
-    """Shallow copies of these linears inherit the visitor, for every phase but the stored weight."""
+    """Make each linear call its visitor while inside.
+
+    Shallow copies of these linears inherit the visitor, for every phase but the stored weight.
+    """
     with contextlib.ExitStack() as stack:
-        if visitors and (engine := installed()):
-            for kind in engine.linear_classes:
-                gemm_name = "general_grouped_gemm" if kind is engine.GroupedLinear else "general_gemm"
-                stack.enter_context(_obeying_visitors(kind, gemm_name))
+        if visitors and (te := installed()):
+            for kind in te.linear_classes:
+                gemm_name = "general_grouped_gemm" if kind is te.GroupedLinear else "general_gemm"
+                stack.enter_context(_patched_class(kind, gemm_name))
         for module, visitor in visitors.items():
             stack.enter_context(patched(module, gemm_visitor=(visitor, first_weight(module))))
         yield

@@ -19,17 +19,18 @@ PLACES = {
 }
 
 
-def _largest(optimizer: Any) -> Tensor | None:
+def _largest_master(optimizer: Any) -> Tensor | None:
     masters = (master for group in optimizer.param_groups for master in group["params"])
     return max(masters, key=Tensor.numel, default=None)
 
 
 def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextManager[None]:
+    """Return a context in which the site is visited, for a fault with one of the phases in `PLACES`."""
     ddp = chunks[0]
-    finish_grad_sync, zero_grad = ddp.finish_grad_sync, optimizer.zero_grad
-    inner = next(
-        (p.optimizer for p in getattr(optimizer, "chained_optimizers", [optimizer]) if p.optimizer), None
-    )
+    finish_grad_sync = ddp.finish_grad_sync
+    zero_grad = optimizer.zero_grad
+    parts = getattr(optimizer, "chained_optimizers", [optimizer])
+    inner = next((part.optimizer for part in parts if part.optimizer), None)
     if inner is None:
         raise bad_spec(site.fault.spec, f"rank {site.fault.rank} has nothing to train")
     step = type(inner).step
@@ -40,21 +41,21 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
 
     def after_kernel(any_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = step(any_optimizer, *args, **kwargs)
-        if (master := _largest(any_optimizer)) is not None:
+        if (master := _largest_master(any_optimizer)) is not None:
             site.visit(master)
         return result
 
     def between_updates(*args: Any, **kwargs: Any) -> None:
-        state = inner.state.get(_largest(inner), {})
+        state = inner.state.get(_largest_master(inner), {})
         if (moment := state.get("exp_avg", state.get("momentum_buffer"))) is not None:
-            # So that the outcome does not depend on how far another stream has got.
+            # The outcome must not depend on how far another stream has got.
             if moment.is_cuda:
                 torch.cuda.synchronize()
             site.visit(moment)
         zero_grad(*args, **kwargs)
 
-    return {
-        "reduction": patched(ddp, finish_grad_sync=after_reduction),
-        "optimizer": patched(type(inner), step=after_kernel),
-        "moment": patched(optimizer, zero_grad=between_updates),
-    }[site.fault.phase]
+    if site.fault.phase == "reduction":
+        return patched(ddp, finish_grad_sync=after_reduction)
+    if site.fault.phase == "optimizer":
+        return patched(type(inner), step=after_kernel)
+    return patched(optimizer, zero_grad=between_updates)

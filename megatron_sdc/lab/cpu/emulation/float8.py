@@ -1,4 +1,4 @@
-"""Gives Megatron emulated FP8 linears in CPU mode. It still finds Transformer Engine absent."""
+"""Gives Megatron emulated FP8 linears in CPU mode. Megatron still finds Transformer Engine absent."""
 
 import contextlib
 import functools

@@ -1,6 +1,6 @@
 """The emulated linears, with the constructors and results that Megatron's layer specs expect.
 
-Megatron's own linears make the parameters, which so get the same initial values and sharding marks.
+Megatron's own linears make the parameters, so that they get the same initial values and sharding marks.
 """
 
 from typing import Any
