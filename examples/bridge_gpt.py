@@ -28,7 +28,7 @@ def parse() -> argparse.Namespace:
 
 
 def configure(options: argparse.Namespace) -> config.ConfigContainer:
-    """It trains on mock data. A GPT recipe of Bridge's can take its place; see docs/nemo.md."""
+    """Returns a job that trains on mock data. A GPT recipe of Bridge's can take its place."""
     layers, hidden, heads, sequence, vocabulary = (
         (2, 64, 4, 32, 255) if options.tiny else (12, 768, 12, 1024, 32000)
     )

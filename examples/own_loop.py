@@ -91,7 +91,7 @@ def train(folder: Path, steps: int, protection: SDCConfig) -> None:
 
     with SDCLoop(protection, model, optimizer, steps_done=steps_done) as loop:
         for step in range(steps_done + 1, steps + 1):
-            # In place of zero_grad, the schedule's call and optimizer.step().
+            # This call replaces zero_grad, the schedule's call and optimizer.step().
             result = loop.step(
                 get_forward_backward_func(),
                 forward_step_func=forward_step,

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A Megatron-Bridge script, which survives a bad GPU. docs/nemo.md says what the script must do.
+# A Megatron-Bridge script, which survives a bad GPU. docs/cluster.md says what the script must do.
 #   CHECKPOINT_DIR=... TRAIN_SCRIPT=... sbatch [OPTIONS] bridge.sbatch [THE SCRIPT'S ARGUMENTS]
 #SBATCH --job-name=bridge
 #SBATCH --nodes=3

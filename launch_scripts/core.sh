@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the launch scripts share. docs/slurm.md lists the settings.
+# What the launch scripts share. docs/cluster.md lists the settings.
 # The comment at the end of the next line lets it run even if this file has Windows line ends.
 [[ $(<"${BASH_SOURCE[0]}") != *$'\r'* ]] || { echo "error: ${BASH_SOURCE[0]} has Windows line ends; run dos2unix on it" >&2; exit 2; } #
 
@@ -84,7 +84,7 @@ prepare() {
   else
     add_megatron_flags
   fi
-  # Last, since Megatron keeps the last value of a flag.
+  # The user's arguments come last, since Megatron keeps the last value of a flag.
   training+=("$@")
 }
 
@@ -127,7 +127,7 @@ add_container_options() {
   )
 }
 
-# Becomes the supervisor, which so gets Slurm's signals. A script may set `srun_options` first.
+# Becomes the supervisor, so that it gets Slurm's signals. A script may set `srun_options` first.
 train_under_slurm() {
   prepare "$@"
   setting CONTAINER_IMAGE ""
@@ -160,7 +160,7 @@ train_on_this_node() {
     setting MASTER_ADDR "" . "the address of the node with NODE_RANK 0"
   fi
   torchrun+=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR")
-  # On a port of its own, or a quick node's training could join a slow node's preflight.
+  # The preflight has a port of its own, or a quick node's training could join a slow node's preflight.
   ((!SDC_PREFLIGHT)) || "${torchrun[@]}" --master-port "$((MASTER_PORT + 1))" "${preflight[@]}"
   exec "${torchrun[@]}" --master-port "$MASTER_PORT" "${training[@]}"
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# GPT pretraining in BF16, which survives a bad GPU. docs/slurm.md lists the settings.
+# GPT pretraining in BF16, which survives a bad GPU. docs/cluster.md lists the settings.
 #   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_bf16.sbatch [MEGATRON ARGUMENTS]
 #SBATCH --job-name=gpt-bf16
 #SBATCH --nodes=3

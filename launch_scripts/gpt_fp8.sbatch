@@ -1,5 +1,5 @@
 #!/bin/bash
-# GPT pretraining in FP8, which survives a bad GPU. docs/slurm.md lists the settings.
+# GPT pretraining in FP8, which survives a bad GPU. docs/cluster.md lists the settings.
 #   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_fp8.sbatch [MEGATRON ARGUMENTS]
 #SBATCH --job-name=gpt-fp8
 #SBATCH --nodes=3

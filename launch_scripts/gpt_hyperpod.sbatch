@@ -1,5 +1,5 @@
 #!/bin/bash
-# GPT pretraining on SageMaker HyperPod, in any PRECISION. docs/slurm.md lists the settings.
+# GPT pretraining on SageMaker HyperPod, in any PRECISION. docs/cluster.md lists the settings.
 #   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_hyperpod.sbatch [MEGATRON ARGUMENTS]
 #SBATCH --job-name=gpt-hyperpod
 #SBATCH --nodes=3

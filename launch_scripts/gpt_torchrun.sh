@@ -1,5 +1,5 @@
 #!/usr/bin/env -S bash
-# GPT pretraining without Slurm, in any PRECISION. Run it on each node. docs/slurm.md lists the settings.
+# GPT pretraining without Slurm, in any PRECISION. Run it on each node. docs/cluster.md lists the settings.
 #   CHECKPOINT_DIR=... [NNODES=... NODE_RANK=... MASTER_ADDR=...] gpt_torchrun.sh [MEGATRON ARGUMENTS]
 # The comment at the end of the next line lets it run even if this file has Windows line ends.
 [[ $(<"$0") != *$'\r'* ]] || { echo "error: $0 has Windows line ends; run dos2unix on it" >&2; exit 2; } #

@@ -34,9 +34,9 @@ def test_a_block_that_needs_no_gpu_runs(name, tmp_path, port, request):
     code, output = run_command(["bash", "-euc", block], cwd=tmp_path, env=environment)
     assert code == 0, output[-4000:]
     assert ("INCIDENT at step 3: transient" if "inject" in block else "cost: ") in output
-    if name.startswith("cost"):
+    if name.startswith("results"):
         for cost in re.findall(r"cost: +(\S+%)", output):
-            assert f"**{cost}**" in page("cost.md")
+            assert f"**{cost}**" in page("results.md")
 
 
 def test_the_contributors_example_is_a_working_check(train, clean, tmp_path):

@@ -64,7 +64,7 @@ def test_each_verdict_has_a_section():
 
 
 def test_injection_examples_parse():
-    examples = re.findall(r"^--sdc-inject (\S+)", page("injection.md"), re.M)
+    examples = re.findall(r"^--sdc-inject (\S+)", page("experiments.md"), re.M)
     assert {parse_fault(example).mode for example in examples} == set(MODES)
 
 
@@ -77,12 +77,29 @@ def anchors(text):
 
 def test_links_lead_somewhere():
     broken = []
-    for doc, text in DOCS.items():
+    changelog = ROOT / "CHANGELOG.md"
+    for doc, text in (DOCS | {changelog: changelog.read_text()}).items():
         for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
             target = (doc.parent / file).resolve() if file else doc
             if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
                 broken.append(f"{doc.name}: {file}#{anchor}")
     assert broken == []
+
+
+def test_the_pages_that_other_files_name_exist():
+    named = {
+        name
+        for folder in ("megatron_sdc", *FOLDERS)
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".sh", ".sbatch", ".toml", ".yaml")
+        for name in re.findall(r"docs/[\w-]+\.md", path.read_text())
+    }
+    assert named
+    assert [name for name in sorted(named) if ROOT / name not in DOCS] == []
+
+
+def test_there_are_at_most_ten_pages():
+    assert len(list((ROOT / "docs").rglob("*.md"))) <= 10
 
 
 def test_the_readme_lists_every_page():
