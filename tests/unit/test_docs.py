@@ -104,4 +104,4 @@ def test_there_are_at_most_ten_pages():
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\) \|", DOCS[ROOT / "README.md"], re.M)
-    assert sorted(listed) == sorted(path.name for path in DOCS if path.parent.name == "docs")
+    assert sorted(listed) == sorted(path.name for path in DOCS if path.parent == ROOT / "docs")
