@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def held_port() -> Iterator[int]:
-    """Meanwhile the kernel hands the port to no other socket, and torch's store can still listen on it.
+    """Yields a port that the kernel hands to no other socket, and on which torch's store can still listen.
 
     A port that was only free a moment ago may go to any new connection while the ranks start.
     """

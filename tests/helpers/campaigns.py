@@ -25,6 +25,7 @@ def write(folder, text):
 
 
 def of(short, pattern, protection, precisions=PRECISIONS):
+    """Returns one run for each precision with this pattern and protection. Each has struck at its onset."""
     runs = [run for run in short.runs if run.fault and run.fault.pattern == pattern]
     runs = [run for run in runs if run.protection == protection and run.precision in precisions]
     assert len(runs) == len(precisions)

@@ -16,6 +16,7 @@ import pytest
 from helpers import SCRIPTS, gpus, processes
 from helpers.layouts import OVERLAPS
 from megatron_sdc import cli
+from megatron_sdc.lab import launcher
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.lab.ports import held_port
 
@@ -25,12 +26,12 @@ STEPS = 30
 
 PLAIN = "--bf16 --no-gradient-accumulation-fusion"
 SHARDED = f"--bf16 {OVERLAPS}"
-# An optimizer whose state gets no seals and no snapshot, and that needs no GPU.
+# This optimizer's state gets no fingerprint and no snapshot, and it needs no GPU.
 UNSEALED = "--use-distributed-optimizer --untie-embeddings-and-output-weights --embedding-min-norm 0.1"
 
 
 def protect(layer=0, microbatch=0, weights=0):
-    """The flags for protection with these intervals."""
+    """Returns the flags for protection with these intervals."""
     return (
         f"--sdc --sdc-layer-audit-interval {layer} --sdc-microbatch-audit-interval {microbatch} "
         f"--sdc-weight-check-interval {weights}"
@@ -78,12 +79,12 @@ class Job:
 
     @property
     def first_strikes(self):
-        """(rank, step) of each fault site's first strike, in the injector's own words."""
+        """Returns (rank, step) of each fault site's first strike, as the injector has logged it."""
         return sorted({(int(r), int(s)) for r, s in re.findall(r"STRUCK rank (\d+) at step (\d+)", self.log)})
 
     @property
     def history(self):
-        """By step: every rank's digests of weights, optimizer state, RNG and samples after it."""
+        """Returns, for each step, every rank's digests of weights, optimizer, RNG and samples after it."""
         ranks = [json.loads(path.read_text()) for path in sorted(self.folder.glob("history-*.json"))]
         assert len(ranks) == len(self.exit_codes), self.tail()
         return {int(step): [rank[step] for rank in ranks] for step in ranks[0]}
@@ -104,7 +105,7 @@ class Job:
             assert "lm loss" not in log
 
     def assert_same_as(self, clean, steps, since=0):
-        """Bit-identical to `clean` after every step, and finished normally."""
+        """Asserts that the job finished normally, and was bit-identical to `clean` after every step."""
         self.assert_exit(0)
         history, expected = self.history, clean.history
         assert max(history) == steps
@@ -112,7 +113,7 @@ class Job:
         assert [history[step] for step in steps] == [expected[step] for step in steps]
 
     def assert_stopped_at(self, step, is_unchanged=True):
-        """Every rank left with the stop code, and the step's update did not happen."""
+        """Asserts that every rank left with the stop code, and that the step's update did not happen."""
         self.assert_exit(86)
         history = self.history
         assert max(history) == self.verdict["step"] == step
@@ -133,9 +134,8 @@ def for_this_rank(words):
 
 
 def environment(rank, ranks, port):
-    """As torchrun sets it, with each rank on a node of its own."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    return shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "SLURMD_NODENAME": f"node{rank}"}
+    """Returns the variables that torchrun would set, with each rank on a node of its own."""
+    return launcher.rank_environment(rank, ranks, port) | {"SLURMD_NODENAME": f"node{rank}"}
 
 
 def prepare(folder):
@@ -152,12 +152,11 @@ def finished(folder, exit_codes, may_be_killed=False):
     return job
 
 
-def _rank(folder, variables, script, words, with_plugin, on_gpu):
+def _rank(folder, script, words, with_plugin, on_gpu):
     os.chdir(folder)
-    os.environ.update(variables)
-    processes.log_to(f"log-{variables['RANK']}.txt")
     if with_plugin:
-        cli.main(["run", *["--cpu"] * (not on_gpu), str(script), *for_this_rank(words)])
+        device = [] if on_gpu else ["--cpu"]
+        cli.main(["run", *device, str(script), *for_this_rank(words)])
         return
     if not on_gpu:
         from megatron_sdc.lab.cpu import mode as cpu_mode
@@ -185,28 +184,32 @@ def launch(
     variables=None,
     start=processes.fork,
 ):
-    """`quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number.
+    """Runs a job on fresh ranks to its end, and returns it as a `Job`.
 
+    `quirks` names functions in quirks.py. In flags, {rank} becomes each rank's number.
     `only_flags` is for a script without Megatron's parser, and `variables` add to the ranks' environment.
     """
     words = list(flags) if only_flags else arguments(flags, steps, faults, ranks)
     if on_gpu:
         if obstacle := gpus.obstacle(" ".join(words)):
             pytest.skip(obstacle)
-        words += gpus.extra_flags(" ".join(words)) + ["--deterministic-mode"] * repeating
-        start = start if gpus.FORKS else processes.spawn
+        words += gpus.extra_flags(" ".join(words))
+        if repeating:
+            words.append("--deterministic-mode")
+        if not gpus.FORKS:
+            start = processes.spawn
     prepare(folder)
-    started = []
-    with held_port() as port:
+    with launcher.running(start) as job:
         for rank in range(ranks):
-            own = environment(rank, ranks, port) | {"QUIRKS": quirks} | (variables or {})
-            own |= gpus.environment(rank, ranks) if on_gpu else {}
-            started.append(start(_rank, folder, own, script, words, with_plugin, on_gpu))
-        return finished(folder, processes.wait(started, time_limit), may_be_killed)
+            own = environment(rank, ranks, job.port) | {"QUIRKS": quirks} | (variables or {})
+            if on_gpu:
+                own |= gpus.environment(rank, ranks)
+            job.start(own, folder / f"log-{rank}.txt", _rank, folder, script, words, with_plugin, on_gpu)
+        return finished(folder, processes.wait(job.processes, time_limit), may_be_killed)
 
 
 def torchrun(folder, flags, *, steps=6, faults=(), ranks=3, quirks="", program=None):
-    """The same job, started as a user would. It has one exit code and one log."""
+    """Runs the job of `launch` under torchrun, as a user would. The result has one exit code and one log."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     program = program or ["-m", "megatron_sdc", "run", "--cpu", SCRIPT]

@@ -6,18 +6,17 @@ Importing Megatron is most of a launch, so a server process imports it once and 
 import ctypes
 import functools
 import multiprocessing
-import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import platform
 import struct
 import subprocess
 import sys
-import time
-from pathlib import Path
 from unittest import mock
 
 from helpers import SCRIPTS
+from megatron_sdc.lab import launcher
+from megatron_sdc.lab.launcher import log_to  # noqa: F401
 
 TIME_LIMIT = 300
 SECONDS_AFTER_A_FAILURE = 30
@@ -25,19 +24,20 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_
 
 
 def schedule_in_long_slices():
-    """All later children inherit it. Where Linux refuses, the tests are only slower.
+    """Asks Linux for long time slices, which later children inherit. If it refuses, tests are only slower.
 
-    With more ranks than cores, they would empty each other's caches at every switch. And gloo's threads would
-    interrupt their own rank, and then spin on a lock that it holds.
+    With more ranks than cores, ranks would empty each other's caches at every switch. And gloo's threads
+    would interrupt their own rank, and then spin on a lock that it holds.
     """
     if sched_setattr := {"x86_64": 314, "aarch64": 274}.get(platform.machine()):
-        size, nice, nanoseconds = 48, os.nice(0), 50_000_000
-        attributes = struct.pack("IIQiIQQQ", size, os.SCHED_BATCH, 0, nice, 0, nanoseconds, 0, 0)
+        struct_size = 48
+        nanoseconds = 50_000_000
+        attributes = struct.pack("IIQiIQQQ", struct_size, os.SCHED_BATCH, 0, os.nice(0), 0, nanoseconds, 0, 0)
         ctypes.CDLL(None).syscall(sched_setattr, 0, attributes, 0)
 
 
 def python_path(*folders):
-    """A PYTHONPATH with these folders after those that it has."""
+    """Returns this process's PYTHONPATH, with these folders at its end."""
     return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, folders)]))
 
 
@@ -55,15 +55,11 @@ def _fork_server(preload, site):
 
 
 def fork(target, *arguments, preload="helpers.preload", site=""):
-    """Returns a new process, in which the module `preload` is imported. `site` has more packages."""
-    process = multiprocessing.get_context("forkserver").Process(
-        target=_with_site, args=(site, target, arguments)
-    )
+    """Calls `target` in a new process that has imported `preload`. The folder `site` has more packages."""
     # multiprocessing itself has only one server.
     connect = _fork_server(preload, site).connect_to_new_process
     with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
-        process.start()
-    return process
+        return launcher.fork(_with_site, site, target, arguments)
 
 
 def _with_site(site, target, arguments):
@@ -73,37 +69,21 @@ def _with_site(site, target, arguments):
 
 
 def spawn(target, *arguments):
-    """Like `fork`, for a process that imports everything itself."""
-    process = multiprocessing.get_context("spawn").Process(target=_with_site, args=("", target, arguments))
-    process.start()
-    return process
-
-
-def log_to(path):
-    """Sends all later output of this process to the file."""
-    with Path(path).open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    """Calls `target` in a new process that imports everything itself."""
+    return launcher.spawn(_with_site, "", target, arguments)
 
 
 def wait(processes, time_limit=TIME_LIMIT):
     """Returns the exit codes. Processes that outlast the limit, or another's failure by long, are killed."""
-    deadline = time.monotonic() + time_limit
     try:
-        while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
-            multiprocessing.connection.wait([p.sentinel for p in alive], deadline - time.monotonic())
-            if any(process.exitcode for process in processes):
-                deadline = min(deadline, time.monotonic() + SECONDS_AFTER_A_FAILURE)
+        launcher.wait(processes, time_limit=time_limit, seconds_after_a_failure=SECONDS_AFTER_A_FAILURE)
     finally:
-        for process in processes:
-            if process.is_alive():
-                process.kill()
-            process.join()
+        launcher.kill(processes)
     return [process.exitcode for process in processes]
 
 
 def run_command(command, time_limit=TIME_LIMIT, **options):
-    """Run to the end, within the time limit. Returns the exit code and the output."""
+    """Runs the command to its end, within the time limit. Returns the exit code and the output."""
     options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(list(map(str, command)), **options) as process:
         try:

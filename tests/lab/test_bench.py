@@ -13,11 +13,10 @@ import torch
 from helpers import ROOT
 from helpers.processes import run_command
 from megatron_sdc import cli
-from megatron_sdc.lab.bench import command, flags, sections, suites, timing
+from megatron_sdc.lab.bench import command, suites, timing
 from megatron_sdc.lab.bench.arm import Arm
-from megatron_sdc.lab.bench.estimates import Sample, estimate, student_quantile
 from megatron_sdc.lab.bench.memory import TensorMeter
-from megatron_sdc.lab.bench.schedule import Steps
+from megatron_sdc.lab.bench.sampling import Sample, StepNumbers, estimate, student_quantile
 
 CPU = torch.device("cpu")
 
@@ -32,7 +31,9 @@ class Machine:
     device = CPU
 
     def __init__(self, drift):
-        self.now, self.drift, self.steps = 0.0, drift, 0
+        self.now = 0.0
+        self.drift = drift
+        self.steps = 0
 
     def __len__(self):
         return 1
@@ -45,25 +46,26 @@ class Machine:
             self.now += 1 + cost_of(number, costs) + self.drift * self.steps
 
         arm = Arm(name, types.SimpleNamespace(turn=mock.MagicMock(), step=step))
-        arm.steps = Steps(costs)
+        arm.steps = StepNumbers(costs)
         return arm
 
 
-def race(costs, *, drift=0.0, **effort):
+def timed_rounds(costs, *, drift=0.0, **effort):
     machine = Machine(drift)
     arms = [machine.arm("plain", {}), machine.arm("control", {}), machine.arm("sdc", costs)]
     usual = {"seconds": 1e9, "within": 0, "rounds": None, "block": 1}
     effort = suites.Effort(**usual | effort, breakdown_steps=0, measures_memory=False)
     clock = types.SimpleNamespace(perf_counter=lambda: machine.now, monotonic=lambda: machine.now)
     with mock.patch.object(timing, "time", clock), mock.patch("torch.cuda.synchronize"):
-        (ran := timing.Race(arms, machine)).run(effort)
-    return ran, *(ran.figures(arm)["overhead"] for arm in arms[1:])
+        ran = timing.TimedRounds(arms, machine)
+        ran.run(effort)
+    return ran, *(ran.metrics(arm)["overhead"] for arm in arms[1:])
 
 
 @pytest.mark.parametrize("block", [1, 4, 6])
 @pytest.mark.parametrize("costs", [{1: 0.02}, {10: 1.2}, {1: 0.01, 2: 0.01, 24: 0.2, 48: 0.15, 5000: 3.0}])
 def test_rare_work_counts_once_in_its_interval(costs, block):
-    ran, control, protected = race(costs, rounds=2, block=block)
+    ran, control, protected = timed_rounds(costs, rounds=2, block=block)
     assert ran.rounds <= 16
     assert control["share"] == pytest.approx(0, abs=1e-9)
     assert protected["share"] == pytest.approx(sum(cost / interval for interval, cost in costs.items()))
@@ -71,18 +73,18 @@ def test_rare_work_counts_once_in_its_interval(costs, block):
 
 
 def test_a_steady_drift_cancels():
-    ran, control, protected = race({1: 0.02}, drift=0.01, rounds=10)
+    ran, control, protected = timed_rounds({1: 0.02}, drift=0.01, rounds=10)
     assert control["share"] == pytest.approx(0, abs=1e-9)
     assert protected["share"] * ran.plain_seconds() == pytest.approx(0.02)
 
 
-def test_a_race_ends_at_its_margin_or_its_time():
-    assert race({1: 0.02}, within=0.001)[0].rounds == 16
-    assert race({1: 0.02}, drift=1e-4, seconds=100)[0].rounds == 34
+def test_the_rounds_end_at_their_margin_or_their_time():
+    assert timed_rounds({1: 0.02}, within=0.001)[0].rounds == 16
+    assert timed_rounds({1: 0.02}, drift=1e-4, seconds=100)[0].rounds == 34
 
 
 def test_steps_count_up_once_every_kind_is_sampled():
-    steps = Steps([0, 1, 7, 50])
+    steps = StepNumbers([0, 1, 7, 50])
     numbers = [steps.following(), steps.busiest(), *map(steps.sample, range(300))]
     assert numbers[:2] == [1, 350]
     assert numbers == sorted(set(numbers))
@@ -91,9 +93,12 @@ def test_steps_count_up_once_every_kind_is_sampled():
 
 
 def test_the_margin_holds_the_truth_19_times_in_20():
-    noise, costs, held = random.Random(0), {1: 0.01, 10: 0.2}, 0
+    noise = random.Random(0)
+    costs = {1: 0.01, 10: 0.2}
+    held = 0
     for _ in range(400):
-        steps, samples = Steps(costs), []
+        steps = StepNumbers(costs)
+        samples = []
         for round_ in range(12):
             # The steps of a round share its error, as they share its plain steps.
             shared = noise.gauss(0, 0.03)
@@ -112,21 +117,21 @@ def test_time_belongs_to_the_innermost_section():
         now[0] += seconds
         inner()
 
-    class Window:
+    class Context:
         def __enter__(self):
             work(100)
 
         def __exit__(self, *_):
             work(200)
 
-    parts = sections.Sections(CPU)
-    with mock.patch.object(sections, "time", types.SimpleNamespace(perf_counter=lambda: now[0])):
+    parts = timing.Sections(CPU)
+    with mock.patch.object(timing, "time", types.SimpleNamespace(perf_counter=lambda: now[0])):
         parts.timed("unrecorded", work)(1000)
         with parts.recording() as seconds:
             parts.timed("outer", work)(1, lambda: parts.timed("inner", work)(2))
-            with parts.timed("window", Window)():
+            with parts.timed("context", Context)():
                 work(4)
-    assert seconds == {"outer": 1, "inner": 2, "window": 300, "rest": 4}
+    assert seconds == {"outer": 1, "inner": 2, "context": 300, "rest": 4}
 
 
 def test_the_meter_counts_storage_once_and_until_it_is_freed():
@@ -139,14 +144,15 @@ def test_the_meter_counts_storage_once_and_until_it_is_freed():
 
 
 def test_suites_have_the_stated_shapes():
-    shape = suites.Shape()
-    budget, (short, large) = suites.SUITES["budget"](shape), suites.SUITES["growth"](shape)
+    shape = suites.TrialShape()
+    budget = suites.SUITES["budget"](shape)
+    short, large = suites.SUITES["growth"](shape)
     assert len({trial.shape for trial in budget}) == 3
     assert [arm.settings["budget"] for arm in budget[0].arms] == [1, 2, 5, 10]
     assert 10 <= large.shape.parameters / short.shape.parameters < 11
     # As Megatron counts them.
-    assert suites.Shape(layers=8).parameters == 1_733_888
-    words = flags.megatron_flags(shape, "fp32", 8, ["--tensor-model-parallel-size=2"])
+    assert suites.TrialShape(layers=8).parameters == 1_733_888
+    words = command.megatron_flags(shape, "fp32", 8, ["--tensor-model-parallel-size=2"])
     assert words[words.index("--global-batch-size") + 1] == str(8 * 8 * 4)
 
 

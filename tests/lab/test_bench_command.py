@@ -45,13 +45,13 @@ def bench(folder, options, *launcher):
 
 
 def test_the_command_measures_real_training(tmp_path):
-    (rivals, hashing), output = bench(tmp_path, "--suite megatron,fingerprint")
-    arms = {arm["name"]: arm for arm in rivals["arms"]}
+    (megatron, hashing), output = bench(tmp_path, "--suite megatron,fingerprint")
+    arms = {arm["name"]: arm for arm in megatron["arms"]}
     ours = arms["defaults"]
     assert list(arms) == ["plain", "control", "defaults", "weight_hash", "spike_checks"]
-    assert {len(arm["samples"]) for arm in arms.values()} == {rivals["rounds"]}
+    assert {len(arm["samples"]) for arm in arms.values()} == {megatron["rounds"]}
     assert f"{1 + ours['overhead']['share']:.4f}" in output
-    assert rivals["versions"]["torch"] == torch.__version__
+    assert megatron["versions"]["torch"] == torch.__version__
 
     parts = {name: part["share"] for name, part in ours["breakdown"]["parts"].items()}
     assert set(parts) == {*ours["intervals"], "snapshot", "rest"}
@@ -60,7 +60,7 @@ def test_the_command_measures_real_training(tmp_path):
     # Each microbatch's loss, and the gradient's one bucket.
     assert arms["spike_checks"]["runs"]["spike_checks"] == 3 * arms["weight_hash"]["runs"]["weight_hash"] > 0
 
-    memory = rivals["memory"]
+    memory = megatron["memory"]
     layer_gradients = 4 * 12 * 32**2
     assert layer_gradients < memory["one_layer"] < memory["peak"]["plain"]["device"]
     assert memory["extra"]["defaults"]["device_first_step"] > 0

@@ -39,12 +39,8 @@ def test_a_run_without_a_fault_is_its_twin(short):
     assert len(clean) == 15
     for run in clean:
         assert run.curves == runs[run.twin].curves
-        assert (run.corrupted_steps_kept, run.loss_gap, run.outcome, run.ranks_named) == (
-            0,
-            0,
-            "unaffected",
-            [],
-        )
+        assert (run.corrupted_steps_kept, run.loss_gap) == (0, 0)
+        assert (run.outcome, run.ranks_named) == ("unaffected", [])
 
 
 def test_no_healthy_rank_is_blamed(short):
@@ -52,13 +48,12 @@ def test_no_healthy_rank_is_blamed(short):
 
 
 def test_a_one_off_fault_stays_unless_the_step_is_recomputed(short):
-    for run in of(short, "scale:10000", "none", ["bf16", "fp8"]) + of(
-        short, "scale:10000", "aws", ["bf16", "fp8"]
-    ):
+    precisions = ["bf16", "fp8"]
+    for run in of(short, "scale:10000", "none", precisions) + of(short, "scale:10000", "aws", precisions):
         assert (run.detected, run.corrupted_steps_kept) == (False, 11)
         assert min(run.curves.weight_distance) > 0
     # In FP16 it overflows, and Megatron skips the step.
-    for run in of(short, "scale:10000", "defaults", ["bf16", "fp8"]):
+    for run in of(short, "scale:10000", "defaults", precisions):
         assert (run.steps_to_detection, run.corrupted_steps_kept, run.loss_gap) == (0, 0, 0)
         assert (run.ending, run.ranks_named) == ("finished", [1])
 
@@ -103,7 +98,7 @@ def test_each_run_has_its_own_ledger(short, folder):
     [("fp8", "defaults"), ("fp8", "aws"), ("fp16", "update_rule"), ("bf16", "megatron")],
 )
 def test_reused_ranks_give_the_bits_of_fresh_ones(short, tmp_path, precision, protection):
-    # The last of its series: its ranks have been through a NaN, and a stop or a crash.
+    # This run is the last of its series: its ranks have been through a NaN, and a stop or a crash.
     [reused] = of(short, "scale:10000", protection, [precision])
     fresh = run_fresh(SHORT, reused.id, tmp_path)
     losses, norms, logits, *_ = zip(*fresh["steps"][reused.fault.onset - 1 :], strict=True)
@@ -114,7 +109,7 @@ def test_reused_ranks_give_the_bits_of_fresh_ones(short, tmp_path, precision, pr
         curves.largest_logit,
     )
     assert math.exp(fresh["held_out_loss"]) == pytest.approx(reused.perplexity, rel=1e-14)
-    assert [check for _, check, _ in fresh["alarms"]] == [reused.detected_by] * reused.detected
+    assert [check for _, check, _ in fresh["alarms"]] == ([reused.detected_by] if reused.detected else [])
 
 
 def test_a_finished_campaign_is_not_run_again_nor_mixed_with_another(short, folder, tmp_path):

@@ -21,7 +21,7 @@ require("tqdm")
 
 
 def test_megatron_sees_a_large_gradient_only_once_it_is_warm(tmp_path):
-    """Also a LLaMA-style model, on a Megatron dataset."""
+    """This also covers a LLaMA-style model, on a Megatron dataset."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(tmp_path / "data.bin"), np.uint16)
@@ -36,12 +36,8 @@ def test_megatron_sees_a_large_gradient_only_once_it_is_warm(tmp_path):
     )
     study.write_text(study.read_text() + "[[faults]]\nmode = 'permanent'\npattern = 'zero'\nonset = 102\n")
     cold, warm, followed = (run for run in campaign(study, tmp_path / "out").runs if run.fault)
-    assert (cold.last_step, followed.last_step, followed.strikes, len(followed.curves.loss)) == (
-        102,
-        105,
-        4,
-        1,
-    )
+    assert (cold.last_step, followed.last_step) == (102, 105)
+    assert (followed.strikes, len(followed.curves.loss)) == (4, 1)
     assert (cold.struck, cold.detected, cold.corrupted_steps_kept) == (True, False, 2)
     assert (warm.detected_by, warm.ranks_named, warm.corrupted_steps_kept) == ("rerun_state_machine", [0], 0)
 

@@ -11,12 +11,10 @@ from helpers import ROOT
 from helpers.outside import require
 from megatron_sdc import SDCError, cli
 from megatron_sdc.lab.campaign import results
-from megatron_sdc.lab.campaign.ground_truth import GroundTruth
-from megatron_sdc.lab.campaign.models import PRESETS
-from megatron_sdc.lab.campaign.outcomes import Spread, classify
-from megatron_sdc.lab.campaign.scoring import Alarm, detection_fields
+from megatron_sdc.lab.campaign.scoring import Alarm, GroundTruth, Spread, classify, detection_fields
 from megatron_sdc.lab.campaign.state_snapshot import StateSnapshot
 from megatron_sdc.lab.campaign.study import read_study_file
+from megatron_sdc.lab.campaign.workload import PRESETS
 from megatron_sdc.lab.faults.spec import MODES
 from megatron_sdc.verdict.update_rules import ScaleFreeRule
 
@@ -170,7 +168,7 @@ def test_presets_have_the_size_of_their_names(name, millions):
         ([0.0], math.inf, "crash"),
     ],
 )
-def test_an_outcome_is_judged_against_the_spread(excess, gap, outcome):
+def test_an_outcome_is_classified_against_the_spread(excess, gap, outcome):
     assert classify(excess, gap, Spread(held_out_loss=0.02, training_loss=0.1)) == outcome
 
 
@@ -188,22 +186,26 @@ def test_only_an_alarm_that_the_fault_caused_is_a_detection():
     assert (found["right_rank_named"], found["healthy_ranks_blamed"]) == (True, 1)
 
 
-def test_the_gauge_sees_any_one_bit():
-    draws, state = random.Random(0), [torch.randn(7, 9).bfloat16(), torch.randn(100), torch.randn(1)]
-    gauge = GroundTruth(state[:1])
-    clean = gauge.read(state)
+def test_the_ground_truth_sees_any_one_bit():
+    draws = random.Random(0)
+    state = [torch.randn(7, 9).bfloat16(), torch.randn(100), torch.randn(1)]
+    ground_truth = GroundTruth(state[:1])
+    clean = ground_truth.read(state)
     for _ in range(200):
         octets = draws.choice(state).view(-1).view(torch.uint8)
-        place, bit = draws.randrange(len(octets)), 1 << draws.randrange(8)
+        place = draws.randrange(len(octets))
+        bit = 1 << draws.randrange(8)
         octets[place] ^= bit
-        assert gauge.read(state).digest != clean.digest
+        assert ground_truth.read(state).digest != clean.digest
         octets[place] ^= bit
     state[0] *= 2
-    assert gauge.read(state).distance_from(clean) == 1
+    assert ground_truth.read(state).distance_from(clean) == 1
 
 
-def test_a_memento_restores_in_place_and_more_than_once():
-    rule, tensor, recent = ScaleFreeRule(), torch.zeros(4), deque([1], maxlen=2)
+def test_a_state_snapshot_restores_in_place_and_more_than_once():
+    rule = ScaleFreeRule()
+    tensor = torch.zeros(4)
+    recent = deque([1], maxlen=2)
     holder = {"bound": rule.learn, "view": tensor[:2], "recent": recent}
     state_snapshot = StateSnapshot(holder)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""A campaign's figures, against values that are known."""
+"""A campaign's metrics, against values that are known."""
 
 import math
 import random
@@ -8,7 +8,7 @@ import pytest
 from helpers.report_cases import fault_free, faulty, study
 from megatron_sdc.lab.campaign import summary
 from megatron_sdc.lab.campaign.results import Campaign, Curves
-from megatron_sdc.lab.campaign.summary import Mean, Median, Share
+from megatron_sdc.lab.campaign.summary import Mean, Median, Proportion
 
 
 # From scipy.stats.binomtest(hits, total).proportion_ci(method="wilson").
@@ -38,7 +38,7 @@ def test_the_interval_of_the_median_is_the_narrowest_that_covers_95_percent():
 
 
 def test_nothing_has_no_value():
-    assert (summary.share([]), summary.median([])) == (Share(0, 0), Median(0))
+    assert (summary.share([]), summary.median([])) == (Proportion(0, 0), Median(0))
     assert summary.mean([math.nan, math.inf]) == Mean(0, 2)
 
 
@@ -70,9 +70,9 @@ def campaign():
     return Campaign(study(["none", "ours", "not begun"], 99), runs)
 
 
-def test_each_figure_counts_the_right_runs(campaign):
+def test_each_metric_counts_the_right_runs(campaign):
     none, ours, not_begun = summary.summarise(campaign)
-    shares = {name: (own.hits, own.total) for name, own in vars(ours).items() if isinstance(own, Share)}
+    shares = {name: (own.hits, own.total) for name, own in vars(ours).items() if isinstance(own, Proportion)}
     assert shares == {
         "struck": (4, 5),
         "detected": (2, 4),
@@ -86,8 +86,8 @@ def test_each_figure_counts_the_right_runs(campaign):
     assert ours.steps_to_detection == Median(2, 1.5, None, None, 3)
     assert (ours.corrupted_steps_kept, ours.loss_gap) == (Mean(4, 0, 2, 6), Mean(3, 1, 0.25, 0.5))
     assert (ours.healthy_ranks_blamed, ours.alarms_before_strike) == (3, 1)
-    assert (none.loss_gap, none.clean_runs_with_alarm) == (Mean(2, 2, 0.25, 0.5), Share(0, 0))
-    assert not_begun.detected == Share(0, 0)
+    assert (none.loss_gap, none.clean_runs_with_alarm) == (Mean(2, 2, 0.25, 0.5), Proportion(0, 0))
+    assert not_begun.detected == Proportion(0, 0)
 
 
 def test_a_late_alarm_catches_no_harm_and_a_hang_keeps_no_clean_record():

@@ -3,26 +3,33 @@
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron_sdc.core.startup_block import Plan
-from megatron_sdc.lab.bench.schedule import Steps
+from megatron_sdc.lab.bench.sampling import StepNumbers
+
+if TYPE_CHECKING:
+    from megatron_sdc.lab.bench.trainer import BenchTrainer
 
 
 class Arm:
-    """A plain one. Until `attach`, so are all."""
+    """An arm that trains plainly. Its subclasses do so too, until `attach`.
 
-    def __init__(self, name: str, trainer: Any) -> None:
-        self.name, self.trainer = name, trainer
-        self.steps = Steps(())
+    Every rank makes the same calls in the same order: `attach`, then steps inside turns, then `finish`.
+    """
+
+    def __init__(self, name: str, trainer: "BenchTrainer") -> None:
+        self.name = name
+        self.trainer = trainer
+        self.steps = StepNumbers(())
         self.plan: Plan | None = None
 
     def attach(self) -> None:
-        """Start whatever this arm measures."""
+        """Starts whatever this arm measures."""
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Nothing of an arm may act outside its turns. Entering and leaving are not timed."""
+        """Lets this arm step. Nothing of it may act outside the block. Entering and leaving are not timed."""
         with self.trainer.turn():
             yield
 
@@ -30,12 +37,12 @@ class Arm:
         self.trainer.step(number)
 
     def drain(self) -> None:
-        """Have the device's main stream wait for what the latest step left running."""
+        """Has the device's main stream wait for what the latest step left running."""
 
     def instrumented(self) -> AbstractContextManager[object]:
-        """Inside, `trainer.sections` also tells this arm's parts apart."""
+        """Returns a context in which `trainer.sections` also tells this arm's parts apart."""
         return contextlib.nullcontext()
 
     def finish(self) -> tuple[dict[str, int], list[str]]:
-        """How often each check ran, and the reasons why the arm's figures do not count."""
+        """Ends the arm. Returns how often each check ran, and any reasons why its metrics do not count."""
         return {}, []

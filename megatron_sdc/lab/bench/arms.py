@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class _CountingArm(Arm):
     def attach(self) -> None:
         self.runs = 0
 
-    def counted(self, function: Any) -> Any:
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             self.runs += 1
             return function(*args, **kwargs)
@@ -32,11 +32,14 @@ class _CountingArm(Arm):
 
     def finish(self) -> tuple[dict[str, int], list[str]]:
         steps = self.steps.due[1]
-        return {self.name: self.runs}, [f"it ran {self.runs} times in {steps} steps"] * (self.runs < steps)
+        problems = []
+        if self.runs < steps:
+            problems.append(f"it ran {self.runs} times in {steps} steps")
+        return {self.name: self.runs}, problems
 
 
 class _WeightHashArm(_CountingArm):
-    """`--check-weight-hash-across-dp-replicas-interval 1`."""
+    """Trains as with `--check-weight-hash-across-dp-replicas-interval 1`."""
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -55,7 +58,7 @@ class _WeightHashArm(_CountingArm):
 
 
 class _SpikeChecksArm(_CountingArm):
-    """`--check-for-spiky-loss --check-for-large-grads`."""
+    """Trains as with `--check-for-spiky-loss --check-for-large-grads`."""
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -72,9 +75,8 @@ class _SpikeChecksArm(_CountingArm):
 def make(spec: suites.ArmSpec, trainer: BenchTrainer, folder: Path) -> Arm:
     if spec.kind == suites.PROTECTED:
         own = str(folder / spec.name.replace(" ", "-"))
-        return ProtectedArm(
-            spec.name, trainer, dataclasses.replace(config_from(get_args()), dir=own, **spec.settings)
-        )
+        config = dataclasses.replace(config_from(get_args()), dir=own, **spec.settings)
+        return ProtectedArm(spec.name, trainer, config)
     if spec.kind == suites.SCOUT:
         from megatron_sdc.lab.bench.scout import ScoutArm
 

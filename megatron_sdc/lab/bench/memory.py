@@ -22,8 +22,8 @@ _RESET_PEAK = "5"
 
 
 @dataclass
-class Use:
-    """Bytes, above the level at the start."""
+class MemoryUse:
+    """The bytes that a block of code has kept, and needed at its peak, above the level at its start."""
 
     kept: int = 0
     peak: int = 0
@@ -35,7 +35,7 @@ def _status(name: str) -> int:
 
 
 def resident_bytes() -> int:
-    """Without what the allocator merely keeps for later."""
+    """Returns the process's resident memory, without what the allocator merely keeps for later."""
     gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -43,18 +43,22 @@ def resident_bytes() -> int:
 
 
 def levels(device: torch.device) -> dict[str, int | None]:
-    """Of the whole process."""
+    """Returns the memory that the whole process holds now."""
     on_device = torch.cuda.memory_allocated() if device.type == "cuda" else None
     return {"host": resident_bytes(), "device": on_device, "python_blocks": sys.getallocatedblocks()}
 
 
 @contextlib.contextmanager
-def _on_host() -> Iterator[Use]:
-    use, start, can_reset = Use(), resident_bytes(), False
+def _on_host() -> Iterator[MemoryUse]:
+    use = MemoryUse()
+    start = resident_bytes()
+    peak_field = "VmRSS"
     with contextlib.suppress(OSError):
-        can_reset = bool(Path("/proc/self/clear_refs").write_text(_RESET_PEAK))
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+        # Only after a reset is the kernel's peak that of this block.
+        peak_field = "VmHWM"
     yield use
-    use.peak = max(_status("VmHWM") * can_reset, _status("VmRSS")) - start
+    use.peak = max(_status(peak_field), _status("VmRSS")) - start
     use.kept = resident_bytes() - start
 
 
@@ -71,7 +75,8 @@ class _LiveTensors(TorchDispatchMode):
             found = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
             return {id(storage): storage for storage in found}
 
-        result, given = func(*args, **kwargs or {}), storages((args, kwargs))
+        result = func(*args, **kwargs or {})
+        given = storages((args, kwargs))
         for key, storage in storages(result).items():
             if key not in given and key not in self.sizes:
                 self.sizes[key] = storage.nbytes()
@@ -85,7 +90,7 @@ class _LiveTensors(TorchDispatchMode):
 
 
 class TensorMeter:
-    """The allocator's own counts on a GPU. On CPU, the live tensors, without any kernel's workspace."""
+    """Reads the allocator's own counts on a GPU. On CPU it counts live tensors, and no kernel's workspace."""
 
     def __init__(self, device: torch.device) -> None:
         self._live = None if device.type == "cuda" else _LiveTensors()
@@ -94,13 +99,14 @@ class TensorMeter:
         return self._live.level if self._live else torch.cuda.memory_allocated()
 
     def host_blocks(self) -> dict[int, int]:
-        """The sizes of the counted blocks that are in host memory."""
+        """Returns the sizes of the counted blocks that are in host memory."""
         return dict(self._live.sizes) if self._live else {}
 
     @contextlib.contextmanager
-    def measuring(self) -> Iterator[Use]:
+    def measuring(self) -> Iterator[MemoryUse]:
         gc.collect()
-        use, start = Use(), self.level()
+        use = MemoryUse()
+        start = self.level()
         if self._live:
             self._live.peak = start
         else:
@@ -113,7 +119,7 @@ class TensorMeter:
 
 
 def one_layer(arm: Arm, meter: TensorMeter) -> int:
-    """The bytes that one layer's forward keeps for its backward, and those of its weights' gradients."""
+    """Returns the bytes of one layer's weight gradients, plus those that its forward keeps for backward."""
     marks: list[int] = []
 
     def mark(*_: Any) -> None:
@@ -135,16 +141,14 @@ def one_layer(arm: Arm, meter: TensorMeter) -> int:
 
 
 def start_and_measure(arm: Arm, meter: TensorMeter) -> dict[str, int]:
-    """Attaches the arm. Its peaks, above what a plain model and optimizer hold between steps."""
+    """Attaches the arm. Returns its peaks, above what a plain model and optimizer hold between steps."""
     earlier = meter.host_blocks()
     with _on_host() as host_at_start, meter.measuring() as start:
         arm.attach()
     if arm.plan:
         # On CPU the snapshots are tensors like any other.
-        sizes = sorted(
-            (size for key, size in meter.host_blocks().items() if key not in earlier), reverse=True
-        )
-        start.kept -= sum(sizes[: arm.plan.host_copies])
+        sizes = [size for key, size in meter.host_blocks().items() if key not in earlier]
+        start.kept -= sum(sorted(sizes, reverse=True)[: arm.plan.host_copies])
     with arm.turn():
         with _on_host() as host_at_first, meter.measuring() as first:
             arm.step(arm.steps.following())

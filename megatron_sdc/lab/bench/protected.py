@@ -14,31 +14,37 @@ from megatron_sdc.config import SDCConfig
 from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.core.startup_block import Plan
 from megatron_sdc.lab.bench.arm import Arm
-from megatron_sdc.lab.bench.schedule import Steps
-from megatron_sdc.lab.bench.sections import MEGATRON, SNAPSHOT, Sections
+from megatron_sdc.lab.bench.sampling import StepNumbers
+from megatron_sdc.lab.bench.timing import MEGATRON, SNAPSHOT, Sections
 from megatron_sdc.lab.bench.trainer import BenchTrainer
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
 
 _OF_EVERY_CHECK = ("inspect", "before_kernels", "inspect_update", "release")
-# The optimizer check's share of the update and of the commit.
+# These are the optimizer check's part of the update and of the commit.
 _OF_SOME_CHECKS = ("seal", "note_weights", "note_gathered", "note_step_start")
 
 
 class ProtectedArm(Arm):
     def __init__(self, name: str, trainer: BenchTrainer, config: SDCConfig) -> None:
         super().__init__(name, trainer)
-        self._callback, self._callback_manager = ProtectionCallback(config), CallbackManager()
+        self._callback = ProtectionCallback(config)
+        self._callback_manager = CallbackManager()
         self._callback_manager.add(self._callback)
 
     def attach(self) -> None:
-        own, context, start = self.trainer, self._callback_manager.callback_context, Reporter.start
-        context.model, context.optimizer, context.scheduler = own.chunks, own.optimizer, own.scheduler
+        own = self.trainer
+        context = self._callback_manager.callback_context
+        context.model = own.chunks
+        context.optimizer = own.optimizer
+        context.scheduler = own.scheduler
         context.train_state = get_train_state()
         context.train_state.iteration = own.skipped = 0
+        start = Reporter.start
 
         def note_plan(reporter: Reporter, step: int, plan: Plan, *args: Any, **kwargs: Any) -> None:
-            self.plan, self._reporter = plan, reporter
+            self.plan = plan
+            self._reporter = reporter
             start(reporter, step, plan, *args, **kwargs)
 
         with own.turn(), self._as_its_own(), patched(Reporter, start=note_plan):
@@ -46,10 +52,8 @@ class ProtectedArm(Arm):
                 self._callback_manager.trigger(event)
             self._train_step = training.train_step
         assert self.plan
-        self._manager, self.steps = (
-            self._callback._manager,
-            Steps(check.interval for check in self.plan.checks),
-        )
+        self._manager = self._callback._manager
+        self.steps = StepNumbers(check.interval for check in self.plan.checks)
 
     def step(self, number: int) -> None:
         get_train_state().iteration = number - 1
@@ -62,23 +66,27 @@ class ProtectedArm(Arm):
 
     def finish(self) -> tuple[dict[str, int], list[str]]:
         assert self.plan
-        runs, running = dict(self._manager.runs), [check for check in self.plan.checks if check.interval]
-        problems = [
-            f"{check.name} ran {runs[check.name]} times, and was due {due} times"
-            for check in running
+        runs = dict(self._manager.runs)
+        running = [check for check in self.plan.checks if check.interval]
+        problems = []
+        for check in running:
+            due = self.steps.due[check.interval]
             # A step that overflows has no update to check.
-            if runs[check.name] < max((due := self.steps.due[check.interval]) - self.trainer.skipped, 1)
-        ]
+            if runs[check.name] < max(due - self.trainer.skipped, 1):
+                problems.append(f"{check.name} ran {runs[check.name]} times, and was due {due} times")
         problems += [f"{times} {name} incidents" for name, times in self._reporter.verdicts.items() if times]
-        problems += [f"{self._manager.recomputes} steps were recomputed"] * bool(self._manager.recomputes)
-        problems += ["none of its checks can run in this layout"] * (not running)
+        if self._manager.recomputes:
+            problems.append(f"{self._manager.recomputes} steps were recomputed")
+        if not running:
+            problems.append("none of its checks can run in this layout")
         with self._as_its_own():
             self._callback_manager.trigger("on_train_end")
         return runs, problems
 
     @contextlib.contextmanager
     def instrumented(self) -> Iterator[None]:
-        sections, rollback = self.trainer.sections, self._manager.rollback
+        sections = self.trainer.sections
+        rollback = self._manager.rollback
         with contextlib.ExitStack() as stack:
 
             def time(section: str, target: object, *methods: str) -> None:
@@ -94,12 +102,12 @@ class ProtectedArm(Arm):
             yield
 
     def _as_its_own(self) -> AbstractContextManager[None]:
-        """What the callback puts in Megatron's module must not stay there, for the other arms."""
+        """Returns a context that undoes the callback's patches of Megatron, which other arms must not run."""
         return patched(training, train_step=self.trainer.train_step, save_checkpoint=training.save_checkpoint)
 
 
 def _prepare(sections: Sections, name: str, prepare: Callable[[Any], None], attempt: Any) -> None:
-    """What a check asks to have called inside the real pass is its time too."""
+    """Calls a check's `prepare`, and charges the check for the observers that it adds to the real pass."""
     earlier = {key: len(given) for key, given in vars(attempt.observers).items() if isinstance(given, list)}
     sections.timed(name, prepare)(attempt)
     for key, length in earlier.items():
@@ -113,13 +121,14 @@ def _prepare(sections: Sections, name: str, prepare: Callable[[Any], None], atte
 
 @contextlib.contextmanager
 def _timing_hooks(sections: Sections) -> Iterator[None]:
-    """A hook's time belongs to the section that registered it."""
+    """Charges each hook's time to the section that registers it."""
 
     def attributing(register: Callable[..., Any]) -> Callable[..., Any]:
         def call(target: object, hook: Callable[..., Any], **options: Any) -> Any:
             owner = sections.current
-            is_ours = owner is not None and owner != MEGATRON
-            return register(target, sections.timed(owner, hook) if owner and is_ours else hook, **options)
+            if owner is not None and owner != MEGATRON:
+                hook = sections.timed(owner, hook)
+            return register(target, hook, **options)
 
         return call
 

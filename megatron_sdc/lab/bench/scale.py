@@ -14,24 +14,30 @@ from megatron_sdc.lab.bench.scale_cluster import SCENARIOS, Cluster, Scenario
 from megatron_sdc.lab.bench.scale_step import HealthySteps
 from megatron_sdc.verdict.types import Verdict
 
-RANKS, FEW_RANKS, FAULTY_SHARE = 16_384, 64, 0.01
+RANKS = 16_384
+FEW_RANKS = 64
+FAULTY_SHARE = 0.01
 LAYOUTS = ((1, 1), (8, 4))
-"""Tensor and pipeline sizes."""
+"""Each layout is a tensor-parallel size and a pipeline size."""
 # Below this, 1% of the ranks is less than the largest scenario's one row of nodes.
-_RANKS_COME_IN, _MOST_RANKS = 4096, 262_144
-_ROUNDS, _STEPS = 41, 10
+_RANKS_COME_IN = 4096
+_MOST_RANKS = 262_144
+_ROUNDS = 41
+_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Naming:
+    """The ranks that were named in one scenario, beside those that were faulty."""
+
     layout: str
     scenario: str
     struck: frozenset[int]
-    """The ranks that gave a wrong result."""
+    """These ranks gave a wrong result."""
     named: dict[Verdict, list[int]]
-    """The ranks of each incident."""
+    """Each incident's verdict maps to the ranks that it names."""
     gathered_bytes: int
-    """The largest gather, as each rank receives it."""
+    """This is the size of the largest gather, as each rank receives it."""
     seconds: float
 
     @property
@@ -41,13 +47,13 @@ class Naming:
 
 @dataclass(frozen=True, kw_only=True)
 class StepCost:
-    """Each pair is for the small cluster and the large one."""
+    """The cost of one rank's healthy step. Each pair is for the small cluster and the large one."""
 
     layout: str
     bytes: tuple[int, ...]
     calls: tuple[int, ...]
     time_ratios: list[float]
-    """The quartiles of the large one's time over the small one's, in rounds that alternate."""
+    """These are the quartiles of the large cluster's time over the small one's, in rounds that alternate."""
 
 
 def name_the_faulty(cluster: Cluster, scenario: Scenario, seed: int = 0) -> Naming:
@@ -98,29 +104,39 @@ def _print_table(*rows: Sequence[object]) -> None:
         print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def _naming_row(naming: Naming) -> Sequence[object]:
+    return (
+        naming.layout,
+        naming.scenario,
+        len(naming.struck),
+        len(naming.blamed & naming.struck),
+        len(naming.blamed - naming.struck),
+        ", ".join(naming.named),
+        f"{naming.gathered_bytes / 2**20:.0f} MiB",
+        f"{naming.seconds:.1f} s",
+    )
+
+
+def _cost_row(cost: StepCost) -> Sequence[object]:
+    low, median, high = cost.time_ratios
+    return (
+        cost.layout,
+        "{:,} / {:,}".format(*cost.bytes),
+        "{} / {}".format(*cost.calls),
+        f"{median:.2f} ({low:.2f} to {high:.2f})",
+    )
+
+
 def main() -> int:
-    """1 if a healthy rank was named, or a healthy step sends more in the large cluster."""
+    """Prints both tables. Returns 1 if a healthy rank was named, or a step sends more with more ranks."""
     print(f"{RANKS:,} ranks, up to {FAULTY_SHARE:.0%} faulty. Transport and arithmetic are simulated.\n")
     namings, costs = measure(RANKS)
     _print_table(
         ("layout", "faults", "faulty", "named", "healthy named", "verdicts", "gathered", "judged in"),
-        *(
-            (
-                *(n.layout, n.scenario, len(n.struck), len(n.blamed & n.struck), len(n.blamed - n.struck)),
-                *(", ".join(n.named), f"{n.gathered_bytes / 2**20:.0f} MiB", f"{n.seconds:.1f} s"),
-            )
-            for n in namings
-        ),
+        *map(_naming_row, namings),
     )
     print(f"\nOne rank's healthy step, at {FEW_RANKS} ranks / at {RANKS:,}:\n")
-    _print_table(
-        ("layout", "bytes sent", "calls", "ratio of time (quartiles)"),
-        *(
-            (
-                *(c.layout, "{:,} / {:,}".format(*c.bytes), "{} / {}".format(*c.calls)),
-                "{1:.2f} ({0:.2f} to {2:.2f})".format(*c.time_ratios),
-            )
-            for c in costs
-        ),
-    )
-    return int(any(n.blamed - n.struck for n in namings) or any(len(set(c.bytes)) > 1 for c in costs))
+    _print_table(("layout", "bytes sent", "calls", "ratio of time (quartiles)"), *map(_cost_row, costs))
+    names_the_healthy = any(naming.blamed - naming.struck for naming in namings)
+    sends_more = any(len(set(cost.bytes)) > 1 for cost in costs)
+    return int(names_the_healthy or sends_more)

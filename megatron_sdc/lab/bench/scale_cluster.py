@@ -19,14 +19,14 @@ _NODES_IN_A_RACK = 5
 class Fault(Enum):
     PERMANENT = auto()
     INTERMITTENT = auto()
-    """Wrong on half of its runs."""
+    """The device is wrong on half of its runs."""
     ONE_OFF = auto()
-    """Wrong in its training work, and in no replay."""
+    """The device is wrong in its training work, and in no replay."""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Ranks are numbered as Megatron does by default: tensor, then data, then pipeline."""
+    """A cluster whose ranks are numbered in Megatron's default order: tensor, then data, then pipeline."""
 
     ranks: int
     tensor: int = 1
@@ -38,7 +38,8 @@ class Cluster:
 
     @cached_property
     def layout(self) -> Layout:
-        ranks, per_stage = range(self.ranks), self.ranks // self.pipeline
+        ranks = range(self.ranks)
+        per_stage = self.ranks // self.pipeline
         return Layout.of([r // per_stage for r in ranks], [[r - r % self.tensor] for r in ranks])
 
     @cached_property
@@ -51,13 +52,13 @@ class Cluster:
 
     @cached_property
     def peers(self) -> Peers:
-        """Rank 0's, with no transport."""
+        """Returns rank 0's peers, with no transport."""
         world: Any = SimpleNamespace(rank=0)
         return Peers(self.layout, world, self.nodes)
 
 
 type Placement = Callable[[Cluster, int, random.Random], list[int]]
-"""Chooses at most so many ranks."""
+"""A placement chooses the faulty ranks, up to the number that it is given."""
 
 
 def scattered(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
@@ -66,23 +67,25 @@ def scattered(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
 
 def whole_nodes(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
     firsts = chance.sample(range(0, cluster.ranks, RANKS_PER_NODE), most // RANKS_PER_NODE)
-    return [first + group_rank for first in firsts for group_rank in range(RANKS_PER_NODE)]
+    return [first + local_rank for first in firsts for local_rank in range(RANKS_PER_NODE)]
 
 
 def racks(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
-    """So many nodes in a row that no work is seen from both sides. They cut one ring into equal parts."""
+    """Chooses rows of nodes that cut one ring into equal parts.
+
+    Each row is so long that no work is seen from both of its sides.
+    """
     size = _NODES_IN_A_RACK * RANKS_PER_NODE
-    count, nodes = most // size, cluster.ranks // cluster.pipeline // RANKS_PER_NODE
-    return [
-        rack * nodes // count * RANKS_PER_NODE + group_rank
-        for rack in range(count)
-        for group_rank in range(size)
-    ]
+    count = most // size
+    nodes = cluster.ranks // cluster.pipeline // RANKS_PER_NODE
+    firsts = [rack * nodes // count * RANKS_PER_NODE for rack in range(count)]
+    return [first + offset for first in firsts for offset in range(size)]
 
 
-def all_witnesses(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
-    """The ring neighbours of some healthy ranks: every device that redoes their work."""
-    offsets, chosen = cluster.peers.replicas.offsets, []
+def ring_neighbours(cluster: Cluster, most: int, chance: random.Random) -> list[int]:
+    """Chooses the ring neighbours of some healthy ranks: every device that redoes their work."""
+    offsets = cluster.peers.replicas.offsets
+    chosen = []
     for rank in scattered(cluster, most // len(offsets), chance):
         stage, replica = cluster.layout.places[rank]
         mp_groups = cluster.layout.stages[stage]
@@ -111,6 +114,6 @@ SCENARIOS = (
     Scenario("scattered, all kinds", scattered, tuple(Fault)),
     Scenario("whole nodes, alike", whole_nodes, are_alike=True),
     Scenario("five nodes in a row", racks),
-    Scenario("ring neighbours, alike", all_witnesses, are_alike=True),
-    Scenario("the same, intermittent", all_witnesses, (Fault.INTERMITTENT,), are_alike=True),
+    Scenario("ring neighbours, alike", ring_neighbours, are_alike=True),
+    Scenario("the same, intermittent", ring_neighbours, (Fault.INTERMITTENT,), are_alike=True),
 )

@@ -36,7 +36,8 @@ class ScoutArm(Arm):
         self._replays = self._alarms = 0
 
     def attach(self) -> None:
-        own, before = self.trainer, dict(vars(dist))
+        own = self.trainer
+        before = dict(vars(dist))
         own.skipped = 0
         self._scout = enable_resiliency(
             own.chunks,
@@ -62,18 +63,24 @@ class ScoutArm(Arm):
     def step(self, number: int) -> None:
         harness = self._scout._replay_harness
         earlier = harness.last_result
-        # Not for the whole turn, which holds the benchmark's own collectives.
+        # The patch is not for the whole turn, which holds the benchmark's own collectives.
         with patched(dist, **self._collectives):
             super().step(number)
         result = harness.last_result
-        self._replays += result is not earlier and "hidden" in result.checked_recipe_ids
+        if result is not earlier and "hidden" in result.checked_recipe_ids:
+            self._replays += 1
 
     def finish(self) -> tuple[dict[str, int], list[str]]:
         self._scout.close()
         due = self.steps.due[1] - self.trainer.skipped
-        problems = [f"it replayed a layer {self._replays} times in {due} steps"] * (self._replays < due)
-        return {self.name: self._replays}, problems + [f"{self._alarms} alarms"] * bool(self._alarms)
+        problems = []
+        if self._replays < due:
+            problems.append(f"it replayed a layer {self._replays} times in {due} steps")
+        if self._alarms:
+            problems.append(f"{self._alarms} alarms")
+        return {self.name: self._replays}, problems
 
     def _note(self, result: Any) -> None:
-        """A straggler is no reason to doubt the figures."""
-        self._alarms += any(result.sdc_bitmap)
+        """Counts SCOUT's alarms of corruption. A straggler is no reason to doubt the metrics."""
+        if any(result.sdc_bitmap):
+            self._alarms += 1

@@ -5,13 +5,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-PLAIN, PROTECTED, WEIGHT_HASH, SPIKE_CHECKS, SCOUT = "plain", "sdc", "weight_hash", "spike_checks", "scout"
+type Record = dict[str, Any]
+"""A record is what a trial has measured, or a part of that, as `--json` stores it."""
+
+# These are the kinds of arm.
+PLAIN = "plain"
+PROTECTED = "sdc"
+WEIGHT_HASH = "weight_hash"
+SPIKE_CHECKS = "spike_checks"
+SCOUT = "scout"
+
 GROWTH = 10
 _BUDGETS = (1, 2, 5, 10)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class TrialShape:
     layers: int = 16
     hidden: int = 128
     heads: int = 4
@@ -22,7 +31,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        """Of the plain GPT: layers with biases and norms, both embeddings, and the last norm."""
+        """Counts the plain GPT's parameters: layers with biases and norms, both embeddings, the last norm."""
         return self.hidden * (self.layers * (12 * self.hidden + 13) + self.vocabulary + self.sequence + 2)
 
 
@@ -31,17 +40,17 @@ class ArmSpec:
     name: str
     kind: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `SDCConfig`, over those that the user's flags give."""
+    """These fields of `SDCConfig` replace those that the user's flags give."""
 
 
 @dataclass(frozen=True)
 class Trial:
     suite: str
-    shape: Shape
+    shape: TrialShape
     arms: tuple[ArmSpec, ...] = ()
-    """Beside the two plain ones. With none, the trial times the hashes."""
+    """These arms run beside the two plain ones. With none, the trial times the hashes."""
     is_long: bool = False
-    """It is measured again after `GROWTH` times the steps."""
+    """A long trial is measured again after `GROWTH` times the steps."""
     flags: tuple[str, ...] = ()
 
 
@@ -49,7 +58,7 @@ BASELINES = (ArmSpec("plain", PLAIN), ArmSpec("control", PLAIN))
 _DEFAULTS = ArmSpec("defaults", PROTECTED)
 
 
-def _aws(shape: Shape) -> list[Trial]:
+def _aws(shape: TrialShape) -> list[Trial]:
     settings = {
         "checks": ("weights", "microbatch_audit"),
         "microbatch_audit_interval": 10,
@@ -58,7 +67,7 @@ def _aws(shape: Shape) -> list[Trial]:
     return [Trial("aws", replace(shape, microbatches=1), (ArmSpec("aws", PROTECTED, settings),))]
 
 
-def _budget(shape: Shape) -> list[Trial]:
+def _budget(shape: TrialShape) -> list[Trial]:
     # All three have about as many parameters and tokens, so their steps take about as long.
     wide = replace(shape, layers=max(shape.layers // 4, 1), hidden=2 * shape.hidden)
     long = replace(
@@ -71,7 +80,7 @@ def _budget(shape: Shape) -> list[Trial]:
     return [Trial("budget", each, arms) for each in (shape, wide, long)]
 
 
-def _growth(shape: Shape) -> list[Trial]:
+def _growth(shape: TrialShape) -> list[Trial]:
     # Kernels want heads in multiples of 8.
     unit = 8 * shape.heads
     wider = (replace(shape, hidden=hidden) for hidden in itertools.count(unit, unit))
@@ -79,12 +88,12 @@ def _growth(shape: Shape) -> list[Trial]:
     return [Trial("growth", shape, (_DEFAULTS,), is_long=True), Trial("growth", large, (_DEFAULTS,))]
 
 
-def _beside_ours(suite: str, *kinds: str, flags: tuple[str, ...] = ()) -> Callable[[Shape], list[Trial]]:
+def _beside_ours(suite: str, *kinds: str, flags: tuple[str, ...] = ()) -> Callable[[TrialShape], list[Trial]]:
     arms = (_DEFAULTS, *(ArmSpec(kind, kind) for kind in kinds))
     return lambda shape: [Trial(suite, shape, arms, flags=flags)]
 
 
-SUITES: dict[str, Callable[[Shape], list[Trial]]] = {
+SUITES: dict[str, Callable[[TrialShape], list[Trial]]] = {
     "defaults": _beside_ours("defaults"),
     "aws": _aws,
     "budget": _budget,
@@ -98,14 +107,14 @@ SUITES: dict[str, Callable[[Shape], list[Trial]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
-    """For each trial."""
+    """How long each trial is measured, and in what detail."""
 
     seconds: float
     within: float
-    """The half-width of the confidence intervals at which it may end early, as a share of a step."""
+    """A trial may end early when every margin is at most this share of a step."""
     rounds: int | None
-    """Instead of those two. With 0 there is only the breakdown."""
+    """A number of rounds replaces `seconds` and `within`. With 0 there is only the breakdown."""
     block: int
-    """Timed steps in a turn."""
+    """A turn has this many timed steps."""
     breakdown_steps: int
     measures_memory: bool

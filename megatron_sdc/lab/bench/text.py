@@ -1,11 +1,9 @@
 """A trial's record, for the terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from megatron_sdc.core.startup_block import count, in_words
-
-Record = Mapping[str, Any]
+from megatron_sdc.lab.bench.suites import Record
 
 
 def heading(record: Record) -> str:
@@ -61,12 +59,18 @@ def _overheads(record: Record) -> Iterator[str]:
 
 
 def _breakdowns(record: Record) -> Iterator[str]:
-    for arm in (arm for arm in record["arms"] if "intervals" in arm):
-        parts, rows = (arm["breakdown"] or {}).get("parts", {}), []
+    for arm in record["arms"]:
+        if "intervals" not in arm:
+            continue
+        parts = arm["breakdown"]["parts"] if arm["breakdown"] else {}
+        rows = []
         for name in arm["intervals"] | parts:
-            interval, part = arm["intervals"].get(name), parts.get(name)
-            seconds = part and part["share"] * (interval or 1) * arm["breakdown"]["megatron_seconds"]
-            each = f"{1000 * seconds:.2f}" if part else ""
+            interval = arm["intervals"].get(name)
+            part = parts.get(name)
+            each = ""
+            if part:
+                seconds = part["share"] * (interval or 1) * arm["breakdown"]["megatron_seconds"]
+                each = f"{1000 * seconds:.2f}"
             every = "" if interval is None else str(interval or "off")
             rows.append([name, every, str(arm["runs"].get(name, "")), each, _share(part)])
         yield from _table([arm["name"], "interval", "runs", "ms a run", "share"], *rows)

@@ -1,8 +1,12 @@
-"""Rounds in which every arm takes one turn, and the instrumented steps that come after them."""
+"""Times steps: in rounds in which every arm takes one turn, and then section by section."""
 
+import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -11,26 +15,31 @@ import torch
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.lab.bench.arm import Arm
-from megatron_sdc.lab.bench.estimates import Estimate, Sample, estimate
-from megatron_sdc.lab.bench.schedule import orders
-from megatron_sdc.lab.bench.sections import MEGATRON, REST, SNAPSHOT
-from megatron_sdc.lab.bench.suites import Effort
+from megatron_sdc.lab.bench.sampling import Estimate, Sample, estimate, orders
+from megatron_sdc.lab.bench.suites import Effort, Record
+
+# Each check has a section of its own name, beside these.
+MEGATRON = "megatron"
+SNAPSHOT = "snapshot"
+REST = "rest"
 
 # With fewer, a margin that is small by luck would end the trial.
 _LEAST_ROUNDS_FOR_AN_EARLY_END = 16
 
 
 class Clock:
-    """Laps of the device's main stream. Taking one does not make the host wait."""
+    """Measures the time between marks on the device's main stream. A mark does not make the CPU wait."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
         self._marks: list[Any] = []
 
     def mark(self) -> None:
-        self._marks.append(torch.cuda.Event(enable_timing=True) if self._is_cuda else time.perf_counter())
         if self._is_cuda:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
 
     def laps(self) -> list[float]:
         torch.cuda.synchronize()
@@ -38,24 +47,27 @@ class Clock:
         return [a.elapsed_time(b) / 1000 if self._is_cuda else b - a for a, b in pairs]
 
 
-def meet(world: Group) -> None:
+def barrier(world: Group) -> None:
+    """Returns when every rank has called it and its device is idle."""
     torch.cuda.synchronize()
     world.maximum(torch.zeros(1)).tolist()
 
 
 def mean_over_ranks(world: Group, values: Sequence[float]) -> list[float]:
+    """Returns the mean of each value. All ranks call it together."""
     return list((world.total(torch.tensor(values, dtype=torch.float64)) / len(world)).tolist())
 
 
 def _turn(arm: Arm, round_: int, block: int, world: Group) -> list[tuple[int, float]]:
-    """The number and the seconds of each timed step.
+    """Runs one turn of the arm on all ranks. Returns the number and the seconds of each timed step.
 
     A step alone is timed until all that it began has ended, on all ranks. A block begins with an untimed
     step, so that each timed one runs beside its predecessor's asynchronous work, as in training.
     """
-    clock, numbers = Clock(world.device), []
+    clock = Clock(world.device)
+    numbers = []
     with arm.turn():
-        meet(world)
+        barrier(world)
         if block > 1:
             arm.step(arm.steps.following())
         for _ in range(block):
@@ -64,21 +76,26 @@ def _turn(arm: Arm, round_: int, block: int, world: Group) -> list[tuple[int, fl
             arm.step(numbers[-1])
         if block == 1:
             arm.drain()
-            meet(world)
+            barrier(world)
         clock.mark()
         arm.drain()
     return list(zip(numbers, mean_over_ranks(world, clock.laps()), strict=True))
 
 
-class Race:
-    """The first two arms are plain. The second is compared with the first, and the others with both."""
+class TimedRounds:
+    """Times arms against each other, in rounds.
+
+    The first two arms are plain. The second is compared with the first, and the others with both.
+    """
 
     def __init__(self, arms: Sequence[Arm], world: Group) -> None:
-        self._arms, self._world = arms, world
+        self._arms = arms
+        self._world = world
         self._turns: dict[Arm, list[list[tuple[int, float]]]] = {arm: [] for arm in arms}
         self.rounds = 0
 
     def run(self, effort: Effort) -> None:
+        """Runs rounds until the effort is spent. All ranks call it together, and end after the same round."""
         deadline = time.monotonic() + effort.seconds
         for arm in self._arms:
             arm.steps.start_sampling()
@@ -86,13 +103,13 @@ class Race:
             for arm in order:
                 self._turns[arm].append(_turn(arm, self.rounds, effort.block, self._world))
             self.rounds += 1
-            # Only after an order's mirror image.
-            if self.rounds % 2 == 0 and self._world.maximum(
-                torch.tensor(int(self._is_done(effort, deadline)))
-            ):
+            if self.rounds % 2:
+                # An order needs its reverse, which comes next.
+                continue
+            if self._world.maximum(torch.tensor(int(self._is_done(effort, deadline)))):
                 return
 
-    def figures(self, arm: Arm) -> dict[str, Any]:
+    def metrics(self, arm: Arm) -> Record:
         timed = [[round_, *step] for round_, turn in enumerate(self._turns[arm]) for step in turn]
         return {"overhead": None if arm is self._arms[0] else asdict(self._estimate(arm)), "samples": timed}
 
@@ -118,8 +135,63 @@ class Race:
         return estimate(samples, arm.steps.intervals)
 
 
-def breakdown(arm: Arm, least_steps: int, world: Group) -> dict[str, Any]:
-    """Each section's time, as a share of Megatron's own in the same steps."""
+class Sections:
+    """Splits the time of an instrumented step among named sections. Time belongs to the innermost one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_cuda = device.type == "cuda"
+        self.current: str | None = None
+        """This is the innermost section, or None if no step is being recorded."""
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = 0.0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[str, float]]:
+        self._seconds = defaultdict(float)
+        with self.inside(REST):
+            yield self._seconds
+
+    @contextlib.contextmanager
+    def inside(self, name: str) -> Iterator[None]:
+        outer = self.current
+        self._switch(name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function so that its time goes to the section, with both ends of a context it returns."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.current is None:
+                return function(*args, **kwargs)
+            with self.inside(name):
+                result = function(*args, **kwargs)
+            return self.at_both_ends(name, result) if isinstance(result, AbstractContextManager) else result
+
+        return functools.update_wrapper(call, function, updated=())
+
+    @contextlib.contextmanager
+    def at_both_ends(self, name: str, manager: AbstractContextManager[Any]) -> Iterator[Any]:
+        """Charges the section for entering and leaving `manager`, but not for the block between."""
+        outer = self.current or REST
+        with self.inside(name), manager as value, self.inside(outer):
+            yield value
+
+    def _switch(self, name: str | None) -> None:
+        if self._is_cuda:
+            # Only the main stream is awaited: a copy beside it costs nothing until something waits for it.
+            torch.cuda.current_stream().synchronize()
+        now = time.perf_counter()
+        if self.current:
+            self._seconds[self.current] += now - self._since
+        self.current = name
+        self._since = now
+
+
+def breakdown(arm: Arm, least_steps: int, world: Group) -> Record:
+    """Returns each section's time as a share of Megatron's own in the same steps. All ranks call it."""
     assert arm.plan
     names = [*(check.name for check in arm.plan.checks), SNAPSHOT, REST]
     rows: list[tuple[int, dict[str, float]]] = []
@@ -133,7 +205,7 @@ def breakdown(arm: Arm, least_steps: int, world: Group) -> dict[str, Any]:
             rows.append((number, dict(zip((*names, MEGATRON), means, strict=True))))
         arm.drain()
 
-    def share(*parts: str) -> dict[str, Any]:
+    def share(*parts: str) -> Record:
         samples = [
             Sample(index, number, sum(row[part] for part in parts), row[MEGATRON])
             for index, (number, row) in enumerate(rows)

@@ -12,7 +12,7 @@ from megatron.core.utils import check_param_hashes_across_dp_replicas, get_model
 from megatron.training import get_run_config, get_timers, get_train_state, training
 from torch import nn
 
-from megatron_sdc.lab.bench.sections import MEGATRON, REST, Sections
+from megatron_sdc.lab.bench.timing import MEGATRON, REST, Sections
 from megatron_sdc.lab.demo import train_gpt
 from megatron_sdc.mcore import flags
 from megatron_sdc.mcore.patch import patched
@@ -25,12 +25,15 @@ class _ReadyError(Exception):
 
 
 class BenchTrainer:
+    """Steps one model and its optimizer. `built` is what `setup_model_and_optimizer` has returned."""
+
     def __init__(self, built: tuple[Any, Any, Any], batches: Any) -> None:
         self.chunks, self.optimizer, self.scheduler = built
         self.layers = [layer for model in unwrap_model(self.chunks) for layer in model.decoder.layers]
         self.skipped = 0
         self.sections = sections = Sections(world_group().device)
-        self._batches, self._config = batches, get_model_config(self.chunks[0])
+        self._batches = batches
+        self._config = get_model_config(self.chunks[0])
         self._schedule = sections.timed(MEGATRON, get_forward_backward_func())
         self._train_step = sections.timed(MEGATRON, training.train_step)
         self.optimizer.step = sections.timed(MEGATRON, self.optimizer.step)
@@ -41,7 +44,7 @@ class BenchTrainer:
         return [weight for chunk in self.chunks for weight in chunk.parameters()]
 
     def state_bytes(self) -> int:
-        """Of weights, gradients, masters and moments."""
+        """Returns the size of the weights, gradients, masters and moments."""
         tensors = [*self.weights(), *(getattr(weight, "main_grad", None) for weight in self.weights())]
         for part in getattr(self.optimizer, "chained_optimizers", [self.optimizer]):
             for master, state in getattr(part.optimizer, "state", {}).items():
@@ -55,12 +58,14 @@ class BenchTrainer:
         return bool(check_param_hashes_across_dp_replicas(self.chunks, cross_check=True))
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
-        """What Megatron's `train` sets before its loop. All the models share one configuration."""
+        """Sets what Megatron's `train` sets before its loop, for one turn: all models share one config."""
         run = get_run_config()
 
         def each(method: str, is_used: bool) -> Any:
+            if not is_used:
+                return None
             methods = [getattr(chunk, method) for chunk in self.chunks]
-            return (methods if len(methods) > 1 else methods[0]) if is_used else None
+            return methods if len(methods) > 1 else methods[0]
 
         overlaps = run.ddp.overlap_grad_reduce
         return patched(
@@ -78,15 +83,16 @@ class BenchTrainer:
     def step(self, number: int, train_step: Callable[..., Any] | None = None) -> None:
         get_train_state().iteration = number - 1
         parts = self.chunks, self.optimizer, self.scheduler, self._config, self._schedule
-        result = (train_step or self.train_step)(
+        _, is_skipped, _, should_exit, exit_code, *_ = (train_step or self.train_step)(
             train_gpt.forward_step, self._batches, *parts, iteration=number - 1
         )
-        self.skipped += bool(result[1])
-        if result[3]:
-            raise SystemExit(f"step {number} stopped the job, with exit code {result[4]}")
+        if is_skipped:
+            self.skipped += 1
+        if should_exit:
+            raise SystemExit(f"step {number} stopped the job, with exit code {exit_code}")
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Megatron's. In an instrumented step, what was put around its schedule and update is not its own."""
+        """Calls Megatron's `train_step`, without charging it for wrappers of its schedule and update."""
         if self.sections.current is None:
             return self._train_step(*args, **kwargs)
         *others, schedule = args[:7]
@@ -96,8 +102,10 @@ class BenchTrainer:
 
 
 def set_up(count: int) -> list[BenchTrainer]:
-    """So many models with the same weights, which draw their batches from one loader."""
-    build, builders, trainers = training.setup_model_and_optimizer, [], []
+    """Builds `count` models with the same weights and one data loader. All ranks call it, once."""
+    build = training.setup_model_and_optimizer
+    builders = []
+    trainers = []
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         builders.append(functools.partial(build, *args, **kwargs))
@@ -110,7 +118,7 @@ def set_up(count: int) -> list[BenchTrainer]:
         trainers.extend(BenchTrainer(builders[0](), batches) for _ in range(count - 1))
         raise _ReadyError
 
-    # Only the flags: the arms attach the callbacks themselves.
+    # Only the flags are installed: the arms attach the callbacks themselves.
     flags.add_to_megatron()
     use_built_helpers()
     with (

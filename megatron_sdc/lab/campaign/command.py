@@ -1,4 +1,4 @@
-"""`megatron-sdc campaign`."""
+"""`megatron-sdc campaign`: lists a study, runs one part of it, or submits its parts to Slurm."""
 
 import argparse
 import contextlib
@@ -61,7 +61,8 @@ def _run(study: Study, folder: Path, part: str) -> int:
         from tqdm import tqdm
     except ImportError:
         raise SDCError('campaign needs tqdm: pip install ".[campaign]"') from None
-    number, series = int(given[1]), _part_of(study, int(given[1]), int(given[2]))
+    number = int(given[1])
+    series = _part_of(study, number, int(given[2]))
     _claim(study, folder)
     tasks = [task for tasks in series for task in tasks]
     tasks += [twin for precision in {task.precision for task in tasks} for twin in study.twins(precision)]
@@ -69,7 +70,7 @@ def _run(study: Study, folder: Path, part: str) -> int:
     # In a log file, a line every half minute is enough.
     pace = 0.1 if sys.stderr.isatty() else 30
     with (
-        _alone(folder, number),
+        _locked(folder, number),
         tqdm(total=len(tasks), initial=done, unit="run", mininterval=pace, miniters=1, smoothing=0) as bar,
     ):
 
@@ -93,23 +94,24 @@ def _part_of(study: Study, number: int, parts: int) -> list[list[Task]]:
 
 
 def _claim(study: Study, folder: Path) -> None:
+    """Makes the folder this study's. Raises `SDCError` if it holds the results of another."""
     record = study.record()
     if not results.is_campaign(folder):
         if any((folder / results.RUNS_FOLDER).glob("*")):
             raise SDCError(f"{str(folder)!r} has runs but no {results.STUDY_FILE}; give another --dir")
         results.write_study(folder, record)
     elif (earlier := results.read_study(folder)).digest != record.digest:
-        keys = [
-            k for k in earlier.settings | record.settings if earlier.settings.get(k) != record.settings.get(k)
-        ]
-        what = ", ".join(keys) or "the files that it reads"
+        keys = earlier.settings | record.settings
+        changed = [key for key in keys if earlier.settings.get(key) != record.settings.get(key)]
+        what = ", ".join(changed) or "the files that it reads"
         raise SDCError(f"{str(folder)!r} holds a study that differs in {what}; give another --dir")
     for name in (results.RUNS_FOLDER, LOGS_FOLDER):
         (folder / name).mkdir(exist_ok=True)
 
 
 @contextlib.contextmanager
-def _alone(folder: Path, part: int) -> Iterator[None]:
+def _locked(folder: Path, part: int) -> Iterator[None]:
+    """Holds this part's lock, so that it does not run twice at once."""
     with (folder / LOGS_FOLDER / f"part{part}.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -127,19 +129,19 @@ def _submit(study: Study, options: argparse.Namespace, folder: Path) -> int:
         raise SDCError(f"--slurm-array must be at least 1, not {parts}")
     _part_of(study, 1, parts)
     _claim(study, folder)
-    command = [
-        sys.executable,
-        "-m",
-        "megatron_sdc",
-        "campaign",
-        str(options.study.absolute()),
-        f"--dir={folder}",
-    ]
+    arguments = [str(options.study.absolute()), f"--dir={folder}"]
+    command = shlex.join([sys.executable, "-m", "megatron_sdc", "campaign", *arguments])
     job = slurm(
-        *("sbatch", "--parsable", f"--array=1-{parts}", "--nodes=1", "--job-name=sdc-campaign"),
-        # Slurm would expand a % in the folder's name, if that were part of the pattern.
-        *(f"--chdir={folder}", f"--output={LOGS_FOLDER}/slurm-%A_%a.txt", *options.sbatch),
-        f'--wrap=exec {shlex.join(command)} --part "$SLURM_ARRAY_TASK_ID/{parts}"',
+        "sbatch",
+        "--parsable",
+        f"--array=1-{parts}",
+        "--nodes=1",
+        "--job-name=sdc-campaign",
+        # Slurm would expand a % in the folder's name, if that were part of the output's pattern.
+        f"--chdir={folder}",
+        f"--output={LOGS_FOLDER}/slurm-%A_%a.txt",
+        *options.sbatch,
+        f'--wrap=exec {command} --part "$SLURM_ARRAY_TASK_ID/{parts}"',
     )
     print(f"Submitted job array {job.strip().partition(';')[0]}, of {parts} parts.")
     return 0

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from megatron_sdc.lab.campaign import plots as plots
-from megatron_sdc.lab.campaign import summary
-from megatron_sdc.lab.campaign import tables as tables
+from megatron_sdc.lab.campaign import plots, summary, tables
 from megatron_sdc.lab.campaign.results import UNPROTECTED, FaultSite, Run, read_campaign
 from megatron_sdc.lab.campaign.summary import Summary, grouped, site
 from megatron_sdc.ops.html.output import PAGE_FILE, Report, as_html
@@ -29,17 +27,19 @@ _ASPECTS: dict[str, Callable[[Run], str]] = {
 
 
 @dataclass(frozen=True)
-class Panel:
+class OutcomeChart:
+    """A stacked bar of outcomes for each group of runs. The `left_out` smallest groups have none."""
+
     title: str
     svg: Markup
     counts: dict[str, Counter[str]]
     left_out: int
 
 
-def _panel(title: str, groups: Mapping[str, Sequence[Run]]) -> Panel:
+def _chart(title: str, groups: Mapping[str, Sequence[Run]]) -> OutcomeChart:
     largest = set(sorted(groups, key=lambda name: -len(groups[name]))[:_MOST_BARS])
     counts = {name: Counter(run.outcome for run in runs) for name, runs in groups.items() if name in largest}
-    return Panel(title, plots.outcome_bars(title, counts), counts, len(groups) - len(counts))
+    return OutcomeChart(title, plots.outcome_bars(title, counts), counts, len(groups) - len(counts))
 
 
 def _by(runs: Sequence[Run], aspect: str) -> dict[str, list[Run]]:
@@ -47,35 +47,37 @@ def _by(runs: Sequence[Run], aspect: str) -> dict[str, list[Run]]:
 
 
 def _bit(fault: FaultSite) -> tuple[int, int, str] | None:
-    """Its place in the figure, where the top bit comes first, and its name."""
+    """Returns the bit's place in the chart, top bit first, and its name. Not every fault names a bit."""
     field = _FIELDS.index(fault.field) if fault.field in _FIELDS else len(_FIELDS)
     if fault.field == "sign":
         return field, 0, "sign"
     return None if fault.bit is None else (field, -fault.bit, f"{fault.field} {fault.bit}")
 
 
-def _bit_panels(runs: Sequence[Run]) -> list[Panel]:
-    """One for each precision, since a position means another thing in each."""
-    panels = []
+def _bit_charts(runs: Sequence[Run]) -> list[OutcomeChart]:
+    """Returns a chart for each precision, since a position means another thing in each."""
+    charts = []
     for precision, own in list(_by(runs, "precision").items())[:_MOST_PLOTTED]:
         groups = grouped(own, lambda run: _bit(site(run)))
         if bits := sorted(filter(None, groups)):
-            panels.append(_panel(f"By bit, in {precision} runs", {bit[2]: groups[bit] for bit in bits}))
-    return panels
+            charts.append(_chart(f"By bit, in {precision} runs", {bit[2]: groups[bit] for bit in bits}))
+    return charts
 
 
-def _detection_figures(summaries: Sequence[Summary], struck: Mapping[str, list[Run]]) -> dict[str, Markup]:
+def _detection_plots(summaries: Sequence[Summary], struck: Mapping[str, list[Run]]) -> dict[str, Markup]:
     shown = [own for own in summaries if own.protection in struck]
     shares = {
         "Faults detected": {own.protection: own.detected for own in shown},
         "Harmful faults detected": {own.protection: own.harmful_detected for own in shown},
     }
-    figures = {
+    svgs = {
         title: plots.share_intervals(title, own)
         for title, own in shares.items()
         if any(share.total for share in own.values())
     }
-    return figures | ({"Detected within so many steps": plots.detection_curves(struck)} if struck else {})
+    if struck:
+        svgs["Detected within so many steps"] = plots.detection_curves(struck)
+    return svgs
 
 
 def _detection_rows(struck: Mapping[str, list[Run]]) -> dict[tuple[str, str], list[tables.Cell]]:
@@ -89,8 +91,10 @@ def _detection_rows(struck: Mapping[str, list[Run]]) -> dict[tuple[str, str], li
 
 
 def report(folder: Path) -> Report:
+    """Returns the page, the CSV files and the terminal's table, for the runs that have ended so far."""
     campaign = read_campaign(folder)
-    study, summaries = campaign.study, summary.summarise(campaign)
+    study = campaign.study
+    summaries = summary.summarise(campaign)
     struck = {
         name: own for name in summary.protections(campaign) if (own := summary.struck_runs(campaign, name))
     }
@@ -99,10 +103,12 @@ def report(folder: Path) -> Report:
     runs = struck.get(baseline, [])
     protected = dict([item for item in struck.items() if item[0] != UNPROTECTED][:_MOST_PLOTTED])
     twins = {run.id: run for run in campaign.runs if run.role == "twin"}
-    warning = (
-        f"Unfinished: {len(campaign.runs)} of {study.planned_runs} runs have ended, "
-        "so the protections may not have met the same faults."
-    ) * (len(campaign.runs) < study.planned_runs)
+    warning = ""
+    if len(campaign.runs) < study.planned_runs:
+        warning = (
+            f"Unfinished: {len(campaign.runs)} of {study.planned_runs} runs have ended, "
+            "so the protections may not have met the same faults."
+        )
     page = as_html(
         "campaign.html",
         study=study,
@@ -110,16 +116,16 @@ def report(folder: Path) -> Report:
         warning=warning,
         protections=[own.protection for own in summaries],
         headline=tables.headline(summaries),
-        detection=_detection_figures(summaries, protected),
+        detection=_detection_plots(summaries, protected),
         detection_rows=_detection_rows(protected),
         baseline=baseline,
         is_unprotected=baseline == UNPROTECTED,
         colours=plots.OUTCOME_COLOURS,
-        by_protection=_panel("By protection", struck) if struck else None,
+        by_protection=_chart("By protection", struck) if struck else None,
         panels=[
-            _panel(f"By {aspect}", groups) for aspect in _ASPECTS if len(groups := _by(runs, aspect)) > 1
+            _chart(f"By {aspect}", groups) for aspect in _ASPECTS if len(groups := _by(runs, aspect)) > 1
         ],
-        bit_panels=_bit_panels(runs),
+        bit_panels=_bit_charts(runs),
         examples=[(run, plots.against_twin(run, twins.get(run.twin))) for run in summary.examples(runs)],
         missed={name: summary.missed(campaign, name) for name in protected},
         harmful=summary.harmful_faults(campaign),
@@ -127,5 +133,6 @@ def report(folder: Path) -> Report:
         most_missed=_MOST_MISSED,
         most_plotted=_MOST_PLOTTED,
     )
-    lines = [*[warning, ""] * bool(warning), *tables.as_markdown(summaries), ""]
+    lines = [warning, ""] if warning else []
+    lines += [*tables.as_markdown(summaries), ""]
     return Report(folder, {PAGE_FILE: page, **tables.csv_files(campaign, summaries)}, lines)

@@ -1,4 +1,4 @@
-"""A campaign's figures. Each is narrow, so that the page can set them side by side or one below another."""
+"""A campaign's plots. Each is narrow, so that the page can set them side by side or one below another."""
 
 import bisect
 import itertools
@@ -10,7 +10,7 @@ from markupsafe import Markup
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
 from megatron_sdc.lab.campaign.results import OUTCOMES, Run
-from megatron_sdc.lab.campaign.summary import Share, delays
+from megatron_sdc.lab.campaign.summary import Proportion, delays
 from megatron_sdc.ops.html.drawing import (
     BLACK,
     BLUE,
@@ -38,7 +38,7 @@ _CURVES = {
 }
 _MOST_CHARACTERS = 22
 _MOST_POINTS = 300
-# Beyond every float32. Matplotlib's own arithmetic overflows near the ends of float64.
+# This is beyond every float32. Matplotlib's own arithmetic overflows near the ends of float64.
 _LARGEST = 1e39
 
 type Points = list[tuple[int, float]]
@@ -63,7 +63,7 @@ def outcome_bars(title: str, counts: Mapping[str, Counter[str]]) -> Markup:
         return as_svg(axes, f"Shares of the outcomes: {title}. The table below has the counts.")
 
 
-def share_intervals(title: str, shares: Mapping[str, Share]) -> Markup:
+def share_intervals(title: str, shares: Mapping[str, Proportion]) -> Markup:
     with canvas(NARROW, 2.6) as axes:
         for row, share in enumerate(shares.values()):
             if share.value is not None and share.low is not None and share.high is not None:
@@ -77,7 +77,7 @@ def share_intervals(title: str, shares: Mapping[str, Share]) -> Markup:
 
 
 def detection_curves(struck: Mapping[str, Sequence[Run]]) -> Markup:
-    """A fault that was not detected stays in the denominator."""
+    """Plots the share detected within each number of steps. An undetected fault stays in the denominator."""
     found = {name: delays(runs) for name, runs in struck.items()}
     end = max(itertools.chain([4], *found.values())) + 1
     steps = range(0, end + 1, -(-end // _MOST_POINTS))
@@ -90,7 +90,7 @@ def detection_curves(struck: Mapping[str, Sequence[Run]]) -> Markup:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid()
-        # Set afterwards, since matplotlib leaves out an entry whose name starts with "_".
+        # The names are set afterwards, since matplotlib leaves out an entry whose name starts with "_".
         legend = axes.figure.legend(lines, ["x"] * len(lines), loc="outside lower center", ncols=2)
         for text, name in zip(legend.get_texts(), found, strict=True):
             text.set_text(visible(name, 16))
@@ -116,17 +116,18 @@ def thinned(points: Points) -> Points:
 
 
 def against_twin(run: Run, twin: Run | None) -> list[Markup]:
-    figures = []
+    """Returns a plot of each of the run's curves beside its twin's, and one of the gap in the loss."""
+    svgs = []
     for name, title in _CURVES.items():
         expected = _points(twin, name)
         own = [point for point in expected if point[0] < run.curves.first_step] + _points(run, name)
-        figures.append(_curve(title, own, expected, run.first_strike))
+        svgs.append(_curve(title, own, expected, run.first_strike))
         if name == "loss":
             # A gap that matters can be far smaller than the fall of the loss.
             clean = dict(expected)
             gaps = [(step, value - clean[step]) for step, value in own if step in clean]
-            figures.append(_curve("Loss less the twin's", gaps, [(s, 0.0) for s in clean], run.first_strike))
-    return figures
+            svgs.append(_curve("Loss less the twin's", gaps, [(s, 0.0) for s in clean], run.first_strike))
+    return svgs
 
 
 def _curve(title: str, own: Points, expected: Points, first_strike: int | None) -> Markup:

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import json
 import math
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from megatron.core.rerun_state_machine import RerunMode, RerunValidationStatus, 
 from megatron.core.utils import check_param_hashes_across_dp_replicas
 from megatron.training import get_run_config, training
 
-from megatron_sdc.formats.events import EVENTS_FILE
+from megatron_sdc.formats.events import Event, latest_events
 from megatron_sdc.lab.campaign.protections import NO_PROTECTION, Protection
 from megatron_sdc.lab.campaign.scoring import Alarm
-from megatron_sdc.lab.campaign.trainer import CampaignTrainer, StepResult
+from megatron_sdc.lab.campaign.trainer import CampaignTrainer, StepOutput
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
 from megatron_sdc.verdict.types import Action, Verdict
@@ -27,12 +27,13 @@ _PUBLISHED_EPSILON = 1e-8
 
 
 class ProtectedRun:
-    """All of its state is in its attributes, so a `Memento` takes it back."""
+    """Trains under one protection. All of its state is in attributes, so a `StateSnapshot` restores it."""
 
     def __init__(self, trainer: CampaignTrainer, protection: Protection, folder: Path, warm_up: int) -> None:
-        # Behind a function, so that a memento of this object does not take in the trainer too.
+        # The trainer is behind a function, so that a snapshot of this object does not take it in too.
         self._trainer: Callable[[], CampaignTrainer] = lambda: trainer
-        self._protection, self._folder = protection, folder
+        self._protection = protection
+        self._folder = folder
         self._rule = PublishedRule(warm_up)
         self._ours: ProtectionCallback | None = None
         self._alarms: list[Alarm] = []
@@ -40,7 +41,10 @@ class ProtectedRun:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        context, config, self._plain_step = self._trainer().context, self._protection.sdc, training.train_step
+        """Turns the protection on for the length of the block. All ranks enter it together."""
+        context = self._trainer().context
+        config = self._protection.sdc
+        self._plain_step = training.train_step
         with (
             self._megatrons_checks(),
             patched(training, train_step=training.train_step, save_checkpoint=training.save_checkpoint),
@@ -56,6 +60,7 @@ class ProtectedRun:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
+        """Turns the protection off for the length of the block, inside `in_force`."""
         with (
             patched(self, _protection=NO_PROTECTION, _ours=None),
             patched(training, train_step=self._plain_step),
@@ -65,8 +70,10 @@ class ProtectedRun:
 
     @contextlib.contextmanager
     def _megatrons_checks(self) -> Iterator[None]:
-        protection, machine = self._protection, get_rerun_state_machine()
-        checks, ddp = get_run_config().rerun_state_machine, self._trainer().context.model[0].ddp_config
+        protection = self._protection
+        machine = get_rerun_state_machine()
+        checks = get_run_config().rerun_state_machine
+        ddp = self._trainer().context.model[0].ddp_config
         # Megatron turns its NaN checks off under dynamic loss scaling.
         checks_nan = protection.checks_nan and checks.check_for_nan_in_loss
         mode = RerunMode.VALIDATE_RESULTS if protection.reruns else RerunMode.DISABLED
@@ -77,8 +84,10 @@ class ProtectedRun:
         ):
             yield
 
-    def train_step(self) -> StepResult:
-        trainer, step = self._trainer(), self._trainer().step + 1
+    def train_step(self) -> StepOutput:
+        """Trains the next step under the protection, and notes its alarms. All ranks call it together."""
+        trainer = self._trainer()
+        step = trainer.step + 1
         trainer.begin_step()
         if self._ours:
             self._ours.on_train_step_start(trainer.context)
@@ -86,25 +95,25 @@ class ProtectedRun:
         if self._ours:
             self._ours.on_train_step_end(trainer.context)
         if self._protection.reruns and trainer.passes > 1:
-            self._hear_megatron(step, is_stopped=result.is_stopped)
+            self._gather_rejections(step, is_stopped=result.is_stopped)
         if result.is_stopped:
             return result
         trainer.end_step()
         interval = self._protection.hash_interval
         if interval and step % interval == 0 and not self._replicas_agree():
             note = "Parameter hashes not matching across DP replicas"
-            self._alarms.append(Alarm(step, "weight_hash", vouches_for=step - interval, note=note))
-            return StepResult(is_stopped=True)
+            self._alarms.append(Alarm(step, "weight_hash", verified_step=step - interval, note=note))
+            return StepOutput(is_stopped=True)
         return result
 
     def alarms(self) -> list[Alarm]:
-        """So far, in order. All ranks call it together."""
+        """Returns the alarms so far, in order. All ranks call it together."""
         incidents = []
         if self._ours:
             world = self._trainer().world
-            lines = (self._folder / EVENTS_FILE).read_text().splitlines() if world.rank == 0 else []
-            incidents = world.gather([e for e in map(json.loads, lines) if e["kind"] == "incident"])[0]
-        # A spike that is ruled real and applied is no finding of a fault.
+            own = latest_events(self._folder, ["incident"], sys.maxsize) if world.rank == 0 else []
+            incidents = world.gather(own)[0]
+        # A spike that is found to be real and is applied is no finding of a fault.
         ours = [
             _alarm_of(incident)
             for incident in incidents
@@ -118,39 +127,40 @@ class ProtectedRun:
     def _note(self, status: RerunValidationStatus, result: Any, message: str) -> None:
         self._rejections.append((status, message))
 
-    def _hear_megatron(self, step: int, *, is_stopped: bool) -> None:
-        own, self._rejections = self._rejections, []
-        said = {rank: notes for rank, notes in self._trainer().world.gather(own).items() if notes}
-        if not said:
+    def _gather_rejections(self, step: int, *, is_stopped: bool) -> None:
+        """Makes an alarm of what the rerun state machine has rejected. All ranks call it together."""
+        gathered = self._trainer().world.gather(self._rejections)
+        self._rejections = []
+        rejections = {rank: notes for rank, notes in gathered.items() if notes}
+        if not rejections:
             return
-        changed = [
-            r
-            for r, notes in said.items()
-            if notes[-1][0] == RerunValidationStatus.FIRST_RERUN_NOT_REPRODUCIBLE
-        ]
-        # After a result that repeats, Megatron's restart tries that rank's batch on another GPU.
-        suspects = list(said) if is_stopped and len(said) == 1 else []
-        note = next(iter(said.values()))[0][1]
-        self._alarms.append(
-            Alarm(step, _RERUN, tuple(changed or suspects), step - 1 if is_stopped else None, note)
-        )
+        not_reproducible = RerunValidationStatus.FIRST_RERUN_NOT_REPRODUCIBLE
+        suspects = [rank for rank, notes in rejections.items() if notes[-1][0] == not_reproducible]
+        if not suspects and is_stopped and len(rejections) == 1:
+            # After a result that repeats, Megatron's restart tries that rank's batch on another GPU.
+            suspects = list(rejections)
+        note = next(iter(rejections.values()))[0][1]
+        self._alarms.append(Alarm(step, _RERUN, tuple(suspects), step - 1 if is_stopped else None, note))
 
-    def _under_the_rule(self, step: int) -> StepResult:
-        """The second attempt is kept, whatever it gives."""
+    def _under_the_rule(self, step: int) -> StepOutput:
+        """Computes the step, and once more if the published rule objects. That attempt is always kept."""
         trainer = self._trainer()
         go_back = trainer.mark()
-        signals = self._signals(result := trainer.compute_step())
+        result = trainer.compute_step()
+        signals = self._signals(result)
         if self._rule.excess(signals):
             self._alarms.append(Alarm(step, "published_rule"))
             go_back()
-            signals = self._signals(result := trainer.compute_step())
+            result = trainer.compute_step()
+            signals = self._signals(result)
         if all(map(math.isfinite, signals.values())):
             self._rule.learn(signals)
         return result
 
-    def _signals(self, result: StepResult) -> dict[str, float]:
-        """The largest on any rank, so that all ranks decide alike."""
-        trainer, sizes = self._trainer(), []
+    def _signals(self, result: StepOutput) -> dict[str, float]:
+        """Returns each signal's largest value on any rank, so that all decide alike. All ranks call it."""
+        trainer = self._trainer()
+        sizes = []
         for inner in (part.optimizer for part in trainer.optimizers):
             for group in inner.param_groups:
                 for state in filter(None, map(inner.state.get, group["params"])):
@@ -162,9 +172,10 @@ class ProtectedRun:
         return dict(zip((PUBLISHED_UPDATE, GRADIENT), trainer.world.maximum(own).tolist(), strict=True))
 
 
-def _alarm_of(incident: dict[str, Any]) -> Alarm:
-    step, names_ranks = incident["step"], incident["verdict"] != Verdict.INCONCLUSIVE
-    vouches_for = (incident["suspect_from"] or step) - 1 if incident["action"] == Action.STOP else None
-    return Alarm(
-        step, incident["check"], tuple(incident["ranks"]) * names_ranks, vouches_for, incident["verdict"]
-    )
+def _alarm_of(incident: Event) -> Alarm:
+    step = incident["step"]
+    ranks = () if incident["verdict"] == Verdict.INCONCLUSIVE else tuple(incident["ranks"])
+    verified_step = None
+    if incident["action"] == Action.STOP:
+        verified_step = (incident["suspect_from"] or step) - 1
+    return Alarm(step, incident["check"], ranks, verified_step, incident["verdict"])

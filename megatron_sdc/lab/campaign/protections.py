@@ -38,6 +38,8 @@ _OTHERS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Protection:
+    """One protection's flags, and what they turn on."""
+
     name: str
     flags: tuple[str, ...]
     sdc: SDCConfig | None
@@ -48,7 +50,7 @@ class Protection:
     checks_gradients: bool
     hash_interval: int
     recomputes_once: bool
-    """The published harmful-update rule, by itself."""
+    """The published rule for harmful updates runs by itself, and has a step recomputed once."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +59,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_protection(name: str, flags: Sequence[str]) -> Protection:
+    """Returns what the flags ask for. Raises `SDCError` for one that a campaign cannot honour."""
     options = dict(_OTHERS)
     for field in dataclasses.fields(SDCConfig):
         if field.name not in _NOT_FOR_USERS:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab.campaign.fields import Table, shown
 from megatron_sdc.lab.campaign.results import FaultSite
 from megatron_sdc.lab.faults.formats import ANY_FIELD, FIELDS, FORMATS, Format
 from megatron_sdc.lab.faults.spec import (
@@ -22,6 +21,7 @@ from megatron_sdc.lab.faults.spec import (
     RANK_WIDE_PHASES,
     parse_fault,
 )
+from megatron_sdc.lab.toml_file import Table, shown
 
 MOST_FAULTS = 20_000
 LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
@@ -32,6 +32,11 @@ _OWN_KEYS = ("count", "precision", "kernel", "phase", "mode", "pattern", "layer"
 _PASSED_KEYS = tuple(key for key in KEYS if key not in (*_OWN_KEYS, "node", "module", "step", "seed"))
 _ONLY_WITH_MODE = {"rate": ("intermittent", "burst"), "length": ("burst",), "call": ("once",)}
 _ANY_BIT = "*"
+
+type Axes = dict[str, list[Any]]
+"""Each key of a `[[faults]]` table maps to all the values that it may take."""
+type Point = dict[str, Any]
+"""Each key of a `[[faults]]` table maps to the value that one fault has."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ class Space:
     folder: Path
 
 
-def read_cases(tables: Any, space: Space, sample_seed: int) -> list[Case]:
+def read_cases(tables: object, space: Space, sample_seed: int) -> list[Case]:
+    """Returns every fault of the `[[faults]]` tables. The same seed draws the same sample."""
     if not isinstance(tables, list) or not tables:
         raise SDCError("faults: a study needs at least one [[faults]] table, with two brackets")
     cases: list[Case] = []
@@ -72,11 +78,11 @@ def read_cases(tables: Any, space: Space, sample_seed: int) -> list[Case]:
     return cases
 
 
-def _axes(table: Table, space: Space) -> dict[str, list[Any]]:
+def _axes(table: Table, space: Space) -> Axes:
     if "pattern" not in table.values:
         raise table.error("pattern", "it is missing")
     is_all = table.values.get("layer") == "all"
-    axes: dict[str, list[Any]] = {
+    axes: Axes = {
         "kernel": table.texts("kernel", "mlp.linear_fc1", _KERNELS),
         "phase": table.texts("phase", "forward", _PHASES),
         "mode": table.texts("mode", "once", MODES),
@@ -103,11 +109,13 @@ def _axes(table: Table, space: Space) -> dict[str, list[Any]]:
 
 def _points(
     table: Table, space: Space, draws: random.Random, so_far: int
-) -> Iterator[tuple[str, int, dict[str, Any]]]:
+) -> Iterator[tuple[str, int, Point]]:
+    """Yields the precision, seed and point of each fault of one table. Earlier tables have made `so_far`."""
     precisions = table.distinct(
         "precision", table.texts("precision", list(space.precisions), space.precisions)
     )
-    axes, trainings = _axes(table, space), list(itertools.product(space.seeds, precisions))
+    axes = _axes(table, space)
+    trainings = list(itertools.product(space.seeds, precisions))
     for phase in set(axes["phase"]) & set(FP8_PHASES):
         if precisions != ("fp8",) or not set(axes["kernel"]) <= set(LINEARS):
             raise table.error(
@@ -132,7 +140,7 @@ def _points(
         yield from ((precision, seed, dict(point)) for seed, precision in trainings)
 
 
-def _drawn(axes: dict[str, list[Any]], space: Space, draws: random.Random) -> dict[str, Any]:
+def _drawn(axes: Axes, space: Space, draws: random.Random) -> Point:
     chosen = {key: draws.choice(values) for key, values in axes.items()}
     if chosen["kernel"] in ATTENTION_KERNELS:
         chosen["phase"] = draws.choice(
@@ -144,26 +152,23 @@ def _drawn(axes: dict[str, list[Any]], space: Space, draws: random.Random) -> di
     return chosen
 
 
-def _try_every_value(table: Table, axes: dict[str, list[Any]], precision: str, space: Space) -> None:
-    """A typo must not depend on being drawn."""
+def _try_every_value(table: Table, axes: Axes, precision: str, space: Space) -> None:
+    """Builds a fault from each value once, so that a typo is found even if it is never drawn."""
     first = {key: values[0] for key, values in axes.items()}
-    for key in (key for key in axes if key in ("pattern", "mode", *_PASSED_KEYS)):
+    for key, values in axes.items():
+        if key not in ("pattern", "mode", *_PASSED_KEYS):
+            continue
         mode = next(mode for mode in axes["mode"] if mode in _ONLY_WITH_MODE.get(key, MODES))
-        for value in dict.fromkeys(axes[key]):
+        for value in dict.fromkeys(values):
+            point = _applicable(first | {"mode": mode, key: value})
             try:
-                _site(
-                    "",
-                    _applicable(first | {"mode": mode, key: value}),
-                    precision,
-                    random.Random(0),
-                    space.folder,
-                )
+                _site("", point, precision, random.Random(0), space.folder)
             except SDCError as error:
                 raise SDCError(f"{table.place}: {error}") from None
 
 
-def _applicable(chosen: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that mean nothing for this kernel and mode."""
+def _applicable(chosen: Point) -> Point:
+    """Returns the point without the keys that mean nothing for its kernel and mode."""
     kernel = chosen["kernel"]
     kept = {
         k: v for k, v in chosen.items() if k not in _ONLY_WITH_MODE or chosen["mode"] in _ONLY_WITH_MODE[k]
@@ -177,8 +182,10 @@ def _applicable(chosen: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _site(name: str, chosen: dict[str, Any], precision: str, draws: random.Random, folder: Path) -> FaultSite:
-    kernel, parts = chosen["kernel"], [part.strip() for part in chosen["pattern"].split(":")]
+def _site(name: str, chosen: Point, precision: str, draws: random.Random, folder: Path) -> FaultSite:
+    """Builds one fault, and checks that the injector takes it and that its pattern fits the precision."""
+    kernel = chosen["kernel"]
+    parts = [part.strip() for part in chosen["pattern"].split(":")]
     field = parts[1] if parts[0] in ("flip", "multi", "stuck") and parts[1:] else None
     names_bit = parts[0] in ("flip", "stuck") and len(parts) > 2
     target = _format_of(chosen["phase"], precision)
@@ -189,7 +196,8 @@ def _site(name: str, chosen: dict[str, Any], precision: str, draws: random.Rando
         parts[1] = str(folder / parts[1])
     pairs = {key: value for key, value in chosen.items() if key not in ("kernel", "onset")}
     pairs |= {"pattern": ":".join(parts), "step": chosen["onset"], "seed": draws.getrandbits(24)}
-    pairs |= {} if kernel in RANK_WIDE_PHASES else {"module": kernel}
+    if kernel not in RANK_WIDE_PHASES:
+        pairs["module"] = kernel
     spec = ",".join(f"{key}={value}" for key, value in pairs.items())
     try:
         fault = parse_fault(spec)
@@ -219,7 +227,7 @@ def _site(name: str, chosen: dict[str, Any], precision: str, draws: random.Rando
 
 
 def _format_of(phase: str, precision: str) -> Format:
-    """Of the values that this phase hits. FP8's matmuls write BF16."""
+    """Returns the format of the values that this phase hits. FP8's matmuls write BF16."""
     if phase in ("optimizer", "moment") or (phase == "reduction" and precision != "fp16"):
         return FORMATS["fp32"]
     if phase in (*FP8_PHASES, "transfer"):

@@ -16,7 +16,11 @@ _PLAIN = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module)
 
 
 class StateSnapshot:
-    """Follows containers, tensors and this package's own objects. It does not look into modules."""
+    """The state of the `roots`, and of all that they hold.
+
+    It follows containers, tensors, bound methods and the attributes of `megatron_sdc.*` objects. It does not
+    look into torch's modules, other packages' objects or closures, so state that lives there is not restored.
+    """
 
     def __init__(self, *roots: object) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -26,7 +30,8 @@ class StateSnapshot:
         seen: dict[int, object] = {}
         waiting = list(roots)
         while waiting:
-            if not isinstance(value := waiting.pop(), _PLAIN) and id(value) not in seen:
+            value = waiting.pop()
+            if not isinstance(value, _PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self._keep(value)
 
@@ -37,15 +42,17 @@ class StateSnapshot:
         _finish_device_work()
 
     def _keep(self, value: Any) -> Iterable[object]:
-        """Note how to put one object back, and return those that it holds."""
+        """Notes how to put one object back, and returns those that it holds."""
         if isinstance(value, Tensor):
             self._keep_memory(value)
         elif isinstance(value, dict):
-            self._undo += value.clear, functools.partial(_refill, value, items := dict(value))
+            items = dict(value)
+            self._undo += [value.clear, functools.partial(_refill, value, items)]
             return items.values()
         elif isinstance(value, list | deque | set):
             fill = value.update if isinstance(value, set) else value.extend
-            self._undo += value.clear, functools.partial(fill, members := list(value))
+            members = list(value)
+            self._undo += [value.clear, functools.partial(fill, members)]
             return members
         elif isinstance(value, tuple | frozenset):
             return value
@@ -71,9 +78,10 @@ class StateSnapshot:
 
     def _keep_memory(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if storage.nbytes() and (key := (tensor.device, storage.data_ptr())) not in self._storages:
+        key = (tensor.device, storage.data_ptr())
+        if storage.nbytes() and key not in self._storages:
             self._storages.add(key)
-            # On the host: a large model leaves no room on its device.
+            # The copy is on the host, since a large model leaves no room on its device.
             copy = storage.clone() if tensor.is_cpu else storage.cpu()
             self._undo.append(functools.partial(storage.copy_, copy))
 

@@ -1,25 +1,23 @@
-"""The study file. docs/campaigns.md describes its keys."""
+"""A study: its file, and the runs that it asks for."""
 
 import dataclasses
 import hashlib
 import json
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab.campaign import protections, text
-from megatron_sdc.lab.campaign.fields import Table, shown
-from megatron_sdc.lab.campaign.models import PRECISIONS, PRESETS, Model, read_model
-from megatron_sdc.lab.campaign.outcomes import SEEDS_FOR_THE_SPREAD
+from megatron_sdc.lab.campaign import protections, workload
 from megatron_sdc.lab.campaign.protections import Protection, parse_protection
 from megatron_sdc.lab.campaign.results import UNPROTECTED, FaultSite, StudyRecord
 from megatron_sdc.lab.campaign.sites import Case, Space, read_cases
+from megatron_sdc.lab.campaign.workload import PRECISIONS, PRESETS, ModelSpec, read_model
 from megatron_sdc.lab.faults.spec import parse_fault
+from megatron_sdc.lab.toml_file import Table, read_toml, shown
 
 MOST_RUNS = 100_000
-_MOST_BYTES = 1 << 20
+SEEDS_FOR_THE_SPREAD = 4
 _MOST_STEPS = 1_000_000
 _LASTING_MODES = ("permanent", "intermittent", "burst")
 _KEYS = (
@@ -45,16 +43,22 @@ class Task:
     def id(self) -> str:
         if not self.protection:
             return self.twin
-        return (
-            f"{self.fault.id if self.fault else f'clean-{self.precision}-{self.seed}'}-{self.protection.name}"
-        )
+        if self.fault:
+            return f"{self.fault.id}-{self.protection.name}"
+        return f"clean-{self.precision}-{self.seed}-{self.protection.name}"
+
+    @property
+    def role(self) -> str:
+        if self.fault:
+            return "faulty"
+        return "clean" if self.protection else "twin"
 
     @property
     def labels(self) -> dict[str, Any]:
-        """The fields of its `Run` that are known beforehand."""
+        """Returns the fields of this task's `Run` that are known beforehand."""
         return {
             "id": self.id,
-            "role": "faulty" if self.fault else "clean" if self.protection else "twin",
+            "role": self.role,
             "precision": self.precision,
             "seed": self.seed,
             "protection": self.protection.name if self.protection else UNPROTECTED,
@@ -67,8 +71,8 @@ class Task:
 class Study:
     name: str
     preset: str
-    model: Model
-    data: text.Source
+    model: ModelSpec
+    data: workload.Source
     device: str
     ranks: int
     steps: int
@@ -82,12 +86,13 @@ class Study:
     settings: dict[str, Any]
 
     def twins(self, precision: str) -> list[Task]:
-        """With further seeds, if the study has too few to measure their spread."""
-        further = range(max(self.seeds) + 1, max(self.seeds) + 1 + SEEDS_FOR_THE_SPREAD - len(self.seeds))
+        """Returns each seed's twin, with further seeds if the study has too few to measure their spread."""
+        first = max(self.seeds) + 1
+        further = range(first, first + SEEDS_FOR_THE_SPREAD - len(self.seeds))
         return [Task(precision, seed) for seed in (*self.seeds, *further)]
 
     def series(self) -> list[list[Task]]:
-        """The runs that share a healthy beginning: the clean one, then the faulty ones by onset."""
+        """Groups the runs that share a healthy beginning: the clean one, then the faulty ones by onset."""
         faults: dict[tuple[str, int], list[FaultSite]] = {
             (p, s): [] for p in self.precisions for s in self.seeds
         }
@@ -101,6 +106,7 @@ class Study:
 
     @property
     def size(self) -> int:
+        """Returns the number of runs, with twins and clean runs."""
         twins = len(self.precisions) * max(len(self.seeds), SEEDS_FOR_THE_SPREAD)
         return twins + (len(self.cases) + len(self.precisions) * len(self.seeds)) * len(self.protections)
 
@@ -116,7 +122,7 @@ class Study:
             name=self.name,
             digest=hashlib.sha256(json.dumps(decisive).encode()).hexdigest(),
             model=self.preset,
-            data=self.settings.get("data", text.BUILT_IN),
+            data=self.settings.get("data", workload.BUILT_IN),
             device=self.device,
             ranks=self.ranks,
             steps=self.steps,
@@ -129,21 +135,11 @@ class Study:
 
 
 def read_study_file(path: Path) -> Study:
+    """Returns the study. Any mistake in the file raises an `SDCError` that names the path and the key."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise SDCError("a study file takes at most 1 MiB")
-        return _study(tomllib.loads(content.decode("utf-8-sig")), path.absolute())
-    except OSError as error:
-        reason = error.strerror
-    except UnicodeDecodeError:
-        reason = "it is not UTF-8 text; save it as UTF-8"
-    except RecursionError:
-        reason = "it is nested too deeply"
-    except ValueError as error:
-        reason = str(error)
-    raise SDCError(f"{str(path)!r}: {reason}")
+        return read_toml(path, "study", lambda settings: _study(settings, path.absolute()))
+    except SDCError as error:
+        raise SDCError(f"{str(path)!r}: {error}") from None
 
 
 def _study(settings: dict[str, Any], path: Path) -> Study:
@@ -171,7 +167,7 @@ def _study(settings: dict[str, Any], path: Path) -> Study:
         name=table.text("name", path.stem),
         preset=preset,
         model=model,
-        data=text.find_source(table.text("data", text.BUILT_IN), path.parent, model.sequence),
+        data=workload.find_source(table.text("data", workload.BUILT_IN), path.parent, model.sequence),
         device=table.text("device", "cpu", ("cpu", "cuda")),
         ranks=ranks,
         steps=steps,
@@ -192,6 +188,7 @@ def _study(settings: dict[str, Any], path: Path) -> Study:
 
 
 def _protections(study: Table) -> tuple[Protection, ...]:
+    """Returns the protections that the study compares: built-in ones, and those of its `[flags]` table."""
     given = study.values.get("flags", {})
     table = Table(given, given if isinstance(given, dict) else (), "[flags]")
     known = {name: parse_protection(name, flags.split()) for name, flags in protections.BUILT_IN.items()}

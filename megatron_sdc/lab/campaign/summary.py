@@ -1,4 +1,4 @@
-"""A campaign's figures, as pure functions of its runs. docs/report.md defines each. Intervals are 95%."""
+"""A campaign's metrics, as pure functions of its runs. All intervals are 95% confidence intervals."""
 
 import math
 import statistics
@@ -13,8 +13,8 @@ _Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 
 
 @dataclass(frozen=True)
-class Share:
-    """With Wilson's interval. A share of nothing has no value."""
+class Proportion:
+    """A proportion with Wilson's interval. If the total is 0, it has no value."""
 
     hits: int
     total: int
@@ -25,7 +25,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Median:
-    """With the interval between two order statistics, which takes six values."""
+    """A median with the interval between two order statistics, which takes six values."""
 
     count: int
     value: float | None = None
@@ -36,7 +36,7 @@ class Median:
 
 @dataclass(frozen=True)
 class Mean:
-    """Of the finite values."""
+    """The mean of the finite values, with the number of the others."""
 
     count: int
     not_finite: int
@@ -46,34 +46,36 @@ class Mean:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """Of one protection. Faults that never struck count only for blame and false alarms."""
+    """One protection's metrics. Faults that never struck count only for wrong suspects and false alarms."""
 
     protection: str
-    struck: Share
-    detected: Share
-    detected_in_time: Share
-    harmful_detected: Share
-    permanent_named: Share
+    struck: Proportion
+    detected: Proportion
+    detected_in_time: Proportion
+    harmful_detected: Proportion
+    permanent_named: Proportion
     steps_to_detection: Median
     corrupted_steps_kept: Mean
-    right_rank_named: Share
+    right_rank_named: Proportion
     healthy_ranks_blamed: int
-    clean_runs_with_alarm: Share
+    clean_runs_with_alarm: Proportion
     alarms_before_strike: int
-    harmed: Share
+    harmed: Proportion
     loss_gap: Mean
     lost_runs: int
 
 
-def share(answers: Iterable[bool]) -> Share:
+def share(answers: Iterable[bool]) -> Proportion:
     counts = Counter(answers)
-    hits, total = counts[True], counts.total()
+    hits = counts[True]
+    total = counts.total()
     if not total:
-        return Share(0, 0)
+        return Proportion(0, 0)
     centre = (hits + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
-    low, high = centre - reach if hits else 0.0, centre + reach if hits < total else 1.0
-    return Share(hits, total, hits / total, low, high)
+    low = centre - reach if hits else 0.0
+    high = centre + reach if hits < total else 1.0
+    return Proportion(hits, total, hits / total, low, high)
 
 
 def median(values: Iterable[float]) -> Median:
@@ -81,7 +83,9 @@ def median(values: Iterable[float]) -> Median:
     if not (count := len(ordered)):
         return Median(0)
     # The number of values below the true median is binomial. Integers keep its tail exact at any count.
-    allowed, ways, tail, rank = 2**count // round(1 / _TAIL), 1, 1, 0
+    allowed = 2**count // round(1 / _TAIL)
+    ways = tail = 1
+    rank = 0
     while tail <= allowed:
         rank += 1
         ways = ways * (count - rank + 1) // rank
@@ -97,7 +101,7 @@ def mean(values: Sequence[float]) -> Mean:
 
 
 def size_of_gap(run: Run) -> float:
-    """A run that ended with no finite loss is as far from its twin as can be."""
+    """Returns the size of the final loss gap, which is infinite if the run ended with no finite loss."""
     return math.inf if run.loss_gap is None or math.isnan(run.loss_gap) else abs(run.loss_gap)
 
 
@@ -116,7 +120,7 @@ def struck_runs(campaign: Campaign, protection: str) -> list[Run]:
 
 
 def harmful_faults(campaign: Campaign) -> set[str]:
-    """The ids of those that harm the unprotected run."""
+    """Returns the ids of the faults that harm the unprotected run."""
     return {site(run).id for run in struck_runs(campaign, UNPROTECTED) if run.is_harmed}
 
 
@@ -167,13 +171,13 @@ def grouped[K](runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run
 
 
 def missed(campaign: Campaign, protection: str) -> list[Run]:
-    """Those whose fault is harmful come first, then those that ended furthest from their twin."""
+    """Returns the undetected runs: first those whose fault is harmful, then those furthest from the twin."""
     harmful = harmful_faults(campaign)
     runs = (run for run in struck_runs(campaign, protection) if not run.detected)
     return sorted(runs, key=lambda run: (site(run).id not in harmful, -size_of_gap(run), run.id))
 
 
 def examples(runs: Iterable[Run]) -> list[Run]:
-    """For each outcome the run with the median loss gap, so that none is picked for its looks."""
+    """Returns each outcome's run with the median loss gap, so that none is picked for its looks."""
     groups = grouped(sorted(runs, key=lambda run: (size_of_gap(run), run.id)), lambda run: run.outcome)
     return [groups[outcome][len(groups[outcome]) // 2] for outcome in OUTCOMES if outcome in groups]

@@ -4,13 +4,12 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from megatron_sdc.lab.campaign.results import Campaign, Curves, FaultSite, Run
-from megatron_sdc.lab.campaign.summary import Mean, Median, Share, Summary, harmful_faults
+from megatron_sdc.lab.campaign.summary import Mean, Median, Proportion, Summary, harmful_faults
 from megatron_sdc.ops.html.output import as_csv
 
-# A figure, and the small print that goes with it.
+# A cell is a value, and the small print that goes with it.
 type Cell = tuple[str, str]
 
 _NOTHING = ("n/a", "")
@@ -19,15 +18,16 @@ _CURVES = [field.name for field in dataclasses.fields(Curves) if field.name != "
 
 def _percent(value: float) -> str:
     # Nearly all must not read as all, nor a few as none.
-    return f"{value if value in (0, 1) else min(max(value, 0.001), 0.999):.1%}".replace(".0%", "%")
+    if value not in (0, 1):
+        value = min(max(value, 0.001), 0.999)
+    return f"{value:.1%}".replace(".0%", "%")
 
 
-def share_cell(share: Share) -> Cell:
+def share_cell(share: Proportion) -> Cell:
     if share.value is None or share.low is None or share.high is None:
         return _NOTHING
-    return _percent(
-        share.value
-    ), f"{share.hits}/{share.total}; {_percent(share.low)} to {_percent(share.high)}"
+    interval = f"{_percent(share.low)} to {_percent(share.high)}"
+    return _percent(share.value), f"{share.hits}/{share.total}; {interval}"
 
 
 def _median_cell(median: Median) -> Cell:
@@ -38,7 +38,7 @@ def _median_cell(median: Median) -> Cell:
 
 
 def _mean_cell(mean: Mean) -> Cell:
-    left_out = [f"{mean.not_finite} not finite"] * bool(mean.not_finite)
+    left_out = [f"{mean.not_finite} not finite"] if mean.not_finite else []
     if mean.value is None or mean.largest is None:
         return "n/a", "".join(left_out)
     value, largest = (f"{n:.0f}" if 100 <= n < 1e9 else f"{n:.3g}" for n in (mean.value, mean.largest))
@@ -46,9 +46,11 @@ def _mean_cell(mean: Mean) -> Cell:
 
 
 def _cells(summary: Summary) -> dict[str, Cell]:
-    early = f"{summary.alarms_before_strike} alarm(s) before a strike" * bool(summary.alarms_before_strike)
     has_runs = summary.struck.total or summary.clean_runs_with_alarm.total
-    alarms = share_cell(summary.clean_runs_with_alarm)
+    alarms, small_print = share_cell(summary.clean_runs_with_alarm)
+    notes = [small_print] if small_print else []
+    if summary.alarms_before_strike:
+        notes.append(f"{summary.alarms_before_strike} alarm(s) before a strike")
     return {
         "Faults that struck": (str(summary.struck.hits), f"of {summary.struck.total}"),
         "Detected": share_cell(summary.detected),
@@ -59,7 +61,7 @@ def _cells(summary: Summary) -> dict[str, Cell]:
         "Corrupted steps kept, mean": _mean_cell(summary.corrupted_steps_kept),
         "Right rank named": share_cell(summary.right_rank_named),
         "Healthy ranks blamed": (str(summary.healthy_ranks_blamed), "") if has_runs else _NOTHING,
-        "Clean runs with a false alarm": (alarms[0], "; ".join(filter(None, (alarms[1], early)))),
+        "Clean runs with a false alarm": (alarms, "; ".join(notes)),
         "Runs harmed": share_cell(summary.harmed),
         "Final loss gap, mean size": _mean_cell(summary.loss_gap),
         "Runs whose ranks died or hung": (str(summary.lost_runs), "") if has_runs else _NOTHING,
@@ -67,24 +69,31 @@ def _cells(summary: Summary) -> dict[str, Cell]:
 
 
 def headline(summaries: Sequence[Summary]) -> dict[str, list[Cell]]:
-    """A row for each figure, with a cell for each protection."""
-    columns = [_cells(summary) for summary in summaries]
-    return {name: [column[name] for column in columns] for name in (columns[0] if columns else ())}
+    """Returns a row for each metric, with a cell for each protection."""
+    rows: dict[str, list[Cell]] = {}
+    for summary in summaries:
+        for name, cell in _cells(summary).items():
+            rows.setdefault(name, []).append(cell)
+    return rows
 
 
 def as_markdown(summaries: Sequence[Summary]) -> list[str]:
     names = [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", summary.protection) for summary in summaries]
     lines = [f"| | {' | '.join(names)} |", "|---" * (len(names) + 1) + "|"]
     for name, cells in headline(summaries).items():
-        texts = (figure + f" ({small})" * bool(small) for figure, small in cells)
+        texts = (f"{value} ({small})" if small else value for value, small in cells)
         lines.append(f"| {name} | {' | '.join(texts)} |")
     return lines
 
 
-def _flat(summary: Summary) -> Iterator[tuple[str, Any]]:
+def _flat(summary: Summary) -> Iterator[tuple[str, object]]:
+    """Yields the name and the value of each column of summary.csv."""
     for name, value in dataclasses.asdict(summary).items():
-        for part, item in value.items() if isinstance(value, dict) else [("value", value)]:
-            yield name if part == "value" else f"{name}_{part}", item
+        if isinstance(value, dict):
+            for part, item in value.items():
+                yield (name if part == "value" else f"{name}_{part}"), item
+        else:
+            yield name, value
 
 
 def _curve_rows(run: Run) -> Iterator[list[object]]:

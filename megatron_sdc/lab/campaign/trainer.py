@@ -16,10 +16,10 @@ from megatron.training import get_run_config, initialize, training
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
-from megatron_sdc.lab.campaign.models import Model
 from megatron_sdc.lab.campaign.state_snapshot import StateSnapshot
-from megatron_sdc.lab.campaign.text import Text
+from megatron_sdc.lab.campaign.workload import ModelSpec, Text
 from megatron_sdc.lab.faults.callback import InjectionCallback
+from megatron_sdc.lab.faults.injector import Injector
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.compat.state import steps_done
 from megatron_sdc.mcore.patch import patched
@@ -31,39 +31,47 @@ _HELD_OUT_TOKENS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class StepResult:
+class StepOutput:
     loss: float = math.nan
     gradient_norm: float | None = None
     is_skipped: bool = False
     is_stopped: bool = False
-    """Then there was no update."""
+    """The protection has stopped the run, and there was no update."""
 
 
 class CampaignTrainer:
-    def __init__(self, context: Any, model: Model, text: Text) -> None:
-        self.context, self.world, self._shape, self._text = context, world_group(), model, text
+    """Trains one rank's model. A step is `begin_step`, `compute_step` and `end_step`, on all ranks."""
+
+    def __init__(self, context: Any, model: ModelSpec, text: Text) -> None:
+        self.context = context
+        self.world = world_group()
+        self._spec = model
+        self._text = text
         self._gpt = gpt = unwrap_model(context.model[0])
         self.weights = [parameter.data for parameter in gpt.parameters()]
         self.optimizers = getattr(context.optimizer, "chained_optimizers", [context.optimizer])
-        self._module_state, self._seed = ModuleState(gpt), 0
-        self._schedule, self._loss = get_forward_backward_func(), build_loss_func(get_run_config())
+        self._module_state = ModuleState(gpt)
+        self._seed = 0
+        self._schedule = get_forward_backward_func()
+        self._loss = build_loss_func(get_run_config())
         self._positions = torch.arange(model.sequence, device=self.world.device)
         self._injection: InjectionCallback | None = None
-        self.largest_logit, self.passes = math.nan, 0
-        """Of the current step: the latest real pass's logit, and how many real passes there were."""
+        self.largest_logit = math.nan
+        """This is the largest attention logit of the current step's latest real pass."""
+        self.passes = 0
+        """The current step has had this many real passes."""
         gpt.config.timers = None
-        for inner in (
-            part.optimizer for part in self.optimizers if type(part.optimizer) is torch.optim.AdamW
-        ):
-            # As on a GPU. On a CPU, torch would loop over the parameters in Python.
-            for group in inner.param_groups:
-                group["foreach"] = True
+        for part in self.optimizers:
+            if type(part.optimizer) is torch.optim.AdamW:
+                # This is what a GPU does. On a CPU, torch would loop over the parameters in Python.
+                for group in part.optimizer.param_groups:
+                    group["foreach"] = True
         self._watch_logits()
         self._beginning = self.mark()
 
     @property
     def step(self) -> int:
-        """The last that was finished."""
+        """Returns the number of the last step that was finished."""
         return int(self.context.train_state.iteration)
 
     def mark(self, *others: object) -> Callable[[], None]:
@@ -81,32 +89,36 @@ class CampaignTrainer:
         return go_back
 
     def begin(self, seed: int) -> None:
-        """Before step 1. Each weight matrix is shuffled, which for independent draws is a new draw."""
+        """Goes back to before step 1, with the first weights and the data of this seed."""
         self._beginning()
-        self._seed, generator = seed, torch.Generator().manual_seed(seed)
+        self._seed = seed
+        generator = torch.Generator().manual_seed(seed)
+        # A matrix's values are independent draws, so shuffling them is as good as a new draw.
         for matrix in (weight.view(-1) for weight in self.weights if weight.ndim > 1):
             matrix.copy_(matrix[torch.randperm(len(matrix), generator=generator).to(matrix.device)])
         self.context.optimizer.reload_model_params()
         initialize._set_random_seed(seed)
 
     def state(self) -> list[Tensor]:
-        """All that later steps depend on, apart from counters."""
+        """Returns all that later steps depend on, apart from counters."""
         tensors = [*self._replicated(), *(scaler.scale for scaler in self._scalers())]
-        return tensors + ([scales[1]] if (scales := te.scales(self._gpt)) else [])
+        if scales := te.scales(self._gpt):
+            tensors.append(scales[1])
+        return tensors
 
     def take_rank_0s_state(self) -> None:
-        """As a restart does: a checkpoint holds only one replica."""
+        """Copies rank 0's state, as a restart from its checkpoint would. All ranks call it together."""
         for tensor in self._replicated():
             self.world.copy_from(0, tensor.data)
 
     @contextlib.contextmanager
-    def injecting(self, spec: str) -> Iterator[Any]:
-        """Yields this rank's injector."""
+    def injecting(self, spec: str) -> Iterator[Injector]:
+        """Arms the fault for the length of the block, and yields this rank's injector."""
         self._injection = injection = InjectionCallback([spec], None, steps_done)
         injection.arm(self.context.model, self.context.optimizer)
         replay = MegatronStep.replay_microbatch
 
-        def passed_over(*args: Any) -> None:
+        def replay_without_one_off_faults(*args: Any) -> None:
             """A one-off fault must hit the same real work under every protection, and no replay."""
             waiting = [site for site in injection.injector.sites if site.fault.mode == "once"]
             with contextlib.ExitStack() as stack:
@@ -115,47 +127,48 @@ class CampaignTrainer:
                 replay(*args)
 
         try:
-            with patched(MegatronStep, replay_microbatch=passed_over):
+            with patched(MegatronStep, replay_microbatch=replay_without_one_off_faults):
                 yield injection.injector
         finally:
             self._injection = None
             injection.disarm()
 
     def begin_step(self) -> None:
-        self.largest_logit, self.passes = math.nan, 0
+        self.largest_logit = math.nan
+        self.passes = 0
         if self._injection:
             self._injection.on_train_step_start(self.context)
 
-    def compute_step(self) -> StepResult:
-        """Forward, backward and update. It may be repeated, after going back to a mark."""
-        context, shape = self.context, self._shape
-        rows = self._text.training(
-            self._seed, self.step + 1, self.world.rank, shape.micro_batch * shape.microbatches
-        )
-        microbatches = torch.from_numpy(rows).to(self.world.device).split(shape.micro_batch)
+    def compute_step(self) -> StepOutput:
+        """Runs forward, backward and the update. It may be repeated, after going back to a mark."""
+        context = self.context
+        samples = self._spec.micro_batch * self._spec.microbatches
+        rows = self._text.training(self._seed, self.step + 1, self.world.rank, samples)
+        microbatches = torch.from_numpy(rows).to(self.world.device).split(self._spec.micro_batch)
         batches = RerunDataIterator(map(self._batch, microbatches))
         parts = context.model, context.optimizer, context.scheduler, self._gpt.config, self._schedule
         losses, is_skipped, _, should_exit, _, norm, *_ = training.train_step(
             self._forward_step, batches, *parts, iteration=self.step
         )
         if should_exit:
-            return StepResult(is_stopped=True)
-        return StepResult(float(losses["lm loss"]), None if norm is None else float(norm), bool(is_skipped))
+            return StepOutput(is_stopped=True)
+        return StepOutput(float(losses["lm loss"]), None if norm is None else float(norm), bool(is_skipped))
 
     def end_step(self) -> None:
         self.context.train_state.iteration += 1
         self.context.train_state.consumed_train_samples += get_run_config().train.global_batch_size
 
     def held_out_loss(self) -> float:
-        """Of this rank's weights, computed without the fault. It leaves no trace in the state."""
+        """Returns the loss of this rank's weights, without the fault. It leaves no trace in the state."""
         rows = torch.from_numpy(self._text.held_out()).to(self.world.device)
-        before, total = self._module_state.save(), 0.0
+        before = self._module_state.save()
+        total = 0.0
         if self._injection:
             self._injection.injector.begin_step(0)
         # FP8 linears would go on with the weights that they cast before the update.
         self._gpt.set_is_first_microbatch()
         with torch.no_grad():
-            for part in rows.split(max(1, _HELD_OUT_TOKENS_AT_ONCE // self._shape.sequence)):
+            for part in rows.split(max(1, _HELD_OUT_TOKENS_AT_ONCE // self._spec.sequence)):
                 total += float(self._forward_step(iter([self._batch(part)]), self._gpt)[0].double().sum())
         self._module_state.load(before)
         return total / rows[:, 1:].numel()
@@ -182,9 +195,12 @@ class CampaignTrainer:
         return losses, functools.partial(self._loss, torch.ones_like(losses))
 
     def _watch_logits(self) -> None:
-        """Only a real pass ends by finalizing gradients, and the audits' replays lie before and after it."""
+        """Installs the hooks that keep `largest_logit` and `passes`.
+
+        Only a real pass ends by finalizing gradients, and the audits' replays lie before and after it.
+        """
         config = self._gpt.config
-        recent: deque[Tensor] = deque(maxlen=self._shape.layers * self._shape.microbatches)
+        recent: deque[Tensor] = deque(maxlen=self._spec.layers * self._spec.microbatches)
         finalize = config.finalize_model_grads_func
 
         def note_scores(module: Any, inputs: Any) -> None:
@@ -195,7 +211,8 @@ class CampaignTrainer:
             note_scores(module, [query @ key.mT / math.sqrt(query.shape[-1])])
 
         def end_of_pass(*args: Any, **kwargs: Any) -> None:
-            self.largest_logit, self.passes = float(torch.stack(list(recent)).amax()), self.passes + 1
+            self.largest_logit = float(torch.stack(list(recent)).amax())
+            self.passes += 1
             finalize(*args, **kwargs)
 
         for attention in (layer.self_attention.core_attention for layer in self._gpt.decoder.layers):

@@ -1,6 +1,6 @@
 """`megatron-sdc demo`, and the small GPT that it trains."""
 
-# Two microbatches a step on three ranks, with dropout, on data that needs no download.
+# It trains on two microbatches a step on three ranks, with dropout, on data that needs no download.
 TINY_GPT = (
     *("--num-layers", "2", "--hidden-size", "64", "--num-attention-heads", "4"),
     *("--seq-length", "32", "--max-position-embeddings", "32"),

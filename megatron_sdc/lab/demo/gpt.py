@@ -23,12 +23,15 @@ Batch = dict[str, Any]
 
 _PER_TOKEN = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 _LOADED = (*_PER_TOKEN, "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
-# In the order in which the sequence packing scheduler returns them.
+# These are in the order in which the sequence packing scheduler returns them.
 _INPUTS = (*_PER_TOKEN, "packed_seq_params", "padding_mask")
 
 
 def _loads_data(vp_stage: int | None, is_packed_sequence: bool) -> bool:
-    """Megatron's own rule leaves middle stages without the boundaries of masked documents."""
+    """Returns whether this rank builds the datasets.
+
+    Megatron's own rule leaves middle stages without the boundaries of masked documents.
+    """
     is_packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
     return bool(is_dataset_built_on_rank(vp_stage, is_packed))
 
@@ -47,7 +50,8 @@ def _scheduled_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
 
 
 def _loaded_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
-    run, groups = get_run_config(), gpt.pg_collection
+    run = get_run_config()
+    groups = gpt.pg_collection
     is_packed = run.data.has_cu_seqlens()
     # A stage in the middle needs no tokens, but it must know where packed documents end.
     if not (gpt.pre_process or gpt.post_process or gpt.mtp_process or is_packed):
@@ -75,7 +79,7 @@ def _loaded_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
         # Megatron expects each rank to count a microbatch once, however many virtual stages it has.
         if not gpt.vp_stage:
             update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
-    share = get_batches_on_this_cp_rank(
+    cp_slice = get_batches_on_this_cp_rank(
         batch,
         boundary_layout="zigzag",
         dynamic_cp=False,
@@ -86,14 +90,21 @@ def _loaded_batch(batches: Iterator[Batch] | None, gpt: Any) -> Batch:
         # MoE layers use this to tell a pack's samples apart, which they cannot in a slice of it.
         tokens_per_sample=gpt.config.max_seq_length_per_sample if groups.cp.size() == 1 else None,
     )
-    return {"padding_mask": None, **share.get_batch(), "packed_seq_params": share.get_packed_seq_params()}
+    return {
+        "padding_mask": None,
+        **cp_slice.get_batch(),
+        "packed_seq_params": cp_slice.get_packed_seq_params(),
+    }
 
 
 def forward_step(
     batches: Iterator[Batch] | None, model: torch.nn.Module, return_schedule_plan: bool = False
 ) -> tuple[Any, Callable[..., Any]]:
     gpt = get_attr_wrapped_model(model, "pre_process", return_model_obj=True)
-    batch = (_scheduled_batch if gpt.config.sequence_packing_scheduler else _loaded_batch)(batches, gpt)
+    if gpt.config.sequence_packing_scheduler:
+        batch = _scheduled_batch(batches, gpt)
+    else:
+        batch = _loaded_batch(batches, gpt)
     run_model = gpt.build_schedule_plan if return_schedule_plan else model
     options = {name: batch[name] for name in ("labels", "loss_mask", "packed_seq_params", "padding_mask")}
     output = run_model(batch["tokens"], batch["position_ids"], batch["attention_mask"], **options)
@@ -101,7 +112,7 @@ def forward_step(
 
 
 def configure(args: Any) -> tuple[Any, Callable[..., Any]]:
-    """The run's config, and what builds its datasets."""
+    """Returns the run's config, and the function that builds its datasets."""
     if (args.sft or args.dataloader_inter_document_masking) and args.pipeline_model_parallel_size > 1:
         # Joining samples into one pack, or padding it to be split, changes the shape that stages expect.
         args.variable_seq_lengths |= args.micro_batch_size > 1 or args.context_parallel_size > 1

@@ -45,7 +45,8 @@ def _datasets(sizes: list[int], vp_stage: int | None = None) -> Any:
 def _batch(batches: Iterator[dict[str, Tensor]] | None, gpt: Any) -> Any:
     if not (gpt.pre_process or gpt.post_process):
         return dict.fromkeys(_NAMES)
-    args, groups = get_args(), gpt.pg_collection
+    args = get_args()
+    groups = gpt.pg_collection
     loaded = {} if batches is None else next(batches)
     batch = get_batch_on_this_tp_rank(
         {name: loaded[name].cuda(non_blocking=True) if name in loaded else None for name in _NAMES},
@@ -67,7 +68,8 @@ def _batch(batches: Iterator[dict[str, Tensor]] | None, gpt: Any) -> Any:
 
 
 def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    total, tokens = (losses.float() * mask).sum(), mask.sum().int()
+    total = (losses.float() * mask).sum()
+    tokens = mask.sum().int()
     return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}
 
 
@@ -78,6 +80,7 @@ def forward_step(batches: Iterator[dict[str, Tensor]] | None, model: Any) -> tup
 
 
 def configure(args: Any) -> tuple[Any, Callable[..., Any]]:
+    """Returns the run's config, and the function that builds its datasets."""
     if args.sft or args.dataloader_inter_document_masking or args.mtp_num_layers:
         exit_with("before megatron-core 0.21, the demo's script has no packing or multi-token prediction")
     config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
@@ -86,4 +89,5 @@ def configure(args: Any) -> tuple[Any, Callable[..., Any]]:
         global_vars.set_run_config(config)
         global_vars.initialize_runtime_services(args, training=True)
         argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+    # The script sets an attribute on the function, so it gets an object of its own.
     return config, functools.partial(_datasets)

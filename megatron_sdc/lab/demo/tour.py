@@ -1,18 +1,16 @@
 """Three real Megatron jobs on CPU: a clean one, one with a one-off fault, and one with a bad device."""
 
-import contextlib
-import json
 import os
 import re
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_sdc.errors import SDCError
+from megatron_sdc.formats.events import EVENTS_FILE, Event, latest_events
 from megatron_sdc.lab.demo import TINY_GPT
+from megatron_sdc.lab.launcher import log_folder
 
 RANKS = 3
 TIME_LIMIT_SECONDS = 600
@@ -27,13 +25,14 @@ class _Job:
     exit_code: int
     log: Path
     weights: str | None
-    incidents: list[dict[str, Any]]
+    incidents: list[Event]
 
     def ended_as(self, *expected: tuple[int, str, list[int]]) -> bool:
         return [(i["step"], i["verdict"], i["ranks"]) for i in self.incidents] == list(expected)
 
 
-def _launch(command: list[str], log: Path) -> int:
+def _run_torchrun(command: list[str], log: Path) -> int:
+    """Returns the exit code. The demo starts its jobs as a user would, not through the lab's launcher."""
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ}
     with (
         log.open("wb") as output,
@@ -50,21 +49,25 @@ def _launch(command: list[str], log: Path) -> int:
 
 def _train(folder: Path, fault: str | None = None) -> _Job:
     folder.mkdir()
-    flags = [*_PROTECTION, "--sdc-inject", fault, "--sdc-dir", str(folder)] if fault else []
-    print(f"    {' '.join(flags[:-2]) or 'no --sdc flags'}\n", flush=True)
+    if fault:
+        flags = [*_PROTECTION, "--sdc-inject", fault]
+        print(f"    {' '.join(flags)}\n", flush=True)
+        flags += ["--sdc-dir", str(folder)]
+    else:
+        flags = []
+        print("    no --sdc flags\n", flush=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = ["-m", "megatron_sdc", "run", "--cpu", str(Path(__file__).with_name("train_gpt.py"))]
     log = folder / "log.txt"
-    exit_code = _launch([*torchrun, *script, *TINY_GPT, *_TRAINING, *flags], log)
+    exit_code = _run_torchrun([*torchrun, *script, *TINY_GPT, *_TRAINING, *flags], log)
     text = log.read_text(errors="replace")
     lines = re.findall(r"(?:\[sdc(?:-inject)?\]|final weights:|megatron_sdc: error:).*", text)
     # Rank 0 and the faulty rank both print the injector's warning.
     print(*dict.fromkeys(line for line in lines if not line.endswith("!!")), sep="\n")
     weights = re.search(r"final weights: sha256 (\w+)", text)
-    events_file = folder / "events.jsonl"
-    events = map(json.loads, events_file.read_text().splitlines()) if events_file.exists() else []
-    return _Job(exit_code, log, weights and weights[1], [e for e in events if e["kind"] == "incident"])
+    incidents = latest_events(folder, ["incident"], sys.maxsize) if (folder / EVENTS_FILE).exists() else []
+    return _Job(exit_code, log, weights[1] if weights else None, incidents)
 
 
 def _conclude(job: _Job, went_well: bool, conclusion: str) -> bool:
@@ -95,15 +98,8 @@ def _tour(folder: Path) -> bool:
 
 
 def run_demo(keep_in: Path | None) -> int:
-    with contextlib.ExitStack() as stack:
-        if keep_in is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sdc-demo-")))
-        else:
-            try:
-                keep_in.mkdir(parents=True, exist_ok=True)
-                folder = Path(tempfile.mkdtemp(prefix="sdc-demo-", dir=keep_in))
-            except OSError as error:
-                raise SDCError(f"--dir: cannot write to {str(keep_in)!r}: {error.strerror}") from error
+    """Runs the three jobs. Returns 0 if each has ended as it should, or else 1."""
+    with log_folder("sdc-demo-", keep_in) as folder:
         went_well = _tour(folder)
     print(f"Logs and records are in {folder}" if keep_in else "Add --dir DIR to keep the logs and records.")
     return 0 if went_well else 1

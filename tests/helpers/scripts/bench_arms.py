@@ -37,7 +37,7 @@ for arm in made:
         "weights": hashlib.sha256(weights).hexdigest(),
         "problems": arm.finish()[1],
     }
-# A check that misses a step must spoil the figures.
+# A check that misses a step must spoil the metrics.
 made[0].steps.following()
 found["after a missed step"] = made[0].finish()[1]
 Path(f"found-{os.environ['RANK']}.json").write_text(json.dumps(found))

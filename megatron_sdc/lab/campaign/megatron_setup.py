@@ -1,24 +1,19 @@
 """Has Megatron build a campaign's model and optimizer, and hands them over before its loop begins."""
 
 import importlib.util
-import struct
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, pretrain
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
-from numpy.typing import NDArray
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab.campaign.models import Model
+from megatron_sdc.lab.campaign.workload import ModelSpec
 from megatron_sdc.mcore.wheel import use_built_helpers
 
 _ALWAYS = (
@@ -37,16 +32,14 @@ _PRECISIONS = {
     "fp8": "--bf16 --fp8-format hybrid --fp8-recipe delayed "
     "--fp8-amax-history-len 16 --fp8-amax-compute-algo max",
 }
-_WITHOUT_ENGINE = (
-    "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
-)
+_WITHOUT_TE = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
 
 
 class _HandedOverError(Exception):
     """Leaves `pretrain` without training."""
 
 
-def megatron_flags(model: Model, precision: str, ranks: int, steps: int) -> list[str]:
+def megatron_flags(model: ModelSpec, precision: str, ranks: int, steps: int) -> list[str]:
     values = {
         "num-layers": model.layers,
         "hidden-size": model.hidden,
@@ -64,26 +57,32 @@ def megatron_flags(model: Model, precision: str, ranks: int, steps: int) -> list
         "train-iters": steps,
     }
     words = [word for flag, value in values.items() for word in (f"--{flag}", str(value))]
-    return (
-        words
-        + f"{_ALWAYS} {_PRECISIONS[precision]} {_LLAMA * model.is_llama}".split()
-        + ["--disable-bias-linear"] * (not model.has_biases)
-    )
+    words += _ALWAYS.split() + _PRECISIONS[precision].split()
+    if model.is_llama:
+        words += _LLAMA.split()
+    if not model.has_biases:
+        words.append("--disable-bias-linear")
+    return words
 
 
 def gpu_flags(precision: str, ranks: int) -> list[str]:
     if not torch.cuda.is_available():
         raise SDCError('device: "cuda" is asked for, but torch finds no GPU')
-    has_engine = importlib.util.find_spec("transformer_engine") is not None
-    if precision == "fp8" and not has_engine:
+    has_te = importlib.util.find_spec("transformer_engine") is not None
+    if precision == "fp8" and not has_te:
         raise SDCError("precisions: on GPUs, fp8 needs Transformer Engine")
-    # NCCL refuses two ranks on one GPU. A twin is of use only if kernels repeat.
-    backend = "--distributed-backend gloo" * (torch.cuda.device_count() < ranks)
-    return f"--deterministic-mode {backend} {_WITHOUT_ENGINE * (not has_engine)}".split()
+    # A twin is of use only if kernels repeat.
+    words = ["--deterministic-mode"]
+    if torch.cuda.device_count() < ranks:
+        # NCCL refuses two ranks on one GPU.
+        words += ["--distributed-backend", "gloo"]
+    if not has_te:
+        words += _WITHOUT_TE.split()
+    return words
 
 
 def with_megatron(flags: list[str], work: Callable[[Any], None]) -> None:
-    """`work` is given the context of Megatron's callbacks."""
+    """Calls `work` in place of Megatron's loop, with the context of its callbacks. All ranks call it."""
 
     def hand_over(context: Any) -> None:
         work(context)
@@ -106,11 +105,3 @@ def with_megatron(flags: list[str], work: Callable[[Any], None]) -> None:
     except _HandedOverError:
         return
     raise RuntimeError("Megatron did not begin to train")
-
-
-def indexed_tokens(prefix: Path) -> NDArray[Any]:
-    """All documents of a Megatron dataset, one after the other."""
-    try:
-        return np.memmap(f"{prefix}.bin", IndexedDataset(str(prefix)).index.dtype, "r")
-    except (AssertionError, OSError, ValueError, struct.error) as error:
-        raise SDCError(f"data: {str(prefix)!r} is not a Megatron dataset: {error}") from None
