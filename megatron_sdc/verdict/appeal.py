@@ -1,4 +1,11 @@
-"""What becomes of a ruling once the disputed linears have been run alone, without collectives."""
+"""Refines the attributions that a vote left unsettled, with the results of two tests of the kernels alone.
+
+A vote is unsettled if it names no single rank, or if the difference may be rounding. The disputed layer's
+kernels are then run with no collective, so that each rank answers only for its own arithmetic:
+
+1. In the shard replay, the ranks run each other's linears on the real operands, and vote again.
+2. In the known-answer tests, each rank runs its kernels on operands whose result is known.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,34 +15,46 @@ from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
 
 def names_no_rank(attribution: Attribution) -> bool:
+    """Returns whether the attribution only lists candidates."""
     return bool(attribution.candidates) or attribution.verdict is Verdict.INCONCLUSIVE
 
 
 def is_open(attribution: Attribution) -> bool:
-    """Whether running the linears alone could change it."""
+    """Returns whether running the kernels alone could change the attribution."""
     return attribution.size.is_small or names_no_rank(attribution)
 
 
 def after_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution]) -> list[Attribution]:
-    """A ruling that names no rank gives way to the shard replay's, if that names one of its candidates."""
-    parties = set(attribution.parties)
-    named = [other for other in of_shards if not (names_no_rank(other) or parties.isdisjoint(other.ranks))]
-    # A neighbour's rounding does not explain a large difference.
-    named = [other for other in named if attribution.size.is_small or not other.size.is_small]
-    if not (named and names_no_rank(attribution)):
+    """Replaces an attribution that names no rank by those of the shard replay that name its candidates.
+
+    `of_shards` are the shard replay's attributions. If none of them applies, the attribution stays as it is.
+    """
+    if not names_no_rank(attribution):
         return [attribution]
-    # The candidate has now been wrong twice, unless its team's result was a one-off.
-    if attribution.verdict is Verdict.INCONCLUSIVE:
-        named = [replace(other, verdict=Verdict.HARDWARE, proposed_action=Action.STOP) for other in named]
-    return [
-        replace(other, check=attribution.check, reason=f"Shard replay: {other.reason}") for other in named
-    ]
+    candidates = set(attribution.parties)
+    refined = []
+    for of_shard in of_shards:
+        if names_no_rank(of_shard) or candidates.isdisjoint(of_shard.ranks):
+            continue
+        # One rank's rounding does not explain a large difference.
+        if of_shard.size.is_small and not attribution.size.is_small:
+            continue
+        # The candidate has now been wrong twice, unless its group's result was a one-off fault.
+        if attribution.verdict is Verdict.INCONCLUSIVE:
+            of_shard = replace(of_shard, verdict=Verdict.HARDWARE, proposed_action=Action.STOP)
+        refined.append(replace(of_shard, check=attribution.check, reason=f"Shard replay: {of_shard.reason}"))
+    return refined or [attribution]
 
 
 def after_known_answers(
     attribution: Attribution, failed: Mapping[int, str], *, may_name: bool
 ) -> list[Attribution]:
-    """`failed` says what each rank does wrong, among those that could have run the work."""
+    """Returns what becomes of an attribution after the known-answer tests, which may be nothing.
+
+    `failed` says what each failing rank does wrong, among the ranks that could have run the work. Each of
+    them gets a `hardware` verdict if `may_name` is true. Otherwise the failures are only added to the reason.
+    If no rank failed, a difference that may be rounding is taken to be harmless.
+    """
     if not failed:
         return _as_harmless(attribution) if attribution.size.is_small else [attribution]
     reasons = {rank: f"Rank {rank} {failed[rank]}." for rank in sorted(failed)}
@@ -43,16 +62,18 @@ def after_known_answers(
         return [replace(attribution, reason=f"{attribution.reason} {reasons[attribution.ranks[0]]}")]
     if not may_name:
         return [replace(attribution, reason=" ".join([attribution.reason, *reasons.values()]))]
-    convicted = replace(attribution, verdict=Verdict.HARDWARE, proposed_action=Action.STOP, candidates=())
-    return [replace(convicted, ranks=(rank,), reason=reason) for rank, reason in reasons.items()]
+    hardware = replace(attribution, verdict=Verdict.HARDWARE, proposed_action=Action.STOP, candidates=())
+    return [replace(hardware, ranks=(rank,), reason=reason) for rank, reason in reasons.items()]
 
 
 def _as_harmless(attribution: Attribution) -> list[Attribution]:
-    # How far a noisy tensor strays depends on the batch, so one rank's may well stray more than once.
+    """Returns what is still reported of a small difference on devices that pass the known-answer tests."""
+    # A nondeterministic tensor's spread depends on the batch, so one rank may well exceed it more than once.
     if attribution.size == Severity.NOISE:
         return []
     if attribution.verdict is Verdict.TRANSIENT:
         return [replace(attribution, is_strike=False)]
+    # A steady difference is healthy too: the device may have another autotuned kernel or order of all-reduce.
     reason = "Results differ by no more than rounding, and the known-answer tests single out no device."
     return [
         replace(

@@ -1,97 +1,141 @@
-"""Rulings from the evidence of a cross-examination."""
+"""Turns votes into attributions: the vote on replayed work, and the vote on the replicas' weights.
+
+A rank that is outvoted once is `transient`, and one that is outvoted more often is `hardware`. Work with no
+majority is `inconclusive`, and wrong results on most devices at once are `software`. In every function,
+`check` is the name of the check that made the finding.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from megatron_sdc.verdict.suspects import Suspects, largest
+from megatron_sdc.verdict.suspects import Suspects, worst_severity
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
-from megatron_sdc.verdict.votes import ReplayResult, Vote, by_origin, count_votes
+from megatron_sdc.verdict.votes import ReplayResult, Vote, by_origin, count_votes, is_majority
 
+# The two values of `ReplayResult.result` in a vote about a NaN or Inf.
 FINITE, NON_FINITE = 0, 1
 
-type Mistake = tuple[ReplayResult, Suspects]
-type Tracer = Callable[[ReplayResult, Sequence[ReplayResult]], Suspects]
-"""Says where a trial departs from others of the same work."""
+type SuspectFinder = Callable[[ReplayResult, Sequence[ReplayResult]], Suspects]
+"""Returns the ranks on which one run began to differ from the given other runs of the same work."""
 
 
-def _as_stated(trial: ReplayResult, _: Sequence[ReplayResult]) -> Suspects:
-    return trial.suspects or Suspects((trial.device,), trial.tensor)
+class _WrongRun(NamedTuple):
+    run: ReplayResult
+    suspects: Suspects
+
+
+def _recorded_suspects(run: ReplayResult, _: Sequence[ReplayResult]) -> Suspects:
+    return run.suspects or Suspects((run.device,), run.tensor)
 
 
 def judge_replays(
-    check: str, trials: Sequence[ReplayResult], trace: Tracer = _as_stated
+    check: str, results: Sequence[ReplayResult], find_suspects: SuspectFinder = _recorded_suspects
 ) -> list[Attribution]:
-    """Rule on audited work that was redone by its origin and by witnesses."""
-    return _rule(check, count_votes(trials), trials, trace) if trials else []
+    """Attributes the differences between runs of work that its origin and its peers have replayed.
+
+    `results` holds all runs in one replica ring, the originals included. Returns an empty list if they agree.
+    """
+    return _attribute_vote(check, count_votes(results), results, find_suspects)
+
+
+def judge_non_finite(check: str, results: Sequence[ReplayResult]) -> list[Attribution]:
+    """Attributes a NaN or Inf, given which runs of each piece of work were FINITE and which NON_FINITE.
+
+    A finite result is never outvoted. Work that is not finite on any device is `reproducible`.
+    """
+    vote = Vote()
+    never_finite = []
+    for runs in by_origin(results).values():
+        finite = [run for run in runs if run.result == FINITE]
+        failed = [run for run in runs if run.result == NON_FINITE]
+        finite_on = {run.device for run in finite}
+        if not finite:
+            never_finite.append(runs)
+        # One device's finite result counts against its own failures. Against another's it takes two devices.
+        elif len(finite_on) > 1 or all(run.device in finite_on for run in failed):
+            vote.wrong += failed
+            vote.right += finite
+        else:
+            vote.undecided += runs
+    attributions = _attribute_vote(check, vote, results, _recorded_suspects)
+    # Work that met only bad devices says nothing about the data.
+    if never_finite and not any(attribution.proposed_action is Action.STOP for attribution in attributions):
+        attributions.append(_attribute_to_data(check, never_finite))
+    return attributions
 
 
 def judge_cut_short(check: str, attributions: Sequence[Attribution]) -> list[Attribution]:
-    """Rule again when some replays failed. A device that was wrong once may not have been asked again."""
-    unsettled = Attribution(
-        verdict=Verdict.INCONCLUSIVE,
-        check=check,
-        reason="A replay differed from the original, and the replays that would settle it could not run.",
-        ranks=tuple(sorted({rank for attribution in attributions for rank in attribution.parties})),
-        tensor=next((attribution.tensor for attribution in attributions), None),
-        proposed_action=Action.STOP,
-    )
-    return [attribution for attribution in attributions if attribution.proposed_action is Action.STOP] or [
-        unsettled
+    """Revises the attributions of a vote in which some replays could not run, so that the job stops.
+
+    A device that was wrong once may not have been asked again, so its fault cannot be called transient.
+    """
+    stopping = [attribution for attribution in attributions if attribution.proposed_action is Action.STOP]
+    if stopping:
+        return stopping
+    return [
+        Attribution(
+            verdict=Verdict.INCONCLUSIVE,
+            check=check,
+            reason="A replay differed from the original, and the replays that would settle it could not run.",
+            ranks=tuple(sorted({rank for attribution in attributions for rank in attribution.parties})),
+            tensor=attributions[0].tensor if attributions else None,
+            proposed_action=Action.STOP,
+        )
     ]
 
 
+def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
+    """Attributes a result that was wrong once, and right when it was redone, as `transient`.
+
+    Returns one attribution for each certain suspect, or else one that lists the candidates. `work` names what
+    was wrong, as a noun phrase for the message.
+    """
+
+    def transient(who: str, ranks: tuple[int, ...] = (), candidates: tuple[int, ...] = ()) -> Attribution:
+        return Attribution(
+            verdict=Verdict.TRANSIENT,
+            check=check,
+            reason=f"{who} was wrong once, in {work}, and right when the work was redone.",
+            ranks=ranks,
+            candidates=candidates,
+            tensor=suspects.tensor,
+            size=suspects.size,
+        )
+
+    if suspects.is_certain:
+        return [transient(f"Rank {rank}", ranks=(rank,)) for rank in suspects.ranks]
+    return [transient(_one_of(suspects.ranks), candidates=suspects.ranks)]
+
+
 def unexplained(check: str) -> Attribution:
+    """Attributes to software a finding of which the replays show no trace."""
     reason = "The check failed, but no difference was left at the cross-examination."
     return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason)
 
 
 def not_finite_on_most(check: str, tensor: str | None) -> Attribution:
+    """Attributes to software a NaN or Inf that comes and goes on most devices. That is never noise."""
     reason = "On most devices, the same work gives NaN or Inf in one run and not in another."
     return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)
 
 
-def judge_non_finite(check: str, trials: Sequence[ReplayResult]) -> list[Attribution]:
-    """Rule on work that gave NaN or Inf. A finite result is never outvoted."""
-    vote, everywhere = Vote(), []
-    for origin, work in by_origin(trials).items():
-        finite_on = {trial.device for trial in work if trial.result == FINITE}
-        failed = [trial for trial in work if trial.result == NON_FINITE]
-        if not finite_on:
-            everywhere.append((origin, work[0].tensor, len({trial.device for trial in work})))
-        elif len(finite_on) > 1 or all(trial.device in finite_on for trial in failed):
-            vote.wrong += failed
-            vote.right += [trial for trial in work if trial.result == FINITE]
-        else:
-            vote.undecided += work
-    attributions = _rule(check, vote, trials, _as_stated)
-    # Work that met only bad devices says nothing about the data.
-    if everywhere and not any(attribution.proposed_action is Action.STOP for attribution in attributions):
-        origin, tensor, devices = everywhere[0]
-        where = f"on all {devices} devices that ran them" if devices > 1 else "again on the only device"
-        others = f", as do those of {len(everywhere) - 1} more" if everywhere[1:] else ""
-        reason = f"The batches of rank {origin} give NaN or Inf {where}{others}."
-        attributions.append(
-            Attribution(
-                verdict=Verdict.REPRODUCIBLE,
-                check=check,
-                reason=reason,
-                tensor=tensor,
-                proposed_action=Action.STOP,
-            )
-        )
-    return attributions
-
-
 def majority_holder(digests: Mapping[int, int]) -> int | None:
-    """The lowest rank among those whose weights more than half of the replicas share."""
+    """Returns the lowest rank whose digest a majority of the ranks share, or None if there is no majority."""
     digest, holders = Counter(digests.values()).most_common(1)[0]
-    return min(rank for rank in digests if digests[rank] == digest) if 2 * holders > len(digests) else None
+    if not is_majority(holders, len(digests)):
+        return None
+    return min(rank for rank in digests if digests[rank] == digest)
 
 
 def judge_weights(
     check: str, differing: Mapping[int, str], replicas: Sequence[int], agreed: bool
 ) -> list[Attribution]:
-    """Rule on replicas' weights, given the first differing tensor of each rank that departs."""
+    """Attributes a difference between the weights of `replicas`, the ranks that must hold them alike.
+
+    `differing` names the first differing tensor of each rank that has one. Those ranks are repaired from the
+    majority. `agreed` says whether there is a majority. If not, the job stops.
+    """
     if not agreed:
         return [
             Attribution(
@@ -117,103 +161,110 @@ def judge_weights(
     ]
 
 
-def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
-    """Rule on a result that was wrong, and right when it was redone."""
-    who = [((rank,), f"Rank {rank}") for rank in suspects.ranks]
-    return [
-        Attribution(
-            verdict=Verdict.TRANSIENT,
-            check=check,
-            reason=f"{name} was wrong once, in {work}, and right when the work was redone.",
-            ranks=ranks,
-            candidates=() if suspects.is_certain else suspects.ranks,
-            tensor=suspects.tensor,
-            size=suspects.size,
+def _attribute_vote(
+    check: str, vote: Vote, results: Sequence[ReplayResult], find_suspects: SuspectFinder
+) -> list[Attribution]:
+    """Returns the attributions for each outvoted device, and one for all work that has no majority."""
+    run_counts = Counter(run.device for run in results)
+    right_runs = by_origin(vote.right)
+    wrong_by_device: dict[int, list[_WrongRun]] = defaultdict(list)
+    for run in sorted(vote.wrong, key=lambda run: (run.device, not run.is_original)):
+        wrong_by_device[run.device].append(_WrongRun(run, find_suspects(run, right_runs[run.origin])))
+
+    outvoted, devices = len(wrong_by_device), len(run_counts)
+    if outvoted > 1 and is_majority(outvoted, devices):
+        all_suspects = [wrong.suspects for wrong_runs in wrong_by_device.values() for wrong in wrong_runs]
+        # Small differences on most devices are left to the known-answer tests, since they may be rounding.
+        if not worst_severity(suspects.size for suspects in all_suspects).is_small:
+            reason = f"{outvoted} of {devices} devices gave a wrong result at once, too many for hardware."
+            tensor = all_suspects[0].tensor
+            return [Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)]
+
+    ever_right = {run.device for run in vote.right}
+    attributions = []
+    for device, wrong_runs in wrong_by_device.items():
+        attributions += _attribute_device(check, wrong_runs, run_counts[device], device in ever_right)
+
+    if vote.undecided and not any(attribution.verdict is Verdict.HARDWARE for attribution in attributions):
+        all_runs = by_origin(results)
+        candidates = [
+            find_suspects(run, [other for other in all_runs[run.origin] if other.result != run.result])
+            for run in vote.undecided
+        ]
+        reason = "The same work gives different results, and no majority agrees."
+        attributions.append(_inconclusive(check, candidates, reason))
+    return attributions
+
+
+def _attribute_device(
+    check: str, wrong_runs: Sequence[_WrongRun], run_count: int, was_ever_right: bool
+) -> list[Attribution]:
+    """Attributes the outvoted runs of one voting device, which may be several ranks, to its ranks."""
+    all_suspects = [wrong.suspects for wrong in wrong_runs]
+    named = sorted({rank for suspects in all_suspects if suspects.is_certain for rank in suspects.ranks})
+    if not named:
+        if len(wrong_runs) == 1:
+            return wrong_once(check, all_suspects[0], _describe_work(wrong_runs[0].run))
+        who = _one_of(all_suspects[0].ranks)
+        reason = f"{who} was outvoted on {len(wrong_runs)} of {run_count} runs, or their link is bad."
+        return [_inconclusive(check, all_suspects, reason)]
+
+    attributions = []
+    for rank in named:
+        # Once a run has named a rank, the runs in which it is only a candidate count against it too.
+        own = [wrong for wrong in wrong_runs if rank in wrong.suspects.ranks]
+        tensor = next(wrong.suspects.tensor for wrong in own if wrong.suspects.is_certain)
+        worst = worst_severity(wrong.suspects.size for wrong in own)
+        if len(own) == 1:
+            suspects = Suspects((rank,), tensor, size=worst)
+            attributions += wrong_once(check, suspects, _describe_work(own[0].run))
+            continue
+        reason = f"Rank {rank} was outvoted on {len(own)} of its {run_count} runs of the disputed work."
+        attributions.append(
+            Attribution(
+                verdict=Verdict.HARDWARE,
+                check=check,
+                reason=reason,
+                ranks=(rank,),
+                tensor=tensor,
+                size=worst,
+                proposed_action=Action.STOP,
+                intermittent=was_ever_right,
+            )
         )
-        for ranks, name in (who if suspects.is_certain else [((), _one_of(suspects.ranks))])
-    ]
+    return attributions
+
+
+def _attribute_to_data(check: str, never_finite: Sequence[Sequence[ReplayResult]]) -> Attribution:
+    """Returns the `reproducible` attribution, given the runs of each piece of work that was never finite."""
+    runs = never_finite[0]
+    devices = len({run.device for run in runs})
+    where = f"on all {devices} devices that ran them" if devices > 1 else "again on the only device"
+    others = f", as do those of {len(never_finite) - 1} more" if len(never_finite) > 1 else ""
+    return Attribution(
+        verdict=Verdict.REPRODUCIBLE,
+        check=check,
+        reason=f"The batches of rank {runs[0].origin} give NaN or Inf {where}{others}.",
+        tensor=runs[0].tensor,
+        proposed_action=Action.STOP,
+    )
+
+
+def _inconclusive(check: str, candidates: Sequence[Suspects], reason: str) -> Attribution:
+    return Attribution(
+        verdict=Verdict.INCONCLUSIVE,
+        check=check,
+        reason=reason,
+        ranks=tuple(sorted({rank for suspects in candidates for rank in suspects.ranks})),
+        tensor=next((suspects.tensor for suspects in candidates if suspects.tensor), None),
+        size=worst_severity(suspects.size for suspects in candidates),
+        proposed_action=Action.STOP,
+    )
 
 
 def _one_of(ranks: Sequence[int]) -> str:
     return f"One of {len(ranks)} ranks that work together"
 
 
-def _rule(check: str, vote: Vote, trials: Sequence[ReplayResult], trace: Tracer) -> list[Attribution]:
-    runs, works, right = Counter(t.device for t in trials), by_origin(trials), by_origin(vote.right)
-    mistakes: dict[int, list[Mistake]] = defaultdict(list)
-    for trial in sorted(vote.wrong, key=lambda trial: (trial.device, not trial.is_original)):
-        mistakes[trial.device].append((trial, trace(trial, right[trial.origin])))
-
-    suspect_sets = [suspects for wrong in mistakes.values() for _, suspects in wrong]
-    if (
-        len(mistakes) > 1
-        and 2 * len(mistakes) > len(runs)
-        and not largest([b.size for b in suspect_sets]).is_small
-    ):
-        reason = f"{len(mistakes)} of {len(runs)} devices gave a wrong result at once, too many for hardware."
-        return [
-            Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=suspect_sets[0].tensor)
-        ]
-
-    ever_right = {trial.device for trial in vote.right}
-    attributions = [
-        attribution
-        for device, wrong in mistakes.items()
-        for attribution in _rule_on_party(check, wrong, runs[device], is_ever_right=device in ever_right)
-    ]
-    if vote.undecided and not any(attribution.verdict is Verdict.HARDWARE for attribution in attributions):
-        suspect_sets = [
-            trace(t, [o for o in works[t.origin] if o.result != t.result]) for t in vote.undecided
-        ]
-        attributions.append(
-            _unsettled(check, suspect_sets, "The same work gives different results, and no majority agrees.")
-        )
-    return attributions
-
-
-def _rule_on_party(check: str, wrong: Sequence[Mistake], runs: int, is_ever_right: bool) -> list[Attribution]:
-    named = sorted({rank for _, suspects in wrong if suspects.is_certain for rank in suspects.ranks})
-    if not named and len(wrong) > 1:
-        suspect_sets = [suspects for _, suspects in wrong]
-        reason = f"{_one_of(suspect_sets[0].ranks)} was outvoted on {len(wrong)} of {runs} runs, or their link is bad."
-        return [_unsettled(check, suspect_sets, reason)]
-    if not named:
-        ((trial, suspects),) = wrong
-        return wrong_once(check, suspects, _work_of(trial))
-    attributions = []
-    for rank in named:
-        own = [(trial, suspects) for trial, suspects in wrong if rank in suspects.ranks]
-        tensor = next(suspects.tensor for _, suspects in own if suspects.is_certain)
-        size = largest([suspects.size for _, suspects in own])
-        if len(own) == 1:
-            attributions += wrong_once(check, Suspects((rank,), tensor, size=size), _work_of(own[0][0]))
-            continue
-        attributions.append(
-            Attribution(
-                verdict=Verdict.HARDWARE,
-                check=check,
-                reason=f"Rank {rank} was outvoted on {len(own)} of its {runs} runs of the disputed work.",
-                ranks=(rank,),
-                tensor=tensor,
-                size=size,
-                proposed_action=Action.STOP,
-                intermittent=is_ever_right,
-            )
-        )
-    return attributions
-
-
-def _work_of(trial: ReplayResult) -> str:
-    return "its own training work" if trial.is_original else f"a replay of rank {trial.origin}'s work"
-
-
-def _unsettled(check: str, suspect_sets: Sequence[Suspects], reason: str) -> Attribution:
-    return Attribution(
-        verdict=Verdict.INCONCLUSIVE,
-        check=check,
-        reason=reason,
-        ranks=tuple(sorted({rank for suspects in suspect_sets for rank in suspects.ranks})),
-        tensor=next((suspects.tensor for suspects in suspect_sets if suspects.tensor), None),
-        size=largest([suspects.size for suspects in suspect_sets]),
-        proposed_action=Action.STOP,
-    )
+def _describe_work(run: ReplayResult) -> str:
+    return "its own training work" if run.is_original else f"a replay of rank {run.origin}'s work"

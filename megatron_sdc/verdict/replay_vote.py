@@ -1,116 +1,157 @@
-"""From what each rank saw of its own work's runs, to trials that teams can be voted on."""
+"""Prepares the vote on an audit's replays, from each rank's comparison of the runs of its own work.
+
+After an audit's finding, every model-parallel group's work is replayed by the group itself and by its peers,
+and the traces go back to the rank that did the original. Each rank compares them pair by pair (`RunDiffs`),
+and all ranks gather these comparisons. `ReplayVote` merges them into one result for each run of each group.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from megatron_sdc.verdict.suspects import FirstMismatch, Severity, Suspects, earliest, trace
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity, Suspects, earliest_mismatches, trace
 from megatron_sdc.verdict.votes import ReplayResult
 
-type Team = Sequence[int]
+type RunPair = tuple[int, int]
+"""The numbers of two runs of the same work, the lower one first. Run 0 is the original."""
 
 
 @dataclass(frozen=True)
 class RunDiffs:
-    """One rank's comparison of all runs of its own work. Run 0 is the original."""
+    """One rank's comparison of all runs of its own work."""
 
     offsets: Sequence[int | None]
-    """For each run, how far ahead in the ring it ran; None if it failed."""
-    mismatches: Mapping[tuple[int, int], FirstMismatch]
-    """For each two runs that differ, the earlier first. Runs beyond `offsets` are its own, with no vote."""
+    """For each run, how far ahead in the replica ring it ran, or None if it failed to run."""
+    mismatches: Mapping[RunPair, FirstMismatch]
+    """The first mismatch of each pair of runs that differ.
+
+    Runs beyond the end of `offsets` are extra repeats on the rank itself. They have no vote.
+    """
 
     def as_json(self) -> list[Any]:
-        """Each departure once, with its pairs of runs: a gather pads every rank's row to the longest."""
-        pairs: dict[FirstMismatch, list[tuple[int, int]]] = defaultdict(list)
+        """Returns a JSON value that holds each mismatch once, since a gather pads all rows to the longest."""
+        pairs_by_mismatch: dict[FirstMismatch, list[RunPair]] = defaultdict(list)
         for pair, mismatch in self.mismatches.items():
-            pairs[mismatch].append(pair)
-        return [self.offsets, [(astuple(mismatch), runs) for mismatch, runs in pairs.items()]]
+            pairs_by_mismatch[mismatch].append(pair)
+        return [self.offsets, [(astuple(mismatch), pairs) for mismatch, pairs in pairs_by_mismatch.items()]]
 
     @staticmethod
     def from_json(row: Sequence[Any]) -> "RunDiffs":
-        found = [(FirstMismatch(*fields), runs) for fields, runs in row[1]]
-        return RunDiffs(row[0], {(i, j): mismatch for mismatch, runs in found for i, j in runs})
+        """Reverses `as_json`."""
+        offsets, entries = row
+        mismatches = {}
+        for fields, pairs in entries:
+            mismatch = FirstMismatch(*fields)
+            for one, other in pairs:
+                mismatches[one, other] = mismatch
+        return RunDiffs(offsets, mismatches)
 
 
 def without_echoes(
-    diffs_by_rank: Mapping[int, RunDiffs], may_be_echo: Callable[[str], bool]
+    diffs_by_rank: Mapping[int, RunDiffs], may_be_propagated: Callable[[str], bool]
 ) -> Mapping[int, RunDiffs]:
-    """Some taps change on all replicas when one is wrong. They count only if nothing else departs."""
-    own = {
-        rank: RunDiffs(said.offsets, {p: d for p, d in said.mismatches.items() if not may_be_echo(d.point)})
-        for rank, said in diffs_by_rank.items()
-    }
-    return own if any(said.mismatches for said in own.values()) else diffs_by_rank
+    """Drops the mismatches that may have propagated from another replica, unless there are no others.
+
+    If a layer holds a collective over all replicas, some trace points change on all of them when one is
+    wrong. `may_be_propagated` recognizes those points by name.
+    """
+    filtered = {}
+    for rank, diffs in diffs_by_rank.items():
+        own = {pair: found for pair, found in diffs.mismatches.items() if not may_be_propagated(found.point)}
+        filtered[rank] = RunDiffs(diffs.offsets, own)
+    return filtered if any(diffs.mismatches for diffs in filtered.values()) else diffs_by_rank
 
 
 class ReplayVote:
-    """The testimonies of teams that can redo each other's work. In trials, a team goes by its first rank."""
+    """The input of the vote in one replica ring: the model-parallel groups that can redo each other's work.
 
-    def __init__(self, mp_groups: Sequence[Team], diffs_by_rank: Mapping[int, RunDiffs]) -> None:
-        self._mp_groups = {mp_group[0]: mp_group for mp_group in mp_groups}
+    A group votes as one device, identified by its first rank. Two runs of its work agree only if they agree
+    on all of its ranks.
+    """
+
+    def __init__(self, mp_groups: Sequence[Sequence[int]], diffs_by_rank: Mapping[int, RunDiffs]) -> None:
+        self._ring = mp_groups
+        self._mp_group_of = {mp_group[0]: mp_group for mp_group in mp_groups}
         self._diffs_by_rank = diffs_by_rank
         self.ranks = {rank for mp_group in mp_groups for rank in mp_group}
-        self.trials: list[ReplayResult] = []
-        for position, mp_group in enumerate(mp_groups):
-            results: list[list[int]] = []
-            differing = {pair for rank in mp_group for pair in diffs_by_rank[rank].mismatches}
-            for run, offsets in enumerate(
-                zip(*(diffs_by_rank[rank].offsets for rank in mp_group), strict=True)
-            ):
-                if offsets[0] is not None and None not in offsets:
-                    device = mp_groups[(position + offsets[0]) % len(mp_groups)][0]
-                    result = _classify(run, results, differing) if differing else 0
-                    self.trials.append(
-                        ReplayResult(mp_group[0], device, result, is_original=run == 0, run=run)
-                    )
+        """All ranks of the ring."""
+        self.trials = [result for position in range(len(mp_groups)) for result in self._results_of(position)]
+        """One result for each run of each group's work, except for runs that failed on any rank."""
 
-    def suspects(self, trial: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
-        """Where `trial` departs from other runs of the same work."""
-        origin, mp_group = self._mp_groups[trial.origin], self._mp_groups[trial.device]
-        suspect_sets = []
+    def suspects(self, result: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
+        """Returns the ranks on which one run began to differ from other runs of the same work.
+
+        It prefers a comparison that shows how large the difference is.
+        """
+        origin, runner = self._mp_group_of[result.origin], self._mp_group_of[result.device]
+        fallback = None
         for other in others:
-            if mismatches := self._between(origin, trial.run, other.run):
-                suspect_sets.append(
-                    trace({mp_group[group_rank]: found for group_rank, found in mismatches.items()}, mp_group)
-                )
-                if suspect_sets[-1].size != Severity.UNKNOWN:
-                    return suspect_sets[-1]
-        return (
-            suspect_sets[0]
-            if suspect_sets
-            else Suspects(tuple(mp_group), is_certain=len(mp_group) == 1, size=Severity.UNKNOWN)
-        )
+            mismatches = self._mismatches(origin, result.run, other.run)
+            if not mismatches:
+                continue
+            found = trace({runner[group_rank]: first for group_rank, first in mismatches.items()}, runner)
+            if found.size != Severity.UNKNOWN:
+                return found
+            fallback = fallback or found
+        return fallback or Suspects(tuple(runner), is_certain=len(runner) == 1, size=Severity.UNKNOWN)
 
     def unsteady(self, *, counting_originals: bool) -> dict[int, FirstMismatch]:
-        """The ranks on which two runs of the same work began to differ, each with its first such tap."""
-        mp_groups, found = list(self._mp_groups.values()), []
-        for position, mp_group in enumerate(mp_groups):
-            offsets = dict(enumerate(self._diffs_by_rank[mp_group[0]].offsets))
-            for one, other in sorted(
-                {pair for rank in mp_group for pair in self._diffs_by_rank[rank].mismatches}
-            ):
-                offset = offsets.get(one, 0)
-                if offset is not None and offset == offsets.get(other, 0) and (one or counting_originals):
-                    device = mp_groups[(position + offset) % len(mp_groups)]
-                    found += [
-                        (device[s], d) for s, d in earliest(self._between(mp_group, one, other)).items()
-                    ]
-        return dict(
-            sorted(found, key=lambda item: (item[1].index, item[1].size == Severity.UNKNOWN), reverse=True)
-        )
+        """Returns the ranks that disagreed with themselves on the same work, each with its first mismatch.
 
-    def _between(self, mp_group: Team, one: int, other: int) -> dict[int, FirstMismatch]:
+        The run that was part of training is compared with the replays only if `counting_originals` is true.
+        """
+        found = []
+        for position, origin in enumerate(self._ring):
+            offsets = dict(enumerate(self._diffs_by_rank[origin[0]].offsets))
+            for one, other in sorted(self._differing_pairs(origin)):
+                # The extra repeats, which have no entry, ran on the origin.
+                offset = offsets.get(one, 0)
+                if offset is None or offset != offsets.get(other, 0):
+                    continue
+                if one == 0 and not counting_originals:
+                    continue
+                runner = self._mp_group_at(position + offset)
+                earliest = earliest_mismatches(self._mismatches(origin, one, other))
+                found += [(runner[group_rank], mismatch) for group_rank, mismatch in earliest.items()]
+        # A rank's last entry wins: that of the earliest trace point, and among those one of known severity.
+        found.sort(key=lambda item: (item[1].index, item[1].size == Severity.UNKNOWN), reverse=True)
+        return dict(found)
+
+    def _results_of(self, position: int) -> list[ReplayResult]:
+        """Returns the results of all runs of the work of the group at this position in the ring."""
+        origin = self._ring[position]
+        differing = self._differing_pairs(origin)
+        offsets_by_run = zip(*(self._diffs_by_rank[rank].offsets for rank in origin), strict=True)
+        runs_by_label: list[list[int]] = []
+        results = []
+        for run, offsets in enumerate(offsets_by_run):
+            if offsets[0] is None or None in offsets:
+                continue
+            runner = self._mp_group_at(position + offsets[0])
+            label = _label_run(run, runs_by_label, differing) if differing else 0
+            results.append(ReplayResult(origin[0], runner[0], label, is_original=run == 0, run=run))
+        return results
+
+    def _mp_group_at(self, position: int) -> Sequence[int]:
+        return self._ring[position % len(self._ring)]
+
+    def _differing_pairs(self, origin: Sequence[int]) -> set[RunPair]:
+        return {pair for rank in origin for pair in self._diffs_by_rank[rank].mismatches}
+
+    def _mismatches(self, origin: Sequence[int], one: int, other: int) -> dict[int, FirstMismatch]:
+        """Returns the first mismatches between two runs of a group's work, by rank in the group."""
         pair = (min(one, other), max(one, other))
-        found = (self._diffs_by_rank[rank].mismatches.get(pair) for rank in mp_group)
+        found = (self._diffs_by_rank[rank].mismatches.get(pair) for rank in origin)
         return {group_rank: mismatch for group_rank, mismatch in enumerate(found) if mismatch}
 
 
-def _classify(run: int, results: list[list[int]], differing: Set[tuple[int, int]]) -> int:
-    # Within a tolerance, equality is not transitive: a run must agree with all that share its result.
-    for result, runs in enumerate(results):
+def _label_run(run: int, runs_by_label: list[list[int]], differing: Set[RunPair]) -> int:
+    """Files a run under the first label whose runs it agrees with, or a new one, and returns that label."""
+    # Within a tolerance, equality is not transitive: a run must agree with all that share its label.
+    for label, runs in enumerate(runs_by_label):
         if not any((earlier, run) in differing for earlier in runs):
             runs.append(run)
-            return result
-    results.append([run])
-    return len(results) - 1
+            return label
+    runs_by_label.append([run])
+    return len(runs_by_label) - 1

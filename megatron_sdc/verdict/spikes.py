@@ -1,164 +1,225 @@
-"""Rulings on a step that stood out, from what each rank measured in several runs of it."""
+"""The rules for a spike: a step whose gradient norm, loss or update stands out from the recent ones.
+
+A spike is either a fault or real, that is, caused by the data. The step is run again, first on the same
+devices and then on peers, and a few norms from each run tell which it is. update_rules.py decides what stands
+out. This module attributes a spike, and limits how much time real ones can cost.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_sdc.verdict import judge
+from megatron_sdc.verdict.judge import judge_replays, wrong_once
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Attribution
-from megatron_sdc.verdict.votes import ReplayResult
+from megatron_sdc.verdict.votes import ReplayResult, is_majority
 
 type Replica = Sequence[Sequence[int]]
-"""A team for each pipeline stage."""
+"""The ranks of one copy of the model: a model-parallel group for each pipeline stage."""
 
 
 class Sizes(NamedTuple):
+    """The norms that one rank measures in one run of a step's forward and backward passes."""
+
     norm: float
-    """Of the rank's own gradient, before the reduction."""
+    """The norm of the rank's own gradient, before the reduction."""
     loss: float
+    """The norm of the microbatches' losses, which is zero except on the last pipeline stage."""
     from_earlier_stage: float = 0.0
+    """The norm of the activations that the rank received."""
     from_later_stage: float = 0.0
+    """The norm of the gradients that the rank received."""
 
 
-# As ratios. A spike is ill-conditioned, so another device's rounding may move it by much.
-_ON_ONE_DEVICE = Sizes(1.03, 1.01, 1.03, 1.03)
-_BETWEEN_DEVICES = Sizes(1.5, 1.1, 1.5, 1.5)
+# Two runs differ if the ratio of a norm exceeds these. One device repeats itself but for nondeterministic
+# kernels, so a few percent are enough. A spike is ill-conditioned, so another device's rounding may move it
+# by much more.
+_MAX_RATIOS_ON_ONE_DEVICE = Sizes(norm=1.03, loss=1.01, from_earlier_stage=1.03, from_later_stage=1.03)
+_MAX_RATIOS_BETWEEN_DEVICES = Sizes(norm=1.5, loss=1.1, from_earlier_stage=1.5, from_later_stage=1.5)
 
 
 @dataclass(frozen=True)
 class Run:
-    """Each replica ran the batches of the one that is `offset` behind it."""
+    """One run of a whole step on all ranks."""
 
     offset: int
+    """Each replica ran the batches of the replica that is this far behind it in the ring."""
     sizes: Mapping[int, Sizes]
+    """What each rank measured."""
 
 
 @dataclass(frozen=True)
 class SpikeJudge:
+    """Attributes a spike to ranks, by comparing several runs of the step."""
+
     check: str
+    """The name of the check that made the finding."""
     replicas: Sequence[Replica]
     infects_whole_mp_group: bool
+    """True if a wrong value that a rank passes to its model-parallel group always comes back to that rank."""
 
     def wrong_when_redone(self, original: Run, redone: Run, *, by_far: bool = False) -> list[Attribution]:
-        ratios = _BETWEEN_DEVICES if by_far else _ON_ONE_DEVICE
-        suspect_sets = (self._suspects(r, original, r, redone, ratios) for r in self.replicas)
-        found = [suspects for suspects in suspect_sets if suspects]
+        """Returns a `transient` attribution for each replica whose norms changed when it redid its batches.
+
+        With `by_far`, only a change that would also count between two devices counts.
+        """
+        max_ratios = _MAX_RATIOS_BETWEEN_DEVICES if by_far else _MAX_RATIOS_ON_ONE_DEVICE
+        changed = []
+        for replica in self.replicas:
+            if suspects := self._compare(replica, original, replica, redone, max_ratios):
+                changed.append(suspects)
         # Work that most replicas cannot repeat says nothing about a device.
-        if len(found) > 1 and 2 * len(found) > len(self.replicas):
+        if len(changed) > 1 and is_majority(len(changed), len(self.replicas)):
             return []
-        return [
-            r for suspects in found for r in judge.wrong_once(self.check, suspects, "its own training work")
-        ]
+        attributions = []
+        for suspects in changed:
+            attributions += wrong_once(self.check, suspects, "its own training work")
+        return attributions
 
     def outvoted(self, runs: Sequence[Run]) -> list[Attribution]:
-        """The first run is the original."""
-        by_leader = {replica[0][0]: replica for replica in self.replicas}
+        """Holds a vote on several runs, of which the first is the original. Returns nothing if they agree.
 
-        def depart(trial: ReplayResult, other: ReplayResult) -> Suspects | None:
-            sides = by_leader[trial.device], runs[trial.run], by_leader[other.device], runs[other.run]
-            return self._suspects(*sides, _BETWEEN_DEVICES)
+        Whole replicas vote, and most must be healthy. With 1% of all ranks faulty and scattered, that holds
+        up to about 64 ranks a replica.
+        """
+        replica_of = {replica[0][0]: replica for replica in self.replicas}
+        first_ranks = list(replica_of)
 
-        def trace(trial: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
-            everyone = tuple(rank for mp_group in by_leader[trial.device] for rank in mp_group)
-            return next(
-                filter(None, (depart(trial, o) for o in others)), Suspects(everyone, is_certain=False)
-            )
+        def compare(device: int, number: int, other: ReplayResult) -> Suspects | None:
+            replica, peer = replica_of[device], replica_of[other.device]
+            return self._compare(replica, runs[number], peer, runs[other.run], _MAX_RATIOS_BETWEEN_DEVICES)
 
-        trials, leaders = [], list(by_leader)
-        for position, origin in enumerate(leaders):
-            work: list[ReplayResult] = []
+        def find_suspects(result: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
+            for other in others:
+                if suspects := compare(result.device, result.run, other):
+                    return suspects
+            all_ranks = tuple(rank for mp_group in replica_of[result.device] for rank in mp_group)
+            return Suspects(all_ranks, is_certain=False)
+
+        results = []
+        for position, origin in enumerate(first_ranks):
+            of_origin: list[ReplayResult] = []
             for number, run in enumerate(runs):
-                device = leaders[(position + run.offset) % len(leaders)]
-                alike = (t.result for t in work if not depart(ReplayResult(origin, device, 0, run=number), t))
-                work.append(
-                    ReplayResult(origin, device, next(alike, number), is_original=number == 0, run=number)
-                )
-            trials += work
-        return judge.judge_replays(self.check, trials, trace)
+                device = first_ranks[(position + run.offset) % len(first_ranks)]
+                # A run takes the label of the first earlier run that it agrees with, or else a new one.
+                agreeing = (earlier.result for earlier in of_origin if not compare(device, number, earlier))
+                label = next(agreeing, number)
+                of_origin.append(ReplayResult(origin, device, label, is_original=number == 0, run=number))
+            results += of_origin
+        return judge_replays(self.check, results, find_suspects)
 
-    def _suspects(
-        self, replica: Replica, run: Run, peer: Replica, other: Run, ratios: Sizes
+    def _compare(
+        self, replica: Replica, run: Run, peer: Replica, peer_run: Run, max_ratios: Sizes
     ) -> Suspects | None:
-        changes = [
-            (stage, rank, measure)
-            for stage, (mp_group, theirs) in enumerate(zip(replica, peer, strict=True))
-            for rank, counterpart in zip(mp_group, theirs, strict=True)
-            for measure, *values in zip(
-                Sizes._fields, run.sizes[rank], other.sizes[counterpart], ratios, strict=True
-            )
-            if _differ(*values)
-        ]
-        stages = {measure: [s for s, _, m in changes if m == measure] for measure in Sizes._fields}
-        if not (stages["norm"] or stages["loss"]):
+        """Returns the ranks of `replica` on which its run began to differ from the peer's, or None."""
+        # For each of the four norms, the stage and the rank of every place where it differs.
+        changes: list[list[tuple[int, int]]] = [[] for _ in max_ratios]
+        for stage, (mp_group, peer_group) in enumerate(zip(replica, peer, strict=True)):
+            for rank, peer_rank in zip(mp_group, peer_group, strict=True):
+                own, theirs = run.sizes[rank], peer_run.sizes[peer_rank]
+                for index, max_ratio in enumerate(max_ratios):
+                    if _differ(own[index], theirs[index], max_ratio):
+                        changes[index].append((stage, rank))
+        gradients, losses, received_activations, received_gradients = changes
+        if not (gradients or losses):
             return None
+
+        tensor = "loss" if losses else "gradient norm"
+        # Had another rank passed the error to the only rank that shows it, that one would show it too.
+        if gradients and sum(map(len, changes)) == 1 and self.infects_whole_mp_group:
+            return Suspects((gradients[0][1],), tensor)
         # It began where it first showed, along the forward pass and then along the backward pass.
-        order = [
-            *(stage - 1 for stage in stages["from_earlier_stage"]),
-            *stages["loss"],
-            *(stage + 1 for stage in reversed(stages["from_later_stage"])),
-            *reversed(stages["norm"]),
-        ]
-        mp_group, tensor = replica[order[0]], "loss" if stages["loss"] else "gradient norm"
-        if len(changes) == 1 and stages["norm"] and self.infects_whole_mp_group:
-            return Suspects((changes[0][1],), tensor)
-        return Suspects(tuple(mp_group), tensor, is_certain=len(mp_group) == 1)
+        if received_activations:
+            stage = received_activations[0][0] - 1
+        elif losses:
+            stage = losses[0][0]
+        elif received_gradients:
+            stage = received_gradients[-1][0] + 1
+        else:
+            stage = gradients[-1][0]
+        return Suspects(tuple(replica[stage]), tensor, is_certain=len(replica[stage]) == 1)
 
 
-def _differ(one: float, other: float, ratio: float) -> bool:
+def _differ(one: float, other: float, max_ratio: float) -> bool:
     if not (math.isfinite(one) and math.isfinite(other)):
         return math.isfinite(one) != math.isfinite(other)
-    return max(abs(one), abs(other)) > ratio * min(abs(one), abs(other))
+    return max(abs(one), abs(other)) > max_ratio * min(abs(one), abs(other))
 
 
-_BURST = 3
-_STEPS_PER_FREE_TRY = 300
+# Examining a real spike costs about three steps' time, so the examinations that find no fault are rationed:
+# this many in a row, and then one in so many steps. In the long run that is about 1% of the time.
+_MAX_TRIES = 3
+_STEPS_PER_NEW_TRY = 300
+# A real spike often lasts for several steps. While it does, a step is examined only if it is this many times
+# higher than all that has proved real.
+_RISE_WITHIN_A_SPIKE = 4
+# With no try left, a gross fault must still be caught: a step this many times higher is examined anyway.
+_RISE_WITHOUT_TRIES = 100
+# A spike is over after this many steps in a row that do not stand out.
 _CALM_STEPS = 10
+# If this many steps of one spike stand out, training has moved to a new level, and the history is dropped.
 _NEW_NORMAL_AFTER = 100
-_TIMES_HIGHER = 4
-_TIMES_HIGHER_WITHOUT_TRIES = 100
+
 OUT_OF_TRIES = (
-    f"Several steps that stood out have proved real. For up to {_STEPS_PER_FREE_TRY} steps, only one that is "
-    f"{_TIMES_HIGHER_WITHOUT_TRIES} times higher than those is examined."
+    f"Several steps that stood out have proved real. For up to {_STEPS_PER_NEW_TRY} steps, only one that is "
+    f"{_RISE_WITHOUT_TRIES} times higher than those is examined."
 )
 
 
 class SpikeWatch:
-    """A spike lasts from a step that stood out and proved real, until enough calm steps have followed."""
+    """Decides which of the steps that stand out are worth a recompute. It is the same on all ranks.
+
+    A spike lasts from a step that stood out and proved real until enough calm steps have followed. Each step
+    that proves real uses up one try. In all methods, `excess` holds each signal that stands out, as a
+    multiple of its usual value.
+    """
 
     def __init__(self) -> None:
-        self._tries: float = _BURST
-        self._highest: dict[str, float] = {}
-        self._highest_of_late = 1.0
-        self._calm = self._length = 0
+        self._tries: float = _MAX_TRIES
+        self._highest_in_spike: dict[str, float] = {}
+        """For each signal, the highest excess that has proved real in the current spike."""
+        self._highest_recent = 1.0
+        """The highest excess of any signal that has proved real since the tries were last complete."""
+        self._calm_steps = 0
+        self._spike_steps = 0
 
     @property
     def is_in_spike(self) -> bool:
-        return bool(self._highest)
+        return bool(self._highest_in_spike)
 
     @property
     def has_tries(self) -> bool:
         return self._tries >= 1
 
     def is_worth_a_recompute(self, excess: Mapping[str, float]) -> bool:
-        """Within a spike, only what is far above all that has proved real may still be a fault."""
+        """Returns whether a step is so far above all that has proved real that it may be a fault."""
         if not self.has_tries:
-            return max(excess.values(), default=0) > _TIMES_HIGHER_WITHOUT_TRIES * self._highest_of_late
-        return any(value > _TIMES_HIGHER * self._highest.get(name, 0) for name, value in excess.items())
+            return max(excess.values(), default=0) > _RISE_WITHOUT_TRIES * self._highest_recent
+        return any(
+            value > _RISE_WITHIN_A_SPIKE * self._highest_in_spike.get(name, 0)
+            for name, value in excess.items()
+        )
 
     def proved_real(self, excess: Mapping[str, float]) -> None:
-        self._highest_of_late = max(
-            1 if self._tries == _BURST else self._highest_of_late, *excess.values(), 1
-        )
+        """Records that a step stood out because of its data, which uses up a try."""
+        if self._tries == _MAX_TRIES:
+            self._highest_recent = 1.0
+        self._highest_recent = max([self._highest_recent, *excess.values()])
         self._tries = max(self._tries - 1, 0)
-        self._highest |= {name: max(value, self._highest.get(name, 0)) for name, value in excess.items()}
+        for name, value in excess.items():
+            self._highest_in_spike[name] = max(value, self._highest_in_spike.get(name, 0))
 
     def end_step(self, stood_out: bool) -> bool:
-        """True if steps have stood out for so long that they are the new normal."""
-        self._tries = min(_BURST, self._tries + 1 / _STEPS_PER_FREE_TRY)
-        self._calm, self._length = (0, self._length + 1) if stood_out else (self._calm + 1, self._length)
-        is_new_normal = self._length >= _NEW_NORMAL_AFTER
-        if is_new_normal or self._calm >= _CALM_STEPS:
-            self._highest, self._length = {}, 0
+        """Counts a finished step. Returns whether steps have stood out for so long that they are normal."""
+        self._tries = min(_MAX_TRIES, self._tries + 1 / _STEPS_PER_NEW_TRY)
+        if stood_out:
+            self._calm_steps = 0
+            self._spike_steps += 1
+        else:
+            self._calm_steps += 1
+        is_new_normal = self._spike_steps >= _NEW_NORMAL_AFTER
+        if is_new_normal or self._calm_steps >= _CALM_STEPS:
+            self._highest_in_spike = {}
+            self._spike_steps = 0
         return is_new_normal

@@ -1,4 +1,9 @@
-"""Rulings on weights and optimizer state that are not what they were, or not what they should be."""
+"""Attributions for damaged state: weights, the optimizer's masters and moments, and reduced gradients.
+
+These findings need no replay. The state is compared with a fingerprint or a checksum that was taken earlier,
+or it is not finite. "Masters" are the optimizer's FP32 copies of the weights. In every function, `check` is
+the name of the check that made the finding.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,28 +11,39 @@ from dataclasses import replace
 
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.verdict.votes import is_majority
 
-_MOST_NAMED = 200
+# A finding lists at most this many links or tensors, so that its record does not grow with the job.
+_MAX_LISTED = 200
 
 
 def changed_in_memory(check: str, tensors: Mapping[int, str], lost: Sequence[int]) -> list[Attribution]:
-    """`lost` are the ranks that have no good copy to restore."""
+    """Attributes state that no longer matches the fingerprint that was taken after the last update.
+
+    `tensors` names the first changed tensor of each affected rank. `lost` are the ranks that have no good
+    copy to restore. If there is any such rank, the job stops.
+    """
     without_copy = set(lost)
-    return [
-        Attribution(
-            verdict=Verdict.TRANSIENT,
-            check=check,
-            reason=f"On rank {rank}, what the last update wrote has changed in memory since."
-            + " No good copy of it is left." * (rank in without_copy),
-            ranks=(rank,),
-            tensor=tensor,
-            proposed_action=Action.STOP if lost else Action.REPAIR,
+    attributions = []
+    for rank, tensor in tensors.items():
+        reason = f"On rank {rank}, what the last update wrote has changed in memory since."
+        if rank in without_copy:
+            reason += " No good copy of it is left."
+        attributions.append(
+            Attribution(
+                verdict=Verdict.TRANSIENT,
+                check=check,
+                reason=reason,
+                ranks=(rank,),
+                tensor=tensor,
+                proposed_action=Action.STOP if lost else Action.REPAIR,
+            )
         )
-        for rank, tensor in tensors.items()
-    ]
+    return attributions
 
 
 def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Attribution]:
+    """Attributes a rollback that failed because the snapshots of these ranks are damaged. The job stops."""
     return [
         Attribution(
             verdict=Verdict.TRANSIENT,
@@ -41,6 +57,10 @@ def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Attribution]:
 
 
 def non_finite_update(check: str, suspects: Suspects, ending: str) -> Attribution:
+    """Attributes an update that holds NaN or Inf and that no recompute has repaired. The job stops.
+
+    `ending` completes the message's sentence with what became of the update.
+    """
     return Attribution(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
@@ -51,7 +71,14 @@ def non_finite_update(check: str, suspects: Suspects, ending: str) -> Attributio
     )
 
 
+def made_by_the_formula(attribution: Attribution) -> Attribution:
+    """Turns a non-finite update into a `software` verdict, once its gradients are known to be finite."""
+    reason = "The optimizer makes it from finite gradients: look at its settings, such as --adam-eps."
+    return replace(attribution, verdict=Verdict.SOFTWARE, ranks=(), reason=f"{attribution.reason} {reason}")
+
+
 def unexplained_masters(check: str, suspects: Suspects) -> Attribution:
+    """Attributes masters that twice missed the optimizer's formula, with no peer to say who is right."""
     return Attribution(
         verdict=Verdict.INCONCLUSIVE,
         check=check,
@@ -62,13 +89,11 @@ def unexplained_masters(check: str, suspects: Suspects) -> Attribution:
     )
 
 
-def made_by_the_formula(attribution: Attribution) -> Attribution:
-    reason = "The optimizer makes it from finite gradients: look at its settings, such as --adam-eps."
-    return replace(attribution, verdict=Verdict.SOFTWARE, ranks=(), reason=f"{attribution.reason} {reason}")
-
-
 def non_finite_weights(check: str, tensors: Mapping[int, str]) -> Attribution:
-    """The masters are finite, so the weights can be made from them again."""
+    """Attributes NaN or Inf in weights whose masters are finite, so that they can be made again.
+
+    `tensors` names the first such weight of each affected rank.
+    """
     return Attribution(
         verdict=Verdict.TRANSIENT,
         check=check,
@@ -80,6 +105,10 @@ def non_finite_weights(check: str, tensors: Mapping[int, str]) -> Attribution:
 
 
 def non_finite_state(check: str, tensors: Mapping[int, str]) -> Attribution:
+    """Attributes NaN or Inf in state that cannot be restored. The job stops.
+
+    `tensors` names the first such tensor of each affected rank.
+    """
     return Attribution(
         verdict=Verdict.SOFTWARE,
         check=check,
@@ -90,24 +119,33 @@ def non_finite_state(check: str, tensors: Mapping[int, str]) -> Attribution:
     )
 
 
-def judge_gather(wrong: Mapping[int, Sequence[Sequence[int]]]) -> list[Attribution]:
-    """For each rank: the owners whose weights it does not hold as sealed, each with its group's size."""
+def judge_gather(wrong_shards: Mapping[int, Sequence[Sequence[int]]]) -> list[Attribution]:
+    """Attributes weights that differ from what their owner wrote before the parameter all-gather.
+
+    With the distributed optimizer, each shard of the weights is written by one rank, its owner. For each
+    rank, `wrong_shards` holds an (owner, size of the data-parallel group) pair for each shard that does not
+    match its owner's fingerprint. A shard that is wrong on most of its group was damaged in the all-gather.
+    Any other was damaged on the ranks that hold it.
+    """
     holders: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for rank, rows in wrong.items():
-        for owner, size in rows:
-            holders[owner, size].append(rank)
-    attributions, alone = [], set[int]()
-    for (owner, size), ranks in holders.items():
-        if len(ranks) == 1 or 2 * len(ranks) <= size:
-            alone.update(ranks)
+    for rank, shards in wrong_shards.items():
+        for owner, group_size in shards:
+            holders[owner, group_size].append(rank)
+
+    attributions = []
+    damaged_locally: set[int] = set()
+    for (owner, group_size), ranks in holders.items():
+        if len(ranks) == 1 or not is_majority(len(ranks), group_size):
+            damaged_locally.update(ranks)
             continue
         attributions.append(
             Attribution(
                 verdict=Verdict.TRANSPORT,
                 check="collective",
-                reason=f"{len(ranks)} of {size} replicas hold other weights than rank {owner} wrote.",
+                reason=f"{len(ranks)} of {group_size} replicas hold other weights than rank {owner} wrote.",
                 candidates=(owner,),
-                links=() if owner in ranks else tuple((owner, rank) for rank in ranks[:_MOST_NAMED]),
+                # If the owner's own copy is wrong too, no link is to be suspected.
+                links=() if owner in ranks else tuple((owner, rank) for rank in ranks[:_MAX_LISTED]),
                 proposed_action=Action.REPAIR,
             )
         )
@@ -119,12 +157,15 @@ def judge_gather(wrong: Mapping[int, Sequence[Sequence[int]]]) -> list[Attributi
             ranks=(rank,),
             proposed_action=Action.REPAIR,
         )
-        for rank in sorted(alone)
+        for rank in sorted(damaged_locally)
     ]
 
 
 def drifted(check: str, names: Sequence[str]) -> list[Attribution]:
-    """Nothing tells which copy is right, so none is overwritten."""
+    """Attributes tied weights whose copies differ inside one replica.
+
+    Nothing tells which copy is right, so none is overwritten and training goes on.
+    """
     return [
         Attribution(
             verdict=Verdict.SOFTWARE,
@@ -133,12 +174,15 @@ def drifted(check: str, names: Sequence[str]) -> list[Attribution]:
             tensor=name,
             proposed_action=Action.NONE,
         )
-        for name in names[:_MOST_NAMED]
+        for name in names[:_MAX_LISTED]
     ]
 
 
 def damaged_sum(check: str, receivers: Sequence[int], group: Sequence[int]) -> Attribution:
-    """A sum passes through all ranks of its group."""
+    """Attributes a gradient reduction whose result, on the `receivers`, does not match its checksum.
+
+    A sum passes through all ranks of its group, so all of them are candidates.
+    """
     who = f"rank {receivers[0]}" if len(receivers) == 1 else f"{len(receivers)} of its {len(group)} ranks"
     return Attribution(
         verdict=Verdict.TRANSPORT,

@@ -1,4 +1,8 @@
-"""Whether a step stands out from the recent ones. That only raises suspicion: a replay decides."""
+"""The rules by which the `update` check decides that a step stands out from the recent ones.
+
+Standing out only raises suspicion: a replay of the step decides whether it was a fault (spikes.py).
+`--sdc-update-rule` chooses between the two rules.
+"""
 
 import contextlib
 import math
@@ -8,37 +12,59 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 type Signals = Mapping[str, float]
+"""What was measured on one step, by the names below. The names appear in messages and in checkpoints."""
 
-GRADIENT, LOSS, LOGIT = "gradient norm", "loss", "largest attention logit"
+GRADIENT = "gradient norm"
+"""The norm of the whole gradient, before clipping."""
+LOSS = "loss"
+"""The mean loss of the step's microbatches."""
+LOGIT = "largest attention logit"
+"""It is zero unless Megatron tracks it, with --log-max-attention-logit."""
 UPDATE = "update size"
-"""The largest RMS of a tensor's update, in units of the learning rate."""
+"""The largest RMS of one tensor's update, over all its shards, in units of the learning rate."""
 PUBLISHED_UPDATE = "R"
+"""The largest RMS of one tensor's `lr * m / (sqrt(v) + 1e-8)`. Only the published rule reads it."""
 
-ARMED_AFTER = 10
-_WINDOW = 50
-_DEVIATIONS = 8
-_LEAST_RISE = {GRADIENT: 3.0, UPDATE: 2.0, LOSS: 1.25, LOGIT: 2.0}
+# A median and a spread need some history. So no step stands out in the first steps of a run.
+_ARMED_AFTER = 10
+# The history is short, so that it follows signals that drift as training goes on.
+_HISTORY_STEPS = 50
+# A signal stands out if its logarithm is this many robust standard deviations above the median. That keeps a
+# noisy signal from raising false alarms, each of which costs a recompute.
+_MIN_DEVIATIONS = 8
+# It must also be this many times its median, or a very steady signal would stand out on a harmless change.
+_MIN_RISE = {GRADIENT: 3.0, UPDATE: 2.0, LOSS: 1.25, LOGIT: 2.0}
+# For normal data, the standard deviation is this many times the median absolute deviation.
 _SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
+# math.exp overflows a little above this.
+_MAX_EXPONENT = 700
 
 
 class Rule(Protocol):
+    """Decides which signals of a step stand out. Every rank has one, and gives it the same signals."""
+
     def excess(self, signals: Signals) -> dict[str, float]:
-        """The signals that stand out, each as a multiple of what is usual."""
+        """Returns the signals that stand out, each as a multiple of what is usual. It changes nothing."""
 
     def learn(self, signals: Signals) -> None:
-        """From a step that was kept."""
+        """Adds a step to the history. It is called once for each step that was kept."""
 
     def start_over(self) -> None:
-        """What stood out has lasted so long that it is the new normal."""
+        """Accepts the current level as normal. It is called when steps have stood out for a long time."""
 
-    def state(self) -> dict[str, Any]: ...
+    def state(self) -> dict[str, Any]:
+        """Returns the history as JSON, for a checkpoint's record."""
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Ignores a state that is not its own."""
+        """Restores the history from a checkpoint's record. Another rule's or a malformed one is ignored."""
 
 
 class ScaleFreeRule:
-    """Compares the logarithm of each signal with its recent median, so no scale or learning rate matters."""
+    """The default rule, which compares the logarithm of each signal with its recent median.
+
+    Neither the scale of a signal nor the learning rate matters to it. Steps that stand out are left out of
+    the history, so that a fault cannot raise the bar for the next one.
+    """
 
     def __init__(self) -> None:
         self._recent: dict[str, list[float]] = {}
@@ -46,17 +72,19 @@ class ScaleFreeRule:
     def excess(self, signals: Signals) -> dict[str, float]:
         found = {}
         for name, value in _logarithms(signals).items():
-            if len(recent := self._recent.get(name, [])) >= ARMED_AFTER:
-                usual = statistics.median(recent)
-                spread = _SIGMAS_PER_MEDIAN_DEVIATION * statistics.median(abs(v - usual) for v in recent)
-                if value - usual > max(math.log(_LEAST_RISE[name]), _DEVIATIONS * spread):
-                    found[name] = math.exp(min(value - usual, 700))
+            recent = self._recent.get(name, [])
+            if len(recent) < _ARMED_AFTER:
+                continue
+            usual = statistics.median(recent)
+            sigma = _SIGMAS_PER_MEDIAN_DEVIATION * statistics.median(abs(past - usual) for past in recent)
+            if value - usual > max(math.log(_MIN_RISE[name]), _MIN_DEVIATIONS * sigma):
+                found[name] = math.exp(min(value - usual, _MAX_EXPONENT))
         return found
 
     def learn(self, signals: Signals) -> None:
         if not self.excess(signals):
             for name, value in _logarithms(signals).items():
-                self._recent[name] = [*self._recent.get(name, []), value][-_WINDOW:]
+                self._recent[name] = [*self._recent.get(name, []), value][-_HISTORY_STEPS:]
 
     def start_over(self) -> None:
         self._recent = {}
@@ -70,13 +98,20 @@ class ScaleFreeRule:
 
 
 class PublishedRule:
-    """Altenbernd, Wiesner and Kao (arXiv 2604.00726): alarm if alpha * dR * sqrt(dG) > mean warm-up dR."""
+    """The rule of Altenbernd, Wiesner and Kao (arXiv 2604.00726).
+
+    With R the size of the update, G the gradient norm, and d the change since the last step, a step stands
+    out if G is not finite, or if `ALPHA * |dR| * sqrt(max(dG, 0))` exceeds the mean |dR| of the warm-up.
+    R holds the learning rate, so the rule loses sensitivity as that decays.
+    """
 
     ALPHA = 0.05
     FIRST_STEP = 10
+    """The first step that is scored. The warm-up is Megatron's, but at least the steps before this one."""
 
     def __init__(self, warm_up_steps: int) -> None:
         self._warm_up_steps = max(warm_up_steps, self.FIRST_STEP - 1)
+        # Checkpoints store these keys.
         self._state = dict.fromkeys(("steps", "R", "G", "sum of dR"), 0.0)
 
     def excess(self, signals: Signals) -> dict[str, float]:
@@ -88,7 +123,9 @@ class PublishedRule:
         mean = state["sum of dR"] / (min(state["steps"], self._warm_up_steps) - 1)
         rise = max(signals[GRADIENT] - state["G"], 0)
         score = self.ALPHA * abs(signals[PUBLISHED_UPDATE] - state["R"]) * math.sqrt(rise)
-        return {"published score": score / mean if mean else math.inf} if score > mean else {}
+        if score > mean:
+            return {"published score": score / mean if mean else math.inf}
+        return {}
 
     def learn(self, signals: Signals) -> None:
         state = self._state
@@ -109,7 +146,12 @@ class PublishedRule:
 
 
 def _logarithms(signals: Signals) -> dict[str, float]:
-    """A logit that is not finite counts as the largest number. For other signals that is a finding."""
+    """Returns the logarithm of each signal that the scale-free rule watches and that has one.
+
+    A logit that is not finite counts as the largest number. Any other such signal is a finding of its own.
+    """
     if not math.isfinite(signals.get(LOGIT, 0)):
         signals = {**signals, LOGIT: sys.float_info.max}
-    return {n: math.log(value) for n, value in signals.items() if n in _LEAST_RISE and 0 < value < math.inf}
+    return {
+        name: math.log(value) for name, value in signals.items() if name in _MIN_RISE and 0 < value < math.inf
+    }

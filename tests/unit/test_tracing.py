@@ -1,4 +1,4 @@
-"""From a team's departures to one rank, and what the linears then add. With no processes."""
+"""Finding the rank on which a fault started, and refining that by the kernel tests, with no processes."""
 
 import pytest
 
@@ -7,27 +7,27 @@ from megatron_sdc.verdict.overflow import OverflowWatch
 from megatron_sdc.verdict.suspects import FirstMismatch, Severity, trace, trace_pipeline
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
-TEAM = (4, 5, 6, 7)
+MP_GROUP = (4, 5, 6, 7)
 
 
-def test_a_fault_started_where_it_showed_before_the_exchange():
-    infected = dict.fromkeys(TEAM, FirstMismatch(3, "sum", is_shared=True, index=9))
-    suspects = trace(infected | {6: FirstMismatch(2, "part", index=8)}, TEAM)
+def test_a_fault_started_where_it_showed_before_the_collective():
+    infected = dict.fromkeys(MP_GROUP, FirstMismatch(3, "sum", is_shared=True, index=9))
+    suspects = trace(infected | {6: FirstMismatch(2, "part", index=8)}, MP_GROUP)
     assert (suspects.ranks, suspects.tensor, suspects.is_certain) == ((6,), "part", True)
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
-def test_a_whole_team_that_departs_at_once_names_no_rank(is_shared):
-    suspects = trace(dict.fromkeys(TEAM, FirstMismatch(3, "sum", is_shared)), TEAM)
-    assert (suspects.ranks, suspects.is_certain) == (TEAM, False)
+def test_a_whole_group_that_differs_at_once_names_no_rank(is_shared):
+    suspects = trace(dict.fromkeys(MP_GROUP, FirstMismatch(3, "sum", is_shared)), MP_GROUP)
+    assert (suspects.ranks, suspects.is_certain) == (MP_GROUP, False)
 
 
 def test_what_one_rank_received_may_be_anyones_fault():
-    suspects = trace({5: FirstMismatch(1, "gathered", is_shared=True)}, TEAM)
-    assert (suspects.ranks, suspects.is_certain) == (TEAM, False)
+    suspects = trace({5: FirstMismatch(1, "gathered", is_shared=True)}, MP_GROUP)
+    assert (suspects.ranks, suspects.is_certain) == (MP_GROUP, False)
 
 
-def test_a_stage_that_was_sent_a_nan_is_not_blamed():
+def test_a_stage_that_was_sent_a_nan_is_no_suspect():
     mismatches = {0: FirstMismatch(4, "back", is_received=True), 1: FirstMismatch(1, "own")}
     mismatches[2] = FirstMismatch(0, "forth", is_received=True)
     assert trace_pipeline(mismatches, [(0,), (1,), (2,)]).ranks == (1,)
@@ -82,7 +82,7 @@ def test_a_one_off_of_rounding_size_is_recomputed_without_a_strike():
         (attribution("hardware", (5,)), ("inconclusive", (0, 1))),
         (attribution("hardware", (1,), Severity.ROUNDING), ("inconclusive", (0, 1))),
     ],
-    ids=["confirms", "another-team", "too-small-to-explain-it"],
+    ids=["confirms", "another-group", "too-small-to-explain-it"],
 )
 def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
     (decided,) = appeal.after_shard_replay(attribution("inconclusive", (0, 1)), [of_shards])
@@ -100,7 +100,7 @@ def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
     ],
     ids=["one-replica", "not-in-a-row", "taking-turns", "backing-off", "static"],
 )
-def test_which_overflows_are_cross_examined(overflows, is_static, suspicious):
+def test_which_overflows_are_investigated(overflows, is_static, suspicious):
     watch = OverflowWatch(parties=3)
     steps = [
         s for s, who in overflows.items() if watch.is_suspicious(s, who, is_static=is_static, at_floor=False)
