@@ -1,1 +1,1 @@
-"""The checks' communication: groups, the step's one all-reduce, and transfers between peers."""
+"""The checks' communication: who the peers are, the step's fused all-reduce, and transfers between peers."""

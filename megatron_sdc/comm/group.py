@@ -1,4 +1,4 @@
-"""The collectives that the checks need. Every rank of the group must make the same calls in order."""
+"""A process group with the few collectives that the checks need, on NCCL or gloo."""
 
 import json
 import time
@@ -8,68 +8,92 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_POLL_SECONDS = 0.05
+
 
 class Group:
+    """Wraps a process group, or the whole job if it is given None.
+
+    Every method is a collective: all ranks of the group must make the same calls in the same order. Python
+    values travel as JSON and are never pickled, so tuples arrive as lists and the keys of dicts as strings.
+    """
+
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.handle = group or dist.group.WORLD
         assert self.handle is not None, "torch.distributed is not initialized"
         self.rank = dist.get_rank()
+        """This process's global rank."""
         self.ranks = dist.get_process_group_ranks(self.handle)
+        """The global ranks of the group's members."""
         self.position = self.ranks.index(self.rank)
+        """This process's rank in the group."""
         self.device = device
-        # NCCL takes only device tensors; gloo sends only host tensors from point to point.
         self.wire = torch.device("cpu") if dist.get_backend(self.handle) == "gloo" else device
+        """Where a tensor must be to be sent. NCCL takes only GPU tensors, and gloo's send only CPU ones."""
 
     def __len__(self) -> int:
         return len(self.ranks)
 
     def maximum(self, values: Tensor) -> Tensor:
-        return self._reduced(values, dist.ReduceOp.MAX).to(self.device)
+        """Returns the elementwise maximum over the group, as a new tensor on this rank's device."""
+        return self._all_reduce(values, dist.ReduceOp.MAX).to(self.device)
 
     def total(self, values: Tensor) -> Tensor:
-        return self._reduced(values, dist.ReduceOp.SUM).to(self.device)
+        """Returns the elementwise sum over the group, as a new tensor on this rank's device."""
+        return self._all_reduce(values, dist.ReduceOp.SUM).to(self.device)
 
     def total_on_host(self, values: Tensor) -> Tensor:
-        return self._reduced(values, dist.ReduceOp.SUM).cpu()
-
-    def _reduced(self, values: Tensor, operation: Any) -> Tensor:
-        result = values.to(self.wire, copy=True)
-        dist.all_reduce(result, op=operation, group=self.handle)
-        return result
+        """Returns the elementwise sum over the group, as a new tensor on the CPU, and so waits for it."""
+        return self._all_reduce(values, dist.ReduceOp.SUM).cpu()
 
     def copy_from(self, source: int, tensor: Tensor) -> None:
+        """Overwrites `tensor` on every rank with that of the global rank `source`."""
         staged = tensor.to(self.wire).contiguous()
         dist.broadcast(staged, source, group=self.handle)
         if staged is not tensor:
             tensor.copy_(staged)
 
     def share(self, value: Any) -> Any:
-        """The first rank's JSON value."""
-        text = json.dumps(value if self.position == 0 else None).encode()
-        data = torch.frombuffer(
-            bytearray(text.ljust(int(self.maximum(torch.tensor([len(text)]))))), dtype=torch.uint8
-        )
+        """Returns, on every rank, the JSON value that the group's first rank passed."""
+        data = self._encode(value if self.position == 0 else None)
         self.copy_from(self.ranks[0], data)
         return json.loads(data.numpy().tobytes())
 
     def gather(self, value: Any) -> dict[int, Any]:
-        """Every rank's JSON value, by global rank. It grows with the job: for start-up and incidents only."""
-        text = json.dumps(value).encode()
-        size = int(self.maximum(torch.tensor([len(text)])))
-        own = torch.frombuffer(bytearray(text.ljust(size)), dtype=torch.uint8).to(self.wire)
-        rows = own.new_empty(len(self), size)
+        """Returns, on every rank, each rank's JSON value by global rank.
+
+        Its cost grows with the job, so it is for start-up and incidents only.
+        """
+        own = self._encode(value).to(self.wire)
+        rows = own.new_empty(len(self), len(own))
         dist.all_gather(list(rows), own, group=self.handle)
         return {
             rank: json.loads(row.tobytes()) for rank, row in zip(self.ranks, rows.cpu().numpy(), strict=True)
         }
 
+    def _all_reduce(self, values: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
+        result = values.to(self.wire, copy=True)
+        dist.all_reduce(result, op=operation, group=self.handle)
+        return result
 
-def all_arrive(meeting: str, ranks: int, seconds: float) -> bool:
-    """Whether so many ranks come to this meeting in time. Unlike a collective, it may be left unanswered."""
-    store, key = dist.distributed_c10d._get_default_store(), f"megatron_sdc/{meeting}"
+    def _encode(self, value: Any) -> Tensor:
+        """Returns the value's JSON as bytes on the CPU, padded with spaces to the longest in the group."""
+        text = json.dumps(value).encode()
+        longest = int(self.maximum(torch.tensor([len(text)])))
+        return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+
+
+def all_arrive(name: str, ranks: int, seconds: float) -> bool:
+    """Waits until so many ranks have called it with the same name. Returns False if the time runs out first.
+
+    It counts in the job's key-value store, so unlike a collective it does no harm if some ranks never come.
+    A name serves only once.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    key = f"megatron_sdc/{name}"
     deadline = time.monotonic() + seconds
     arrived = store.add(key, 1)
     while arrived < ranks and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)
         arrived = store.add(key, 0)
     return bool(arrived >= ranks)

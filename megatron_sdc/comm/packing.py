@@ -1,8 +1,15 @@
-"""A tree of tensors and plain values as one flat tensor of bytes.
+"""Packs a tree of tensors and plain values into one flat tensor of bytes, which can be sent to a peer.
 
-    seal, length of the outline, length of the host part (3 x int64) | outline | host data | device data
+Unlike pickling, it leaves device tensors on the device, keeps their strides, and runs no code that it is
+sent. A packed buffer is laid out as:
 
-The outline is JSON. The host part comes first, so that it crosses to and from the device in one copy.
+    header | metadata | CPU data | device data
+
+The header is three int64: a checksum, which ring.py fills in, the length of the metadata, and the length of
+the CPU part. The metadata is JSON that describes the tree. The CPU part is all that precedes the device data.
+It comes first, so that it crosses to and from the device in one copy.
+
+Evidence bundles store packed buffers, so the layout and the metadata's keys must stay as they are.
 """
 
 import json
@@ -18,51 +25,30 @@ from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.fingerprint import bytes_of
 
 SEAL_BYTES = 8
+"""The length of the checksum at the start of a packed buffer."""
 _HEADER = struct.Struct("<3q")
+# Every tensor starts at a multiple of this, so that its bytes can be viewed as any dtype.
 _ALIGNMENT = 16
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-class _Section:
-    def __init__(self) -> None:
-        self.size = 0
-        self.pieces: list[tuple[int, Tensor]] = []
-
-    def add(self, data: Tensor) -> list[int]:
-        start = self.size
-        self.pieces.append((start, data))
-        self.size = _aligned(start + len(data))
-        return [start, start + len(data)]
-
-    def write(self, target: Tensor) -> None:
-        for start, data in self.pieces:
-            target[start : start + len(data)] = data
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
-
-
 def pack(tree: Tree, device: torch.device) -> Tensor:
-    """Raises TypeError for a value that cannot travel."""
+    """Returns the tree as a tensor of bytes on `device`. Raises TypeError for a value of any other type."""
     return pack_with_host_part(tree, device)[0]
 
 
 def pack_with_host_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The parcel, and a copy on the host of all that comes before its device data."""
-    on_host, on_device = _Section(), _Section()
+    """Returns the packed buffer, and a copy of its CPU part with which it can be unpacked without a wait."""
+    cpu_data, device_data = _Section(), _Section()
     # A tensor that appears twice is stored once. Holding on to it keeps its id from being reused.
     stored: dict[int, tuple[Tensor, list[int]]] = {}
 
-    def describe_tensor(value: Tensor, *, is_on_host: bool) -> Any:
+    def describe_tensor(value: Tensor, *, is_on_cpu: bool) -> dict[str, object]:
         if id(value) not in stored:
-            stored[id(value)] = value, (on_host if is_on_host else on_device).add(bytes_of(value))
+            section = cpu_data if is_on_cpu else device_data
+            stored[id(value)] = value, section.add(bytes_of(value))
         return {
             "tensor": stored[id(value)][1],
-            "on_host": is_on_host,
+            "on_host": is_on_cpu,
             "dtype": str(value.dtype).removeprefix("torch."),
             "shape": value.shape,
             # Kernels are chosen by memory layout, and a replay must get the same ones.
@@ -70,16 +56,16 @@ def pack_with_host_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tenso
             "requires_grad": value.requires_grad,
         }
 
-    def describe(value: Tree) -> Any:
+    def describe(value: Tree) -> object:
         match value:
             case np.ndarray() | np.generic():
-                return {"array": describe_tensor(torch.from_numpy(np.array(value)), is_on_host=True)}
+                return {"array": describe_tensor(torch.from_numpy(np.array(value)), is_on_cpu=True)}
             case None | bool() | int() | float() | str():
                 return value
             case bytes():
-                return {"bytes": on_host.add(_as_tensor(value))}
+                return {"bytes": cpu_data.add(_as_tensor(value))}
             case Tensor():
-                return describe_tensor(value, is_on_host=value.is_cpu and device.type != "cpu")
+                return describe_tensor(value, is_on_cpu=value.is_cpu and device.type != "cpu")
             case list():
                 return [describe(item) for item in value]
             case tuple() if type(value) is tuple:
@@ -88,46 +74,75 @@ def pack_with_host_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tenso
                 return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
         raise TypeError(f"a {type(value).__name__} cannot be sent to a peer")
 
-    outline = json.dumps(describe(tree)).encode()
-    data_start = _aligned(_HEADER.size + len(outline))
-    host_size = data_start + on_host.size
-    host = torch.zeros(host_size, dtype=torch.uint8)
-    host[: _HEADER.size + len(outline)] = _as_tensor(_HEADER.pack(0, len(outline), host_size) + outline)
-    on_host.write(host[data_start:])
-    buffer = torch.zeros(host_size + on_device.size, dtype=torch.uint8, device=device)
-    buffer[:host_size].copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=True)
-    on_device.write(buffer[host_size:])
-    return buffer, host
+    metadata = json.dumps(describe(tree)).encode()
+    metadata_end = _HEADER.size + len(metadata)
+    cpu_size = _aligned(metadata_end) + cpu_data.size
+    cpu_part = torch.zeros(cpu_size, dtype=torch.uint8)
+    cpu_part[:metadata_end] = _as_tensor(_HEADER.pack(0, len(metadata), cpu_size) + metadata)
+    cpu_data.write(cpu_part[_aligned(metadata_end) :])
+    buffer = torch.zeros(cpu_size + device_data.size, dtype=torch.uint8, device=device)
+    buffer[:cpu_size].copy_(cpu_part.pin_memory() if buffer.is_cuda else cpu_part, non_blocking=True)
+    device_data.write(buffer[cpu_size:])
+    return buffer, cpu_part
 
 
-def unpack(buffer: Tensor, host: Tensor | None = None) -> Tree:
-    """A fresh copy on every call, so a replay may change what it is given.
+def unpack(buffer: Tensor, cpu_part: Tensor | None = None) -> Tree:
+    """Returns a fresh copy of the packed tree, so a replay may change what it is given.
 
-    With its `host` part at hand, nothing has to be read from the device.
+    Without `cpu_part`, it reads that part from the buffer, and so waits for the device.
     """
-    if host is None:
-        host = buffer[: _HEADER.unpack(buffer[: _HEADER.size].cpu().numpy().tobytes())[2]].cpu()
-    _, outline_size, host_size = _HEADER.unpack(host[: _HEADER.size].numpy().tobytes())
-    outline_end = _HEADER.size + outline_size
-    on_host, on_device = host[_aligned(outline_end) :], buffer[host_size:]
+    if cpu_part is None:
+        _, _, cpu_size = _HEADER.unpack(buffer[: _HEADER.size].cpu().numpy().tobytes())
+        cpu_part = buffer[:cpu_size].cpu()
+    _, metadata_size, cpu_size = _HEADER.unpack(cpu_part[: _HEADER.size].numpy().tobytes())
+    metadata_end = _HEADER.size + metadata_size
+    cpu_data, device_data = cpu_part[_aligned(metadata_end) :], buffer[cpu_size:]
 
-    def build(outline: Any) -> Tree:
-        match outline:
+    def build(node: Any) -> Tree:
+        match node:
             case list():
-                return [build(item) for item in outline]
+                return [build(item) for item in node]
             case {"array": inner}:
+                # The empty index turns an array of no dimensions back into a NumPy scalar.
                 return build(inner).numpy()[()]
             case {"bytes": [start, end]}:
-                return on_host[start:end].numpy().tobytes()
+                return cpu_data[start:end].numpy().tobytes()
             case {"tensor": [start, end], "shape": shape, "strides": strides}:
-                data = (on_host if outline["on_host"] else on_device)[start:end]
-                values = data.view(getattr(torch, outline["dtype"])).view(shape)
+                data = cpu_data if node["on_host"] else device_data
+                values = data[start:end].view(getattr(torch, node["dtype"])).view(shape)
                 tensor = torch.empty_strided(shape, strides, dtype=values.dtype, device=values.device)
-                return tensor.copy_(values).requires_grad_(outline["requires_grad"])
+                return tensor.copy_(values).requires_grad_(node["requires_grad"])
             case {"tuple": items}:
                 return tuple(build(items))
             case {"dict": pairs}:
                 return dict(build(pairs))
-        return outline
+        return node
 
-    return build(json.loads(host[_HEADER.size : outline_end].numpy().tobytes()))
+    return build(json.loads(cpu_part[_HEADER.size : metadata_end].numpy().tobytes()))
+
+
+class _Section:
+    """Lays out the CPU data or the device data, before the buffer that will hold it exists."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: list[tuple[int, Tensor]] = []
+
+    def add(self, data: Tensor) -> list[int]:
+        """Reserves room for some bytes, and returns their start and end in the section."""
+        start = self.size
+        self._pieces.append((start, data))
+        self.size = _aligned(start + len(data))
+        return [start, start + len(data)]
+
+    def write(self, target: Tensor) -> None:
+        for start, data in self._pieces:
+            target[start : start + len(data)] = data
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())

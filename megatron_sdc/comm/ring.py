@@ -1,4 +1,7 @@
-"""Passes parcels around a ring of peers, sealed, and resends those that arrive damaged."""
+"""Sends packed buffers to peers around a ring, under a checksum, and resends those that arrive damaged.
+
+Without the checksum, a bad link would look like a device that computes wrong results.
+"""
 
 from collections.abc import Sequence
 
@@ -8,64 +11,80 @@ from torch import Tensor
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.packing import SEAL_BYTES
-from megatron_sdc.comm.topology import Circle, Layout, Team, on_same_node, ring_offsets
+from megatron_sdc.comm.topology import Layout, ReplicaRing, Team, count_on_same_node, ring_offsets
 from megatron_sdc.kernels.fingerprint import bytes_of, derive_key, fingerprint
 from megatron_sdc.kernels.transfers import upload
 
+# A link that damages this many transfers in a row is taken to be down.
 MAX_SENDS = 3
-# An outline's length varies with the digits of its numbers.
+# The length of a buffer's metadata varies with the digits of its numbers, which should not grow a channel.
 _SPARE_BYTES = 1024
 
 
 class LinkDownError(Exception):
-    """Raised on all ranks together, when a parcel was damaged every time it was sent."""
+    """Raised on all ranks together, when a buffer was damaged every time that it was sent."""
 
 
 class Ring:
-    """This rank's place in one of several circles of equal size. All ranks of all circles shift together."""
+    """This rank's place in one of the job's replica rings, and its transfers to the peers there.
 
-    def __init__(self, replica_rings: Sequence[Circle], world: Group, nodes: Sequence[str]) -> None:
+    All rings have one size and the same offsets. A transfer is a collective over the whole job: every rank
+    sends to the peer that is `offset` ahead in its ring, and receives from the one that is as far behind.
+    """
+
+    def __init__(self, replica_rings: Sequence[ReplicaRing], world: Group, nodes: Sequence[str]) -> None:
+        """`nodes` names each rank's node."""
         self.replica_rings = replica_rings
         self.world = world
         self.replica_ring, self.mp_group = next(
-            (c, mp_group) for c in replica_rings for mp_group in c if world.rank in mp_group
+            (ring, mp_group) for ring in replica_rings for mp_group in ring if world.rank in mp_group
         )
         self.position = self.replica_ring.index(self.mp_group)
-        group_ranks = [
-            [nodes[mp_group[group_rank]] for mp_group in c]
-            for c in replica_rings
+        """The position of this rank's model-parallel group in its ring."""
+        node_rings = [
+            [nodes[mp_group[group_rank]] for mp_group in ring]
+            for ring in replica_rings
             for group_rank in range(len(self.mp_group))
         ]
-        self.offsets = ring_offsets(*group_ranks)
-        sharing = {offset: on_same_node(offset, group_ranks) for offset in self.offsets}
-        self.audit_offsets = [o for o in self.offsets if sharing[o] == min(sharing.values())] or [0]
-        """Audits use only the peers that leave the node most often. Hearings need all of them."""
+        self.offsets = ring_offsets(*node_rings)
+        """The offsets of all peers, which an attribution uses. There are none with a single replica."""
+        on_same_node = {offset: count_on_same_node(offset, node_rings) for offset in self.offsets}
+        fewest = min(on_same_node.values(), default=0)
+        self.audit_offsets = [offset for offset in self.offsets if on_same_node[offset] == fewest] or [0]
+        """The offsets that routine audits use: those that leave the node most often, or else just 0."""
         self._capacities: dict[str, int] = {}
-        self._sends = 0
-        self._damage: list[tuple[int, int]] = []
+        self._send_count = 0
+        self._damaged_links: list[tuple[int, int]] = []
 
     def mp_group_at(self, offset: int) -> Team:
+        """Returns the model-parallel group that is `offset` ahead of this rank's."""
         return self.replica_ring[(self.position + offset) % len(self.replica_ring)]
 
     def neighbour(self, offset: int) -> int:
+        """Returns this rank's counterpart in the model-parallel group that is `offset` ahead."""
         return self.mp_group_at(offset)[self.mp_group.index(self.world.rank)]
 
     def send_recv(self, buffer: Tensor | None, offset: int, channel: str) -> Tensor | None:
-        """Send to the team `offset` ahead; return the parcel of the one that far behind.
+        """Sends a packed buffer to the peer `offset` ahead, and returns that of the peer as far behind.
 
-        If any rank has no parcel, none gets one: its team could not replay without it.
+        All ranks call it together, and it waits until all buffers have arrived whole. If any rank passes
+        None, all get None: the peers of its group could not replay without it. At offset 0, each rank gets
+        its own buffer back. Raises LinkDownError if the damage does not stop.
 
-        All parcels on a channel are padded to the largest so far. A size therefore never travels ahead of
-        the data, where damage to it would hang the receiver.
+        All buffers of one `channel` are padded to its capacity, which grows to fit the largest so far. So a
+        size never travels ahead of the data, where damage to it would hang the receiver.
         """
-        own = upload([0 if buffer is None else len(buffer), buffer is None], self.world.device, torch.int64)
+        size = 0 if buffer is None else len(buffer)
+        own = upload([size, buffer is None], self.world.device, torch.int64)
         failures = 0
         while failures < MAX_SENDS:
             capacity = self._capacities.get(channel, 0)
             received, is_damaged = self.send_recv_once(buffer, offset, channel)
             needed, any_missing, any_damaged = self.world.maximum(torch.cat([own, is_damaged[None]])).tolist()
-            if any_missing or not offset:
-                return None if any_missing else buffer
+            if any_missing:
+                return None
+            if offset == 0:
+                return buffer
             if needed > capacity:
                 self._capacities[channel] = needed + _SPARE_BYTES
             if any_damaged:
@@ -75,60 +94,66 @@ class Ring:
                 return received
         raise LinkDownError
 
-    def take_damage(self) -> list[tuple[int, int]]:
-        """Sender and receiver of each parcel damaged since the last call. The same on all ranks."""
-        damage, self._damage = self._damage, []
-        return damage
-
-    def note_damage(self, offset: int, is_damaged: Tensor) -> None:
-        """All ranks call it, once they know that some parcel was."""
-        links = self.world.gather([self.neighbour(-offset), self.world.rank] if is_damaged else None)
-        self._damage += [(link[0], link[1]) for link in links.values() if link]
-
     def send_recv_once(self, buffer: Tensor | None, offset: int, channel: str) -> tuple[Tensor, Tensor]:
-        """What arrives, and a flag on the device for whether it is damaged. The host does not wait.
+        """Makes one transfer, for which the CPU does not wait. All ranks call it together.
 
-        A parcel that is longer than the channel's capacity is cut. Only `send_recv` makes that grow.
+        Returns what arrives, and a boolean scalar on the device that is true if it is damaged. A buffer that
+        exceeds the channel's capacity is cut off, and only `send_recv` raises the capacity. At offset 0, and
+        on a new channel, nothing is sent and the rank's own buffer comes back.
         """
         capacity = self._capacities.get(channel, 0) if offset else 0
         if buffer is None:
             buffer = torch.zeros(SEAL_BYTES, dtype=torch.uint8, device=self.world.device)
         if capacity == 0:
             return buffer, torch.zeros((), dtype=torch.bool, device=buffer.device)
-        self._sends += 1
-        key = derive_key("transfer", self._sends)
-        outgoing = (
-            buffer
-            if len(buffer) == capacity
-            else torch.nn.functional.pad(buffer, (0, capacity - len(buffer)))
-        )
-        outgoing[:SEAL_BYTES] = bytes_of(_seal_for(outgoing, key))
-        group, incoming = self.world.handle, torch.empty_like(outgoing, device=self.world.wire)
-        # One batch: under NCCL a separate send and receive around a ring would deadlock.
+
+        self._send_count += 1
+        key = derive_key("transfer", self._send_count)
+        outgoing = buffer
+        if len(buffer) != capacity:
+            outgoing = torch.nn.functional.pad(buffer, (0, capacity - len(buffer)))
+        outgoing[:SEAL_BYTES] = bytes_of(_checksum(outgoing, key))
+        incoming = torch.empty_like(outgoing, device=self.world.wire)
+        # They form one batch, since under NCCL a separate send and receive around a ring would deadlock.
         operations = [
-            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.neighbour(offset), group),
-            dist.P2POp(dist.irecv, incoming, self.neighbour(-offset), group),
+            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.neighbour(offset), self.world.handle),
+            dist.P2POp(dist.irecv, incoming, self.neighbour(-offset), self.world.handle),
         ]
         for request in dist.batch_isend_irecv(operations):
             request.wait()
         incoming = incoming.to(buffer.device)
-        seal = incoming[:SEAL_BYTES].view(torch.int64)[0].clone()
-        return incoming, _seal_for(incoming, key) != seal
+        sent_checksum = incoming[:SEAL_BYTES].view(torch.int64)[0].clone()
+        return incoming, _checksum(incoming, key) != sent_checksum
+
+    def note_damage(self, offset: int, is_damaged: Tensor) -> None:
+        """Records which links damaged a transfer. All ranks call it together, once they know that one did."""
+        links = self.world.gather([self.neighbour(-offset), self.world.rank] if is_damaged else None)
+        self._damaged_links += [(link[0], link[1]) for link in links.values() if link]
+
+    def take_damage(self) -> list[tuple[int, int]]:
+        """Returns the sender and receiver of each damaged transfer in the job since the last call."""
+        links, self._damaged_links = self._damaged_links, []
+        return links
 
 
-def _seal_for(buffer: Tensor, key: int) -> Tensor:
-    # Cleared and not skipped, because the kernel is several times slower on what is not aligned.
+def _checksum(buffer: Tensor, key: int) -> Tensor:
+    """Clears the checksum field of a packed buffer, and returns the fingerprint of the whole buffer."""
+    # The field is not just skipped, because the kernel is several times slower on data that is not aligned.
     buffer[:SEAL_BYTES].zero_()
     return fingerprint(buffer, key)
 
 
 class Peers:
-    """All the ways in which this rank reaches the others."""
+    """All that a check needs to reach other ranks: the layout, the job's group and the two kinds of ring."""
 
     def __init__(self, layout: Layout, world: Group, nodes: Sequence[str]) -> None:
         self.layout = layout
         self.world = world
         self.nodes = nodes
+        """The name of each rank's node."""
         self.stage = layout.places[world.rank][0]
+        """This rank's pipeline stage."""
         self.replicas = Ring(layout.stages, world, nodes)
+        """The ring in which whole model-parallel groups replay each other's work."""
         self.shards = Ring(layout.shard_rings(), world, nodes)
+        """The ring in which single ranks run each other's shards of a linear."""

@@ -1,4 +1,9 @@
-"""Which ranks work together, and which can redo each other's work."""
+"""Which ranks work together, and which can redo each other's work.
+
+The ranks that a layer's collectives join form a model-parallel group. The groups that hold the same layers,
+one in each replica, form a replica ring. A group's peers are the groups at a few fixed offsets around its
+ring, and each of their ranks redoes the work of the rank at the same position in the group.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -6,44 +11,49 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatron_sdc.errors import SDCError
+from megatron_sdc.verdict.votes import connected_components, is_majority
 
 type Team = tuple[int, ...]
-"""The ranks that a layer's collectives join: its tensor, context and expert groups. They replay together."""
-type Circle = tuple[Team, ...]
-"""Teams that can redo each other's work, seat by seat."""
+"""A model-parallel group: the ranks that tensor, context and expert collectives join. It replays as one."""
+type ReplicaRing = tuple[Team, ...]
+"""The model-parallel groups that can redo each other's work."""
 
-_VOTERS = 3
+# It takes three devices for two to outvote one.
+_MIN_VOTERS = 3
+# NCCL keeps buffers for every rank that a rank has ever talked to, so the peers are few and fixed.
+_MAX_PEERS = 3
 
 
 @dataclass(frozen=True)
 class Layout:
-    stages: tuple[Circle, ...]
-    """For each pipeline stage, its team in each replica."""
+    """The job's ranks, arranged by pipeline stage, replica and position in the model-parallel group.
+
+    A replica has one model-parallel group on each stage. Expert parallelism joins several of Megatron's
+    data-parallel ranks into one group, so it leaves fewer replicas than the data-parallel size.
+    """
+
+    stages: tuple[ReplicaRing, ...]
+    """For each pipeline stage, its model-parallel group in each replica."""
 
     @staticmethod
     def of(stages: Sequence[int], partners: Sequence[Sequence[int]]) -> "Layout":
-        """From each rank's stage, and the first rank of each of the groups that its layers use."""
-        leaders = list(range(len(stages)))
+        """Builds the layout from each rank's stage, and the first rank of each process group its layers use.
 
-        def leader(rank: int) -> int:
-            while leaders[rank] != rank:
-                rank = leaders[rank]
-            return rank
-
-        for rank, others in enumerate(partners):
-            for other in others:
-                low, high = sorted((leader(rank), leader(other)))
-                leaders[high] = low
+        Raises SDCError unless all stages have as many model-parallel groups, of one size.
+        """
+        links = ((rank, other) for rank, others in enumerate(partners) for other in others)
+        first_rank_of = connected_components(range(len(stages)), links)
         mp_groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, stage in enumerate(stages):
-            mp_groups[stage][leader(rank)].append(rank)
-        layout = Layout(tuple(tuple(map(tuple, mp_groups[stage].values())) for stage in sorted(mp_groups)))
-        if len({(len(stage), len(mp_group)) for stage in layout.stages for mp_group in stage}) > 1:
+            mp_groups[stage][first_rank_of[rank]].append(rank)
+        rings = tuple(tuple(map(tuple, mp_groups[stage].values())) for stage in sorted(mp_groups))
+        if len({(len(ring), len(mp_group)) for ring in rings for mp_group in ring}) > 1:
             raise SDCError("--sdc needs the same parallel groups on every pipeline stage")
-        return layout
+        return Layout(rings)
 
     @property
     def replicas(self) -> int:
+        """The number of replicas."""
         return len(self.stages[0])
 
     @property
@@ -52,7 +62,7 @@ class Layout:
 
     @cached_property
     def places(self) -> dict[int, tuple[int, int]]:
-        """Each rank's stage and replica."""
+        """Maps each rank to the numbers of its stage and its replica."""
         return {
             rank: (stage, replica)
             for stage, mp_groups in enumerate(self.stages)
@@ -61,42 +71,52 @@ class Layout:
         }
 
     def counterpart(self, rank: int, other: int) -> int:
-        """The rank that does the same as `rank`, in the replica of `other`."""
+        """Returns the rank that does the same part of the work as `rank`, in the replica of `other`."""
         stage, replica = self.places[rank]
-        return self.stages[stage][self.places[other][1]][self.stages[stage][replica].index(rank)]
+        _, other_replica = self.places[other]
+        group_rank = self.stages[stage][replica].index(rank)
+        return self.stages[stage][other_replica][group_rank]
 
     def stage_ranks(self, stage: int) -> list[int]:
+        """Returns the ranks of one pipeline stage, in all replicas."""
         return [rank for mp_group in self.stages[stage] for rank in mp_group]
 
     def are_most_of_a_stage(self, ranks: Collection[int]) -> bool:
-        """Whether more than half of the ranks that run the same layers are among these."""
+        """Returns whether these ranks include a majority of the ranks of some pipeline stage."""
         counts = Counter(self.places[rank][0] for rank in ranks)
-        return 2 * max(counts.values(), default=0) > self.replicas * self.mp_group_size
+        return is_majority(max(counts.values(), default=0), self.replicas * self.mp_group_size)
 
-    def shard_rings(self) -> tuple[Circle, ...]:
-        """Single ranks that run each other's linears: a team, or if that is too few to vote, a stage."""
-        groups: Sequence[Sequence[int]] = [mp_group for stage in self.stages for mp_group in stage]
-        if self.mp_group_size < _VOTERS:
-            groups = [self.stage_ranks(stage) for stage in range(len(self.stages))]
-        return tuple(tuple((rank,) for rank in group) for group in groups)
+    def shard_rings(self) -> tuple[ReplicaRing, ...]:
+        """Returns rings of single ranks that can run each other's shards of a linear, with no collective.
+
+        Each ring is one model-parallel group or, if that has too few ranks for a vote, one whole stage.
+        """
+        rings: Sequence[Sequence[int]]
+        if self.mp_group_size >= _MIN_VOTERS:
+            rings = [mp_group for stage in self.stages for mp_group in stage]
+        else:
+            rings = [self.stage_ranks(stage) for stage in range(len(self.stages))]
+        return tuple(tuple((rank,) for rank in ring) for ring in rings)
 
 
-# NCCL keeps buffers for every peer that a rank has ever talked to, so the peers are few and fixed.
-PEERS = 3
-
-
-def on_same_node(offset: int, rings: Sequence[Sequence[str]]) -> int:
-    """How many ranks have the peer at this distance on their own node."""
+def count_on_same_node(offset: int, rings: Sequence[Sequence[str]]) -> int:
+    """Returns how many ranks share a node with their peer at this offset. A ring lists its ranks' nodes."""
     return sum(node == nodes[(i + offset) % len(nodes)] for nodes in rings for i, node in enumerate(nodes))
 
 
 def ring_offsets(*rings: Sequence[str]) -> list[int]:
-    """Distances around rings of one size, given each rank's node, that leave the node where possible."""
+    """Chooses the offsets at which a rank's peers are, in rings of one size that list their ranks' nodes.
+
+    Devices of one node may share a fault, so the offsets that leave the node most often come first.
+    A ring of one rank has none.
+    """
     size = len(rings[0])
     per_node = max(count for nodes in rings for count in Counter(nodes).values())
-    # The first three reach three different nodes, and share no divisor, so they connect the whole ring.
-    wishes = [per_node, 2 * per_node + 1, 3 * per_node + 2]
-    wishes += [per_node + 1, per_node - 1, per_node + 2, 1, 2, 3]
-    offsets = [offset for offset in dict.fromkeys(wish % size for wish in wishes) if offset]
-    offsets.sort(key=lambda offset: on_same_node(offset, rings))
-    return offsets[:PEERS]
+    # These reach three different nodes, and share no divisor, so they connect the whole ring.
+    preferred = [per_node, 2 * per_node + 1, 3 * per_node + 2]
+    # In a small ring, those wrap around onto each other or onto the rank's own node.
+    fallbacks = [per_node + 1, per_node - 1, per_node + 2, 1, 2, 3]
+    distinct = dict.fromkeys(offset % size for offset in preferred + fallbacks)
+    offsets = [offset for offset in distinct if offset]
+    offsets.sort(key=lambda offset: count_on_same_node(offset, rings))
+    return offsets[:_MAX_PEERS]

@@ -1,4 +1,4 @@
-"""Rings of peers, and the parcels that they send."""
+"""Rings of peers, and the packed buffers that they send."""
 
 import math
 from pathlib import Path
@@ -34,7 +34,7 @@ def megatrons_layout(tensor, replicas, stages):
     return Layout.of([rank // (tensor * replicas) for rank in ranks], [[r - r % tensor] for r in ranks])
 
 
-def test_teams_are_the_ranks_that_any_chain_of_groups_joins():
+def test_model_parallel_groups_are_the_ranks_that_any_chain_of_groups_joins():
     tensor_and_expert = [[rank - rank % 2, rank - rank % 4 + rank % 2] for rank in range(8)]
     assert Layout.of([0] * 8, tensor_and_expert).stages == (((0, 1, 2, 3), (4, 5, 6, 7)),)
     layout = megatrons_layout(2, 2, 2)
