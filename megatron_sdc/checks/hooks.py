@@ -1,15 +1,14 @@
-"""Helpers for hooks on modules."""
+"""Two helpers for checks that watch the real pass through hooks on torch modules."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 
-def first_tensor(value: Any) -> Tensor | None:
-    """Modules take and return their main tensor first, alone or in a tuple."""
+def first_tensor(value: object) -> Tensor | None:
+    """Returns the main tensor of a module's arguments or result, which comes first, or else None."""
     items = value if isinstance(value, tuple | list) else (value,)
     return next((item for item in items if isinstance(item, Tensor)), None)
 
@@ -17,18 +16,25 @@ def first_tensor(value: Any) -> Tensor | None:
 @contextlib.contextmanager
 def before_each_backward(
     modules: Mapping[str, nn.Module],
-    action: Callable[[str, Sequence[Any], Tensor], None],
+    action: Callable[[str, Sequence[object], Tensor], None],
     *,
     with_arguments: bool = False,
 ) -> Iterator[None]:
-    """For forwards that run inside: `action` gets the module's name, arguments and output gradient."""
+    """Has `action` called before the backward of each forward of these modules that runs inside the context.
 
-    def after_forward(name: str, _: nn.Module, args: Sequence[Any], outputs: Any) -> None:
+    It gets the module's name, the forward's positional arguments, and the gradient of its output. The
+    arguments are empty unless `with_arguments` is true. The backward may come after the context has ended.
+    """
+
+    def after_forward(name: str, _: nn.Module, args: Sequence[object], outputs: object) -> None:
         output = first_tensor(outputs)
-        if output is not None and output.requires_grad:
-            # Copies: selective recomputation frees an input's storage until after this hook has run.
-            kept = [v.detach().clone() if isinstance(v, Tensor) else v for v in args if with_arguments]
-            output.register_hook(functools.partial(action, name, kept))
+        if output is None or not output.requires_grad:
+            return
+        kept = []
+        if with_arguments:
+            # They are copied, since selective recomputation frees an input's storage until after the hook.
+            kept = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
+        output.register_hook(functools.partial(action, name, kept))
 
     with contextlib.ExitStack() as hooks:
         for name, module in modules.items():

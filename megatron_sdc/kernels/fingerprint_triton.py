@@ -1,4 +1,8 @@
-"""The fingerprint in Triton: one launch for any number of tensors, through a table of their addresses."""
+"""The fingerprint on a GPU, in Triton: one launch for any number of tensors, through a table of addresses.
+
+fingerprint_scheme.py has the definition. Each program hashes a run of one tensor's tiles, and adds its result
+atomically. Integer addition gives the same bits in any order.
+"""
 
 import contextlib
 import functools
@@ -21,15 +25,17 @@ MIX_FIRST = tl.constexpr(fingerprint_scheme.MIX_FIRST)
 MIX_SECOND = tl.constexpr(fingerprint_scheme.MIX_SECOND)
 
 
-class Shape(NamedTuple):
-    """It does not change the result. A program derives its multipliers once, for `rounds` blocks of tiles."""
+class LaunchShape(NamedTuple):
+    """How the work is divided among programs. It changes the speed, and not the result."""
 
     tiles: int
+    """The number of tiles in a block, which a program loads at once."""
     rounds: int
+    """The number of blocks for each program, which derives its multipliers only once for all of them."""
     warps: int
 
 
-SHAPE = Shape(tiles=4, rounds=8, warps=4)
+SHAPE = LaunchShape(tiles=4, rounds=8, warps=4)
 
 
 @triton.jit
@@ -45,21 +51,22 @@ def _stream(seed: tl.tensor, indices: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_share(
+def _add_part(
     address: tl.tensor,
     length: tl.tensor,
-    share: tl.tensor,
+    part: tl.tensor,
     key: tl.tensor,
     total: tl.tensor,
     TILES: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
-    """One program's part of one tensor. Indices have 64 bits, as tensors have more than 2**31 bytes."""
+    """Adds to `total` the terms of one program's tiles. `part` is the program's number within the tensor."""
+    # Indices have 64 bits, since a tensor can have more than 2**31 bytes.
     word_seed = key.to(tl.int64).to(tl.uint64, bitcast=True)
     tile_seed = (-1 - key.to(tl.int64)).to(tl.uint64, bitcast=True)
     columns = tl.arange(0, TILE_WORDS)
     multipliers = _stream(word_seed, columns)
-    tile = share.to(tl.int64) * (TILES * ROUNDS)
+    tile = part.to(tl.int64) * (TILES * ROUNDS)
     end = tl.minimum((tile + TILES * ROUNDS) * TILE_BYTES, length)
     mixed = tl.zeros((TILES,), tl.uint64)
     if address % 16 == 0:
@@ -81,7 +88,7 @@ def _add_share(
             row |= tl.load(data + tile * TILE_BYTES + offsets, mask=inside, other=0).to(tl.uint32) << 8 * byte
         result += _mix(tl.sum(row.to(tl.uint64) * multipliers, axis=0) + _stream(tile_seed, tile))
         tile += 1
-    if share == 0:
+    if part == 0:
         result += _mix(word_seed ^ length.to(tl.uint64))
     tl.atomic_add(total, result.to(tl.int64, bitcast=True), sem="relaxed")
 
@@ -95,7 +102,8 @@ def hash_one(
     TILES: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
-    _add_share(address.to(tl.int64), length.to(tl.int64), tl.program_id(0), key, totals, TILES, ROUNDS)
+    """Adds one tensor's fingerprint to `totals`, which starts at zero."""
+    _add_part(address.to(tl.int64), length.to(tl.int64), tl.program_id(0), key, totals, TILES, ROUNDS)
 
 
 @triton.jit(do_not_specialize=["count", "key"])
@@ -107,8 +115,12 @@ def hash_many(
     TILES: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
-    """The table has a row for each tensor: its first program, its address and its length."""
+    """Adds the fingerprints of `count` tensors to `totals`, which starts at zero.
+
+    The table has a row for each tensor: its first program, its address and its length.
+    """
     program = tl.program_id(0)
+    # A binary search finds the tensor that this program belongs to.
     owner = count * 0
     beyond = count
     while beyond - owner > 1:
@@ -116,10 +128,11 @@ def hash_many(
         is_later = tl.load(table + 3 * middle) <= program
         owner, beyond = tl.where(is_later, middle, owner), tl.where(is_later, beyond, middle)
     row = table + 3 * owner
-    _add_share(tl.load(row + 1), tl.load(row + 2), program - tl.load(row), key, totals + owner, TILES, ROUNDS)
+    _add_part(tl.load(row + 1), tl.load(row + 2), program - tl.load(row), key, totals + owner, TILES, ROUNDS)
 
 
-def hash_spans(spans: tuple[Span, ...], key: int, device: torch.device, shape: Shape = SHAPE) -> Tensor:
+def hash_spans(spans: tuple[Span, ...], key: int, device: torch.device, shape: LaunchShape = SHAPE) -> Tensor:
+    """Returns the fingerprint of each span of the device's memory, as a vector of int64 on that device."""
     totals = torch.zeros(len(spans), dtype=torch.int64, device=device)
     rest = fingerprint_scheme.as_signed(key), totals, shape.tiles, shape.rounds
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
@@ -132,12 +145,14 @@ def hash_spans(spans: tuple[Span, ...], key: int, device: torch.device, shape: S
     return totals
 
 
-def _programs(length: int, shape: Shape) -> int:
+def _programs(length: int, shape: LaunchShape) -> int:
+    """Returns how many programs a tensor takes. An empty one takes one, which hashes its length."""
     return -(-length // (fingerprint_scheme.TILE_BYTES * shape.tiles * shape.rounds)) or 1
 
 
 @functools.lru_cache(maxsize=16)
-def _table(spans: tuple[Span, ...], shape: Shape, device: torch.device) -> tuple[Tensor, int]:
+def _table(spans: tuple[Span, ...], shape: LaunchShape, device: torch.device) -> tuple[Tensor, int]:
+    """Returns the table for `hash_many` and the number of programs. Weights stay put, so it is cached."""
     *firsts, programs = itertools.accumulate((_programs(length, shape) for _, length in spans), initial=0)
     rows = [(first, *span) for first, span in zip(firsts, spans, strict=True)]
     return upload(rows, device, torch.int64), programs

@@ -1,6 +1,7 @@
-"""The fingerprint, the tile sums, the column sums and the sketch for a CPU, each one pass compiled by Numba.
+"""The four kernels for a CPU, each as one loop that Numba compiles: about five times as fast as NumPy.
 
-Its cache notices a change only to this file, so touch it after changing a constant that it imports.
+Only compiled.py imports this module. Numba's cache notices a change only to this file, so touch it after
+changing a constant that it imports.
 """
 
 from typing import Any
@@ -28,6 +29,8 @@ _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"
 
 @intrinsic
 def _pointer(_: Any, address: Any) -> Any:
+    """Casts an integer address to a pointer."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
@@ -36,6 +39,8 @@ def _pointer(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
+    """Asks the processor to load one cache line."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, number = context.get_value_type(numba.types.voidptr), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
@@ -51,7 +56,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 @numba.njit("void(int64, int64)", **_OPTIONS)
 def _read_ahead(address: int, length: int) -> None:
-    """A processor's own prefetching stops at the end of each page. No address makes this fail."""
+    """Prefetches a range, since the processor's own prefetching stops at each page. Any address is safe."""
     for offset in range(0, length, _CACHE_LINE):
         _prefetch(address + offset)
 
@@ -78,7 +83,9 @@ def _weighted_sum(words: NDArray[np.uint32], multipliers: NDArray[np.uint64]) ->
 
 @numba.njit("uint64[::1](int64[:, ::1], uint64)", **_OPTIONS)
 def hash_spans(spans: NDArray[np.int64], key: np.uint64) -> NDArray[np.uint64]:
-    multipliers, totals = np.empty(TILE_WORDS, np.uint64), np.empty(len(spans), np.uint64)
+    """Returns the fingerprint of each row of `spans`, which is an address and a length in bytes."""
+    multipliers = np.empty(TILE_WORDS, np.uint64)
+    totals = np.empty(len(spans), np.uint64)
     for word in range(TILE_WORDS):
         multipliers[word] = _stream(key, word)
     spare = np.empty(TILE_WORDS, np.uint32)
@@ -89,6 +96,7 @@ def hash_spans(spans: NDArray[np.int64], key: np.uint64) -> NDArray[np.uint64]:
         for tile in range(-(-length // TILE_BYTES)):
             start, size = address + tile * TILE_BYTES, min(length - tile * TILE_BYTES, TILE_BYTES)
             _read_ahead(start + size, min(address + length - start - size, TILE_BYTES))
+            # A partial or unaligned tile is copied into a whole, aligned one first.
             if size < TILE_BYTES or address % 4:
                 data = numba.carray(_pointer(start), size, np.uint8)
                 spare[:] = 0
@@ -104,32 +112,35 @@ def hash_spans(spans: NDArray[np.int64], key: np.uint64) -> NDArray[np.uint64]:
 
 @numba.njit("void(int64[:, ::1], float32[:, ::1], float32[:, ::1])", **_OPTIONS)
 def tile_sums(table: NDArray[np.int64], factors: NDArray[np.float32], sums: NDArray[np.float32]) -> None:
-    """The table is `tiles.places`."""
+    """Fills `sums` for `update_sums.tile_sums`, given its `address_table` and its `divisor_terms`."""
     row = 0
     for shard in range(len(table)):
-        masters, firsts, seconds, length = table[shard]
+        master_address, exp_avg_address, exp_avg_sq_address, length = table[shard]
         unbias, epsilon = factors[shard]
         for start in range(0, length, TILE):
             size = min(length - start, TILE)
-            weights = numba.carray(_pointer(masters + 4 * start), size, np.float32)
-            first = numba.carray(_pointer(firsts + 4 * start), size, np.float32)
-            second = numba.carray(_pointer(seconds + 4 * start), size, np.float32)
+            weights = numba.carray(_pointer(master_address + 4 * start), size, np.float32)
+            exp_avg = numba.carray(_pointer(exp_avg_address + 4 * start), size, np.float32)
+            exp_avg_sq = numba.carray(_pointer(exp_avg_sq_address + 4 * start), size, np.float32)
             total, magnitudes, steps, squared_steps, squared_ratios = 0.0, _ZERO, _ZERO, _ZERO, _ZERO
             for index in range(size):
                 total += weights[index]
                 magnitudes += abs(weights[index])
-            if firsts and seconds:
+            if exp_avg_address and exp_avg_sq_address:
                 for index in range(size):
-                    root = np.sqrt(second[index])
-                    step, ratio = first[index] / (root * unbias + epsilon), first[index] / (root + _EPSILON)
+                    root = np.sqrt(exp_avg_sq[index])
+                    step, ratio = (
+                        exp_avg[index] / (root * unbias + epsilon),
+                        exp_avg[index] / (root + _EPSILON),
+                    )
                     steps += step
                     squared_steps += step * step
                     # An infinite second moment gives a step of zero, so it must show in another way.
                     squared_ratios += ratio * ratio + _ZERO * root
-            elif firsts:
+            elif exp_avg_address:
                 for index in range(size):
-                    steps += first[index]
-                    squared_steps += first[index] * first[index]
+                    steps += exp_avg[index]
+                    squared_steps += exp_avg[index] * exp_avg[index]
                 squared_ratios = squared_steps
             sums[row] = np.float32(total), magnitudes, steps, squared_steps, squared_ratios
             row += 1
@@ -137,9 +148,10 @@ def tile_sums(table: NDArray[np.int64], factors: NDArray[np.float32], sums: NDAr
 
 @numba.njit("void(float32[:, ::1], float64[:, :, ::1])", **_OPTIONS)
 def column_sums(rows: NDArray[np.float32], totals: NDArray[np.float64]) -> None:
+    """Adds the rows' sums and sums of squares to `totals`, whose shape is (2, row buckets, WIDTH)."""
     sums, squares = np.empty(WIDTH, np.float32), np.empty(WIDTH, np.float32)
     for row in range(len(rows)):
-        band = row % totals.shape[1]
+        row_bucket = row % totals.shape[1]
         for start in range(0, rows.shape[1], LINES * WIDTH):
             chunk = rows[row, start : start + LINES * WIDTH]
             sums[:] = squares[:] = 0
@@ -150,13 +162,15 @@ def column_sums(rows: NDArray[np.float32], totals: NDArray[np.float64]) -> None:
                     sums[column] += line[column]
                     squares[column] += line[column] * line[column]
             for column in range(WIDTH):
-                totals[0, band, column] += sums[column]
-                totals[1, band, column] += squares[column]
+                totals[0, row_bucket, column] += sums[column]
+                totals[1, row_bucket, column] += squares[column]
 
 
 @numba.njit("void(float32[::1], float32, float32[:, ::1])", **_OPTIONS)
 def sketch(values: NDArray[np.float32], floor: float, result: NDArray[np.float32]) -> None:
-    sums, norms, width = result[0], result[1], result.shape[1]
+    """Writes the sketch of `values` to `result`, which starts at zero. `floor` is added to each norm."""
+    sums, norms = result[0], result[1]
+    width = result.shape[1]
     for start in range(0, len(values), width):
         row = values[start : start + width]
         for bucket in range(len(row)):

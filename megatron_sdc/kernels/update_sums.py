@@ -1,4 +1,9 @@
-"""Sums over tiles of the optimizer's shards: all that the update guard needs, from one pass over them."""
+"""Sums over tiles of the optimizer's state: all that the `update` check needs, from one pass over it.
+
+A shard is this rank's part of one parameter: its FP32 masters and their moments. An update is linear in the
+masters, so each tile's sum before and after it shows whether they moved as the moments say, with no copy of
+them. The same pass gives the size of the update, and shows any NaN or Inf.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -14,66 +19,91 @@ from megatron_sdc.kernels import compiled
 type Floats = NDArray[np.float32]
 
 TILE = 1024
+"""The number of elements in a tile. A shard's last tile may be shorter."""
+# NumPy works on so many tiles at a time, which fit in the cache.
 _BATCH = 48
 PUBLISHED_EPSILON = 1e-8
+"""The epsilon in the published update rule's R, whatever the optimizer's own is."""
 WEIGHTS, MAGNITUDES, STEPS, SQUARED_STEPS, SQUARED_RATIOS = range(5)
-"""The columns. A step is what the moments say was subtracted from a weight, over `rate`. A ratio is the
-same without bias correction. A row is finite only if all of its tile's masters and moments are."""
+"""The result's columns: the sums of the masters, their magnitudes, steps, squared steps and squared ratios.
+
+A master's step is what its moments say was subtracted from it, divided by the rate:
+`exp_avg / (sqrt(exp_avg_sq) * unbias + epsilon)`. Its ratio is the same with no bias correction and with
+PUBLISHED_EPSILON. With no second moment, as in SGD, both are `exp_avg`.
+"""
 
 
 def tile_counts(shards: Sequence[Shard]) -> list[int]:
+    """Returns the number of tiles in each shard."""
     return [-(-shard.master.numel() // TILE) for shard in shards]
 
 
 @functools.lru_cache(maxsize=1)
 def tile_owners(counts: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each tile, the number of its shard."""
+    """Returns, on the device, the index of each tile's shard, given each shard's number of tiles."""
     return torch.repeat_interleave(torch.tensor(counts)).to(device)
 
 
-def places(shards: Sequence[Shard]) -> list[tuple[int, ...]]:
-    """The addresses of each one's masters and two moments, 0 if absent, and its length."""
+def address_table(shards: Sequence[Shard]) -> list[tuple[int, int, int, int]]:
+    """Returns for each shard the addresses of its masters and two moments (0 if absent), and its length."""
+
+    def address(tensor: Tensor | None) -> int:
+        return 0 if tensor is None else tensor.data_ptr()
+
     return [
-        (*[0 if t is None else t.data_ptr() for t in (s.master, s.exp_avg, s.exp_avg_sq)], s.master.numel())
-        for s in shards
+        (address(shard.master), address(shard.exp_avg), address(shard.exp_avg_sq), shard.master.numel())
+        for shard in shards
     ]
 
 
-def divisors(shards: Sequence[Shard]) -> list[tuple[float, float]]:
+def divisor_terms(shards: Sequence[Shard]) -> list[tuple[float, float]]:
+    """Returns for each shard the two coefficients in the divisor of its steps."""
     return [(shard.coefficients.unbias, shard.coefficients.epsilon) for shard in shards]
 
 
 def tile_sums(shards: Sequence[Shard]) -> Tensor:
-    """A row for each tile, shard after shard."""
+    """Returns a row of five FP32 sums for each tile, shard after shard, on the shards' device.
+
+    A row is finite only if all of its tile's masters and moments are.
+    """
     if shards[0].master.is_cuda:
         from megatron_sdc.kernels import update_sums_triton
 
         return update_sums_triton.tile_sums(shards)
     if loops := compiled.loops():
         sums = torch.empty(sum(tile_counts(shards)), 5, dtype=torch.float32)
-        loops.tile_sums(np.array(places(shards)), np.array(divisors(shards), np.float32), sums.numpy())
+        factors = np.array(divisor_terms(shards), np.float32)
+        loops.tile_sums(np.array(address_table(shards)), factors, sums.numpy())
         return sums
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.concatenate([_sums(*batch) for batch in _batches(shards)]))
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[tuple[Floats, Floats]]:
-    """Masters and moments in whole tiles, as many as fit in the cache, and each tile's two coefficients."""
-    values, factors = np.empty((3, _BATCH * TILE), np.float32), np.empty((2, _BATCH, 1), np.float32)
+    """Yields batches of whole tiles of the masters and moments, with each tile's `unbias` and `epsilon`.
+
+    Padding and absent moments get values that add nothing to any sum. All batches share the same memory.
+    """
+    values = np.empty((3, _BATCH * TILE), np.float32)
+    factors = np.empty((2, _BATCH, 1), np.float32)
     used = 0
     for shard in shards:
         arrays = [None if t is None else t.numpy() for t in (shard.master, shard.exp_avg, shard.exp_avg_sq)]
-        start, size = 0, shard.master.numel()
+        unbias, epsilon = shard.coefficients.unbias, shard.coefficients.epsilon
+        if shard.exp_avg_sq is None:
+            unbias, epsilon = 1, 0
+        size = shard.master.numel()
+        start = 0
         while start < size:
             length = min(size - start, (_BATCH - used) * TILE)
             tiles = -(-length // TILE)
             for row, array, absent in zip(values[:, used * TILE :], arrays, (0, 0, 1), strict=True):
                 row[:length] = absent if array is None else array[start : start + length]
                 row[length : tiles * TILE] = absent
-            factors[:, used : used + tiles] = (
-                [[[1]], [[0]]] if shard.exp_avg_sq is None else [[[c]] for c in shard.coefficients[2:4]]
-            )
-            start, used = start + length, used + tiles
+            factors[0, used : used + tiles] = unbias
+            factors[1, used : used + tiles] = epsilon
+            start += length
+            used += tiles
             if used == _BATCH:
                 yield values.reshape(3, -1, TILE), factors
                 used = 0
@@ -81,18 +111,18 @@ def _batches(shards: Sequence[Shard]) -> Iterator[tuple[Floats, Floats]]:
 
 
 def _sums(values: Floats, factors: Floats) -> Floats:
-    """It overwrites `values`."""
-    (weights, firsts, seconds), (unbias, epsilon) = values, factors
+    """Returns the rows of sums for one batch. It overwrites `values`, so as to stay within the cache."""
+    weights, exp_avg, exp_avg_sq = values
+    unbias, epsilon = factors
     sums = np.empty((5, len(weights)), np.float32)
     sums[WEIGHTS] = torch.from_numpy(weights).sum(1).numpy()
     sums[MAGNITUDES] = np.einsum("tj->t", np.abs(weights, out=weights))
-    roots = np.sqrt(seconds, out=seconds)
-    steps = np.divide(
-        firsts, np.add(np.multiply(roots, unbias, out=weights), epsilon, out=weights), out=weights
-    )
+    roots = np.sqrt(exp_avg_sq, out=exp_avg_sq)
+    divisors = np.add(np.multiply(roots, unbias, out=weights), epsilon, out=weights)
+    steps = np.divide(exp_avg, divisors, out=divisors)
     # An infinite second moment gives a step of zero, so it must show in another way.
     zeros = 0 * np.einsum("tj->t", roots)
-    ratios = np.divide(firsts, np.add(roots, np.float32(PUBLISHED_EPSILON), out=roots), out=roots)
+    ratios = np.divide(exp_avg, np.add(roots, np.float32(PUBLISHED_EPSILON), out=roots), out=roots)
     sums[STEPS] = np.einsum("tj->t", steps)
     sums[SQUARED_STEPS] = np.einsum("tj,tj->t", steps, steps)
     sums[SQUARED_RATIOS] = np.einsum("tj,tj->t", ratios, ratios) + zeros

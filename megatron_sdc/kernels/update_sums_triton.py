@@ -1,4 +1,4 @@
-"""`tiles.tile_sums` in Triton: one launch for all shards, through a table of their addresses."""
+"""`update_sums.tile_sums` on a GPU, in Triton: one launch for all shards, through a table of addresses."""
 
 import contextlib
 import functools
@@ -20,19 +20,26 @@ PUBLISHED_EPSILON = tl.constexpr(update_sums.PUBLISHED_EPSILON)
 
 @triton.jit
 def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> None:
+    """Writes one tile's row of sums in each program.
+
+    `owners` gives each tile's shard. A shard's row in `table` is that of `update_sums.address_table`, and
+    then the number of its first tile. Its row in `factors` is that of `update_sums.divisor_terms`.
+    """
     tile = tl.program_id(0).to(tl.int64)
     shard = tl.load(owners + tile)
     row = table + 5 * shard
-    masters, firsts, seconds = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    masters, exp_avg, exp_avg_sq = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     positions = (tile - tl.load(row + 4)) * TILE + tl.arange(0, TILE)
     inside = positions < tl.load(row + 3)
     weights = tl.load(masters.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
     steps = tl.zeros((TILE,), tl.float32)
-    if firsts != 0:
-        steps = tl.load(firsts.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
+    if exp_avg != 0:
+        steps = tl.load(exp_avg.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=0.0)
     ratios = steps
-    if seconds != 0:
-        root = tl.sqrt(tl.load(seconds.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=1.0))
+    if exp_avg_sq != 0:
+        root = tl.sqrt(
+            tl.load(exp_avg_sq.to(tl.pointer_type(tl.float32)) + positions, mask=inside, other=1.0)
+        )
         # An infinite second moment gives a step of zero, so it must show in another way.
         ratios = steps / (root + PUBLISHED_EPSILON) + 0.0 * root
         steps = steps / (root * tl.load(factors + 2 * shard) + tl.load(factors + 2 * shard + 1))
@@ -45,10 +52,12 @@ def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: t
 
 
 def tile_sums(shards: Sequence[Shard]) -> Tensor:
-    device, counts = shards[0].master.device, update_sums.tile_counts(shards)
+    """Returns a row of five sums for each tile, without making the CPU wait."""
+    device = shards[0].master.device
+    counts = update_sums.tile_counts(shards)
     *starts, total = itertools.accumulate(counts, initial=0)
-    rows = [(*place, start) for place, start in zip(update_sums.places(shards), starts, strict=True)]
-    factors = upload(update_sums.divisors(shards), device, torch.float32)
+    rows = [(*row, start) for row, start in zip(update_sums.address_table(shards), starts, strict=True)]
+    factors = upload(update_sums.divisor_terms(shards), device, torch.float32)
     sums = torch.empty(total, 5, device=device)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         owners = update_sums.tile_owners(tuple(counts), device)
@@ -58,4 +67,5 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
 
 @functools.lru_cache(maxsize=1)
 def _table(rows: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    """Uploads the table, which stays the same from step to step."""
     return upload(rows, device, torch.int64)

@@ -24,7 +24,7 @@ def each_cpu_path(request, monkeypatch):
 
 
 def by_definition(data, key):
-    """The formula in scheme.py, in Python's own integers."""
+    """Computes the formula of fingerprint_scheme.py in Python's own integers."""
 
     def mix(x):
         x %= 2**64
@@ -109,7 +109,8 @@ def test_compiled_tile_sums_are_numpys(monkeypatch):
 def test_without_numba_numpy_does_the_work():
     code = (
         "import sys, torch; sys.modules['numba'] = None\n"
-        "from megatron_sdc.kernels.fingerprint import compiled, fingerprint\n"
+        "from megatron_sdc.kernels import compiled\n"
+        "from megatron_sdc.kernels.fingerprint import fingerprint\n"
         "compiled.is_wanted = True; print(compiled.loops(), int(fingerprint(torch.ones(9), 1)))"
     )
     assert run_command([sys.executable, "-c", code]) == (0, f"None {int(fingerprint(torch.ones(9), 1))}\n")

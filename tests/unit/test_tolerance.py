@@ -8,7 +8,7 @@ import torch
 from helpers.outside import require
 from megatron_sdc.checks.replay.known_matmuls import multiplies_exactly
 from megatron_sdc.kernels import compiled
-from megatron_sdc.kernels.sketch import MOST_BUCKETS, distance, sketch
+from megatron_sdc.kernels.sketch import MAX_BUCKETS, distance, sketch
 
 BF16_TOLERANCE = 2**-5
 
@@ -22,7 +22,7 @@ def gap(one, other, **options):
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e15])
-@pytest.mark.parametrize("size", [1, 7, 1000, 8 * MOST_BUCKETS + 5, 1 << 20])
+@pytest.mark.parametrize("size", [1, 7, 1000, 8 * MAX_BUCKETS + 5, 1 << 20])
 def test_rounding_stays_within_the_tolerance_at_any_size_and_scale(size, scale):
     exact = draw(size) * scale
     assert gap(exact.bfloat16(), exact.bfloat16()) == 0
@@ -30,7 +30,7 @@ def test_rounding_stays_within_the_tolerance_at_any_size_and_scale(size, scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("size", [0, 7, 1000, 9 * MOST_BUCKETS + 5])
+@pytest.mark.parametrize("size", [0, 7, 1000, 9 * MAX_BUCKETS + 5])
 def test_the_compiled_sketch_is_torchs(monkeypatch, size, dtype):
     require("numba")
     values, sketches = draw((size, 2)).to(dtype)[:, 0], []
@@ -66,8 +66,8 @@ def passes(matmul, outputs=48, inputs=4096, tokens=(64, 2)):
         return matmul(given, weight.t()), matmul(gradient, weight), flat
 
     linear = SimpleNamespace(weight=torch.empty(outputs, inputs, dtype=torch.bfloat16), multiply=multiply)
-    job = SimpleNamespace(device=torch.device("cpu"), token_shape=tokens)
-    return [multiplies_exactly(job, linear, seed) for seed in range(3)]
+    model = SimpleNamespace(device=torch.device("cpu"), token_shape=tokens)
+    return [multiplies_exactly(model, linear, seed) for seed in range(3)]
 
 
 @pytest.mark.parametrize("pieces", [1, 2, 16])

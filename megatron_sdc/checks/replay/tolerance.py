@@ -1,4 +1,8 @@
-"""What an audit has learned about results that healthy devices do not repeat. The same on all ranks."""
+"""What an audit has learned about tensors that healthy devices do not reproduce bit for bit.
+
+A trace point is compared by its fingerprint unless it is "noisy": it comes from a nondeterministic kernel, or
+after one in the pass. A noisy point is compared by the distance between its sketches, within a tolerance.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,50 +10,68 @@ from collections.abc import Mapping
 from megatron_sdc.interfaces import Kernels
 
 MARGIN = 4
-"""A tolerance is this many times the distance seen between healthy runs."""
-MOST_GROWTH = 16
-"""How far beyond the usual drift a rounding difference may grow on its way through the model."""
+"""A tolerance is this many times the distance seen between healthy runs, as later batches may show more."""
+MAX_GROWTH = 16
+"""A rounding difference may grow to this many times the kernels' drift on its way through the model."""
 
 
 class Tolerances:
+    """One audit's tolerances, by the name of the trace point. They are the same on all ranks.
+
+    A tolerance starts at the kernels' drift, which is what rounding in the job's precision explains, and it
+    only ever grows.
+    """
+
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.noisy: set[str] = set()
-        """Taps that do not repeat. What is computed after one may depend on it, and is sketched too."""
+        """The points that were found to be nondeterministic, besides those that are known to be."""
         self.uncomparable: set[str] = set()
-        """Taps that vary too much for any tolerance. The audit ends at the first."""
+        """The points that vary too much for any useful tolerance. A trace ends at the first of them."""
         self.tolerant_ranks: set[int] = set()
-        """Healthy ranks that round in their own way. All of their taps are compared with a tolerance."""
+        """Healthy ranks that round in their own way. All of their points are compared with a tolerance."""
         self.unsteady: dict[str, set[int]] = defaultdict(set)
-        """For a tap that may be noisy only now and then, the ranks that have failed to repeat it."""
-        self._tolerances: dict[str, float] = {}
-        self._widest = max(1.0, MOST_GROWTH * kernels.drift)
+        """For each point that may be nondeterministic only rarely, the ranks that failed to repeat it."""
+        self._learned: dict[str, float] = {}
+        # At a distance of 1, a difference is about as large as the values themselves.
+        self._max_tolerance = max(1.0, MAX_GROWTH * kernels.drift)
 
     def is_noisy(self, point: str) -> bool:
+        """Returns whether the point's own kernel is known, or has been found, to be nondeterministic."""
         return point in self.noisy or any(part in point for part in self.kernels.unrepeatable)
 
     def is_router(self, point: str) -> bool:
+        """Returns whether the point is a router's output, where any difference may reroute tokens."""
         return point.endswith(tuple(self.kernels.routers))
 
     def is_routers_backward(self, point: str) -> bool:
+        """Returns whether the point is one of a router's gradients."""
         modules = (router.removesuffix("output") for router in self.kernels.routers)
         return "grad" in point and any(module in point for module in modules)
 
     def is_exact(self) -> bool:
+        """Returns whether all points are compared bit for bit, on all ranks."""
         return not (self.noisy or self.uncomparable or self.tolerant_ranks or self.kernels.unrepeatable)
 
     def tolerance(self, point: str) -> float:
-        return self._tolerances.get(point, self.kernels.drift)
+        """Returns the largest distance between the point's sketches that is no mismatch."""
+        return self._learned.get(point, self.kernels.drift)
 
     def widen(self, healthy_distances: Mapping[str, float]) -> bool:
-        """True if any tolerance has grown."""
-        wider = {
-            point: MARGIN * d for point, d in healthy_distances.items() if MARGIN * d > self.tolerance(point)
-        }
-        self._tolerances |= wider
-        self.uncomparable |= {point for point, tolerance in wider.items() if tolerance > self._widest}
-        return bool(wider)
+        """Raises tolerances to cover distances that most devices show. Returns whether any has grown.
+
+        A point whose tolerance grows too large becomes uncomparable.
+        """
+        has_grown = False
+        for point, distance in healthy_distances.items():
+            needed = MARGIN * distance
+            if needed > self.tolerance(point):
+                self._learned[point] = needed
+                has_grown = True
+                if needed > self._max_tolerance:
+                    self.uncomparable.add(point)
+        return has_grown
 
     def widen_for_a_few(self, distances: Mapping[str, float]) -> None:
-        """What only some devices do must not end the audit at a tap."""
-        self.widen({point: min(distance, self._widest / MARGIN) for point, distance in distances.items()})
+        """Raises tolerances for distances that only some devices show, but makes no point uncomparable."""
+        self.widen({point: min(gap, self._max_tolerance / MARGIN) for point, gap in distances.items()})

@@ -1,10 +1,9 @@
-"""Reads what a module computes in one forward and backward pass."""
+"""The hooks that record the trace of one forward and backward pass through a layer or a model chunk."""
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,106 +17,137 @@ from megatron_sdc.kernels.sketch import sketch
 
 
 class TraceHooks:
+    """Records the trace of one run. An audit uses one for the real pass, and a new one for each replay.
+
+    It reads the output and the input gradients of each module that the model names for tracing, the weight
+    gradients, and all that the rank puts into a model-parallel collective. It changes none of them.
+    """
+
     def __init__(
         self,
-        job: ModelAdapter,
+        model: ModelAdapter,
         key: int,
-        noise: Tolerances,
+        tolerances: Tolerances,
         *,
         sketch_all: bool,
         reference: TensorTrace | None = None,
     ) -> None:
-        """With a `reference`, only what differs from that is sketched. The host then waits at each tap."""
+        """Every point gets a fingerprint under `key`. Noisy points get a sketch too, or all if `sketch_all`.
+
+        With a `reference`, only points that differ from it are sketched. The CPU then waits at each point.
+        """
         self.collectives = 0
+        """The number of the model-parallel group's collectives so far."""
         self.is_paused = False
-        """While paused, forwards and exchanges are other work's."""
-        self._job = job
+        """While the caller sets it, forwards and collectives belong to other work and are not recorded."""
+        self._model = model
         self._key = key
-        self._noise = noise
+        self._tolerances = tolerances
         self._sketch_all = sketch_all
-        self._known = reference.by_name() if reference else {}
+        self._reference = reference.fingerprints_by_name() if reference else {}
         self._points: list[TracePoint] = []
         self._fingerprints: list[Tensor] = []
         self._sketches: dict[str, Tensor] = {}
-        self._counts: Counter[str] = Counter()
-        self._latest = "input"
-        self._follows_noise = self._follows_sum = self._has_ended = False
+        self._name_counts: Counter[str] = Counter()
+        self._latest_name = "input"
+        self._follows_noise = False
+        """True once a noisy tensor has been read that later ones may be computed from."""
+        self._follows_sum = False
+        """True from a collective that sums over ranks until the next activation or its gradient is read."""
+        self._has_ended = False
         self._error: Exception | None = None
-
-    def readings(self) -> TensorTrace:
-        if self._error:
-            raise self._error
-        none = torch.zeros(0, dtype=torch.int64, device=self._job.device)
-        return TensorTrace(
-            self._points, torch.stack(self._fingerprints) if self._points else none, self._sketches
-        )
 
     @contextlib.contextmanager
     def on(self, root: nn.Module) -> Iterator[None]:
+        """Attaches the hooks to a layer or a model chunk for the duration of the context."""
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(self._job.watching_collectives(self._on_collective))
-            for name, module in self._job.traced_modules(root).items():
-                hooks.enter_context(
-                    module.register_forward_hook(functools.partial(self._after_forward, name))
-                )
-            for name, parameter in self._job.traced_parameters(root).items():
+            hooks.enter_context(self._model.watching_collectives(self._on_collective))
+            for name, module in self._model.traced_modules(root).items():
+                hook = functools.partial(self._after_forward, name)
+                hooks.enter_context(module.register_forward_hook(hook))
+            for name, parameter in self._model.traced_parameters(root).items():
                 hook = functools.partial(self._on_weight_gradient, f"{name}.grad", parameter)
                 hooks.enter_context(parameter.register_hook(hook))
             yield
 
     def read(self, name: str, tensor: Tensor | None) -> None:
-        """Read a result that later ones may be computed from."""
-        if tensor is not None:
-            is_hidden = any(part in name for part in self._job.kernels.hidden_collectives)
-            self.collectives += is_hidden
-            self._latest = name
-            self._follows_noise |= self._add(name, tensor, is_shared=is_hidden or self._follows_sum)
-            self._follows_sum = False
+        """Records a tensor that later ones may be computed from. Work that has no modules calls it itself."""
+        if tensor is None:
+            return
+        crossed_ranks = self._follows_hidden_collective(name)
+        if crossed_ranks:
+            self.collectives += 1
+        self._latest_name = name
+        self._follows_noise |= self._add_point(name, tensor, is_shared=crossed_ranks or self._follows_sum)
+        self._follows_sum = False
 
-    def _after_forward(self, output_name: str, _: nn.Module, inputs: Any, outputs: Any) -> None:
+    def readings(self) -> TensorTrace:
+        """Returns the trace, once the run is over. Raises any error that a hook had to hold back."""
+        if self._error:
+            raise self._error
+        if self._points:
+            fingerprints = torch.stack(self._fingerprints)
+        else:
+            fingerprints = torch.zeros(0, dtype=torch.int64, device=self._model.device)
+        return TensorTrace(self._points, fingerprints, self._sketches)
+
+    def _after_forward(
+        self, output_name: str, _: nn.Module, inputs: Sequence[object], outputs: object
+    ) -> None:
         if self.is_paused:
             return
         self.read(output_name, first_tensor(outputs))
+        if not torch.is_grad_enabled():
+            return
         prefix = output_name[: output_name.rfind(".") + 1]
         # Attention has three inputs, and whichever gradient comes first must be seen first.
         with_gradient = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
-        for number, value in enumerate(with_gradient if torch.is_grad_enabled() else ()):
+        for number, value in enumerate(with_gradient):
             value.register_hook(functools.partial(self.read, f"{prefix}input{number or ''}_grad"))
 
     def _on_collective(self, contribution: Tensor, is_summed: bool) -> None:
         if self.is_paused:
             return
-        self._follows_noise |= self._add(self._latest + SENT, contribution, is_shared=self._follows_sum)
+        name = self._latest_name + SENT
+        self._follows_noise |= self._add_point(name, contribution, is_shared=self._follows_sum)
         self.collectives += 1
         self._follows_sum = is_summed
 
     def _on_weight_gradient(self, name: str, parameter: nn.Parameter, incoming: Tensor) -> None:
         # A matrix's gradient is computed beside the input gradient's sum. A fused norm's is computed from it.
-        is_shared = self._follows_sum and parameter.dim() < 2
-        is_shared |= any(part in name for part in self._job.kernels.hidden_collectives)
-        for gradient in self._job.produced_gradients(parameter, incoming):
-            self._add(name, gradient, is_shared=is_shared)
+        uses_sum = self._follows_sum and parameter.dim() < 2
+        is_shared = uses_sum or self._follows_hidden_collective(name)
+        # Nothing later in the pass is computed from a weight gradient, so its noise does not spread.
+        for gradient in self._model.produced_gradients(parameter, incoming):
+            self._add_point(name, gradient, is_shared=is_shared)
 
-    def _add(self, name: str, tensor: Tensor, *, is_shared: bool) -> bool:
-        """Returns whether the tap is noisy."""
+    def _follows_hidden_collective(self, name: str) -> bool:
+        """Returns whether the tensor may have crossed ranks in a collective that no hook sees."""
+        return any(part in name for part in self._model.kernels.hidden_collectives)
+
+    def _add_point(self, name: str, tensor: Tensor, *, is_shared: bool) -> bool:
+        """Adds a point to the trace, unless that has ended. Returns whether it added a noisy one."""
         # Activation recomputation runs a module twice.
-        self._counts[name] += 1
-        if self._counts[name] > 1:
-            name = f"{name}#{self._counts[name]}"
-        self._has_ended |= name in self._noise.uncomparable or (
-            self._follows_noise and self._noise.is_router(name)
-        )
+        self._name_counts[name] += 1
+        if self._name_counts[name] > 1:
+            name = f"{name}#{self._name_counts[name]}"
+        # Noise before a router may send tokens to other experts, after which nothing can be compared.
+        may_reroute = self._follows_noise and self._tolerances.is_router(name)
+        if may_reroute or name in self._tolerances.uncomparable:
+            self._has_ended = True
         if self._has_ended:
             return False
-        is_noisy = self._follows_noise or self._noise.is_noisy(name)
-        # This runs inside the real pass, which must not fail for a tap's sake.
+
+        is_noisy = self._follows_noise or self._tolerances.is_noisy(name)
+        # This runs inside the real pass, which must not fail for the sake of a trace.
         try:
             own = fingerprint(tensor, self._key)
-            is_known = name in self._known and self._known[name] == int(own)
-            if (is_noisy or self._sketch_all) and not is_known:
+            matches_reference = name in self._reference and self._reference[name] == int(own)
+            if (is_noisy or self._sketch_all) and not matches_reference:
                 self._sketches[name] = sketch(tensor)
             self._fingerprints.append(own)
             self._points.append(TracePoint(name, self.collectives, is_shared, is_noisy))
         except Exception as error:
-            self._error, self._has_ended = error, True
+            self._error = error
+            self._has_ended = True
         return is_noisy

@@ -17,6 +17,7 @@ DTYPES = (
 
 
 def samples(dtype, device="cpu"):
+    """Returns views of random data in every kind of layout, by name."""
     generator = torch.Generator().manual_seed(dtype.itemsize)
     top = 2 if dtype is torch.bool else 256
     data = torch.randint(top, (5000 * dtype.itemsize,), dtype=torch.uint8, generator=generator)
@@ -35,6 +36,7 @@ def samples(dtype, device="cpu"):
 
 
 def by_kernel(tensors, key, **shape):
+    """Returns the Triton kernel's fingerprints, also for CPU tensors, which the interpreter reads."""
     from megatron_sdc.kernels import fingerprint_triton
 
     plain = [bytes_of(tensor) for tensor in tensors]
@@ -45,6 +47,7 @@ def by_kernel(tensors, key, **shape):
 
 
 def compare(tensor, key, **shape):
+    """Asserts that the Triton kernel and the CPU give a tensor the same fingerprint, and returns it."""
     expected = int(fingerprint(tensor.cpu(), key))
     assert by_kernel([tensor], key, **shape) == [expected], (tensor.dtype, tensor.shape)
     return expected
@@ -64,8 +67,11 @@ def columns(device):
     from megatron_sdc.kernels.checksum import column_sums
 
     generator = torch.Generator().manual_seed(0)
+    dtypes = [torch.float32, torch.float16]
+    if device != "cpu":
+        dtypes.append(torch.bfloat16)
     for shape in ((1, 1), (1, 127), (3, 5000), (33, 130), (70, 2033), (1, 40_000)):
-        for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (device != "cpu")):
+        for dtype in dtypes:
             rows = torch.randn(shape, generator=generator).to(dtype)
             found = checksum_triton.column_sums(rows.to(device), programs=8 * min(shape[0], 8)).cpu()
             torch.testing.assert_close(found, column_sums(rows), rtol=1e-5, atol=1e-4)
@@ -75,18 +81,21 @@ def views(device):
     for number, dtype in enumerate(DTYPES):
         for view in samples(dtype, device).values():
             compare(view, KEYS[number % len(KEYS)])
-    # Around the ends of a block and of a program's share.
+    # These lengths are around the ends of a block and of a program's part.
     data = torch.randint(256, (300_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     for length in (16_383, 16_384, 16_385, 131_071, 131_072, 131_073, 299_000):
         for start in range(4):
             compare(data.to(device)[start : start + length], KEYS[start])
 
 
-def shards(on):
-    generator, rates = torch.Generator().manual_seed(0), Coefficients(1, 1, 1.7, 1e-6, 1)
+def shards(device):
+    """Yields optimizer shards of several sizes, with two moments, one or none."""
+    generator = torch.Generator().manual_seed(0)
+    rates = Coefficients(1, 1, 1.7, 1e-6, 1)
     for size, moments in ((1, 2), (1024, 2), (5000, 2), (1500, 1), (70, 0)):
-        master, first, second = torch.randn(3, size, generator=generator).to(on)
-        first, second = [*[first, second.square()][:moments], None, None][:2]
+        master, first, second = torch.randn(3, size, generator=generator).to(device)
+        first = first if moments >= 1 else None
+        second = second.square() if moments == 2 else None
         yield Shard(name="", slot=0, master=master, exp_avg=first, exp_avg_sq=second, coefficients=rates)
 
 
@@ -102,7 +111,8 @@ def huge(device):
     data = torch.zeros(2**31 + 2**23 + 5, dtype=torch.uint8, device=device)
     data[[3, 2**31 - 1, 2**31 + 4097, -1]] = 201
     # Large blocks only make the interpreter finish sooner.
-    digest = compare(data, KEYS[-1], **{"tiles": 1024, "rounds": 8} if device == "cpu" else {})
+    shape = {"tiles": 1024, "rounds": 8} if device == "cpu" else {}
+    digest = compare(data, KEYS[-1], **shape)
     for position in (2**31 + 4097, -1):
         data[position] ^= 1
         assert int(fingerprint(data, KEYS[-1])) != digest
