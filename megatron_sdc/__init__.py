@@ -12,9 +12,9 @@ __all__ = ["SDCCallback", "SDCConfig", "SDCError", "SDCLoop", "SDCStop", "StepRe
 
 
 def install() -> None:
-    """Add the `--sdc` flags and hooks to Megatron. Call it before Megatron parses its arguments.
+    """Adds the `--sdc` flags and hooks to Megatron. Call it before Megatron parses its arguments.
 
-    Training changes only when those flags are given. A second call does nothing.
+    The checks are loaded, and training changes, only when those flags are given. A second call does nothing.
     """
     from megatron_sdc.mcore.install import install as install_in_megatron
 

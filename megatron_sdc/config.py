@@ -1,12 +1,12 @@
 """The settings of a run. Each field is also a flag: `budget` is `--sdc-budget`, `enabled` is `--sdc`."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from megatron_sdc.errors import SDCError, suggest
-from megatron_sdc.lab.faults.spec import parse_fault
 
-MODES = ("protect", "observe")
 CHECK_NAMES = (
     "weights",
     "shard_audit",
@@ -18,141 +18,168 @@ CHECK_NAMES = (
     "optimizer",
     "update",
 )
-CHOICES = {
-    "mode": MODES,
-    "snapshot": ("host", "device", "off"),
-    "on_reproducible": ("apply", "skip", "stop"),
-    "update_rule": ("scale-free", "published"),
-    "on_quarantined": ("warn", "stop"),
-}
 INTERVAL_FIELDS = {
     "layer_audit": "layer_audit_interval",
     "microbatch_audit": "microbatch_audit_interval",
     "shard_audit": "shard_audit_interval",
     "weights": "weight_check_interval",
 }
-METAVARS = {
-    **dict.fromkeys(INTERVAL_FIELDS.values(), "N"),
-    **dict.fromkeys(("dir", "ledger"), "DIR"),
-    "budget": "PERCENT",
-    "checks": "NAME,...",
-    "inject": "SPEC",
-}
 
 
-def flag_of(field: str) -> str:
-    return "--sdc" if field == "enabled" else "--sdc-" + field.replace("_", "-")
+@dataclass(frozen=True, kw_only=True)
+class Flag:
+    """The one description of a field, from which the parser, `--help` and the docs' table are built."""
+
+    default: object
+    help: str
+    metavar: str = ""
+    """The name of the flag's value. A switch has neither this nor `choices`."""
+    choices: tuple[str, ...] = ()
+    parse: Callable[[str], object] = str
+
+    @property
+    def usage(self) -> str:
+        """Returns what follows the flag in a usage line, or an empty string for a switch."""
+        return "|".join(self.choices) or self.metavar
+
+
+def _flag(default: object, help: str, **details: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(default=default, help=help, **details)})
+
+
+def _interval(help: str) -> Any:
+    return _flag(None, help, metavar="N", parse=int)
+
+
+def flag_of(name: str) -> str:
+    """Returns the command-line flag of one of `SDCConfig`'s fields."""
+    return "--sdc" if name == "enabled" else "--sdc-" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SDCConfig:
-    """Validated on creation: a bad value raises `SDCError`."""
+    """The settings of a run. They are validated on creation, and a bad value raises `SDCError`."""
 
-    enabled: bool = True
-    """Run the checks. Without it, only injected faults, and the folder for their log, have any effect."""
-
-    dir: str | None = None
-    """Where rank 0 writes the records; see docs/files.md. Give each running job its own. By default `sdc` in
-    Megatron's `--save`, or else in the working folder.
-    """
-
-    mode: str = "protect"
-    """`protect` recomputes, repairs and stops. `observe` only reports: bad steps are applied, and Megatron
-    handles NaN as it does without the plugin.
-    """
-
-    budget: float = 2.0
-    """The estimated share of step time, from 0.001 to 100 percent, that sets the intervals that are not
-    given. See docs/cost.md.
-    """
-
-    layer_audit_interval: int | None = None
-    """Steps between layer audits. As for every interval, 0 is off, and by default it follows the budget."""
-
-    microbatch_audit_interval: int | None = None
-    """Steps between microbatch audits."""
-
-    shard_audit_interval: int | None = None
-    """Steps between shard audits, which need tensor, context or expert parallelism. By default they go with
-    the layer audit if there are under three replicas, and are off otherwise.
-    """
-
-    weight_check_interval: int | None = None
-    """Steps between comparisons of the weights. They are compared before a save even with 0."""
-
-    checks: tuple[str, ...] | None = None
-    """The checks to run, by default all. See docs/how-it-works.md for their names."""
-
-    deterministic: bool = False
-    """Turn on Megatron's `--deterministic-mode`, so that audits compare every tensor exactly. It changes
-    speed and numerics, and excludes `--tp-comm-overlap` and `--cross-entropy-loss-fusion`. A callback comes
-    too late for this: set Megatron's `deterministic_mode` instead.
-    """
-
-    inject: tuple[str, ...] = ()
-    """Corrupt training on purpose; see docs/injection.md. The flag may be repeated."""
-
-    snapshot: str = "host"
-    """Where the copy lives from which an update is undone. See docs/updates.md."""
-
-    on_reproducible: str = "apply"
-    """For a step that stands out on every device. NaN or Inf is never applied: `apply` then means `stop`."""
-
-    update_rule: str = "scale-free"
-    """The update guard's rule. `published` needs a snapshot, except in `observe` mode."""
-
-    ledger: str | None = None
-    """The folder of devices' strikes and quarantines, which jobs may share; see docs/ledger.md. By default
-    `ledger` among the records.
-    """
-
-    on_quarantined: str = "stop"
-    """For a job that starts on a quarantined device."""
-
-    evidence: bool = False
-    """Save disputed work, with its weights and activations. See docs/diagnosis.md."""
+    enabled: bool = _flag(
+        True,
+        "Run the checks. Without it, only injected faults, and the folder for their log, have any effect.",
+    )
+    dir: str | None = _flag(
+        None,
+        "Where rank 0 writes the records; see docs/files.md. Give each running job its own. "
+        "By default `sdc` in Megatron's `--save`, or else in the working folder.",
+        metavar="DIR",
+    )
+    mode: str = _flag(
+        "protect",
+        "`protect` recomputes, repairs and stops. `observe` only reports: bad steps are applied, "
+        "and Megatron handles NaN as it does without the plugin.",
+        choices=("protect", "observe"),
+    )
+    budget: float = _flag(
+        2.0,
+        "The estimated share of step time, from 0.001 to 100 percent, that sets the intervals that are not "
+        "given. See docs/cost.md.",
+        metavar="PERCENT",
+        parse=float,
+    )
+    layer_audit_interval: int | None = _interval(
+        "Steps between layer audits. As for every interval, 0 is off, and by default it follows the budget."
+    )
+    microbatch_audit_interval: int | None = _interval("Steps between microbatch audits.")
+    shard_audit_interval: int | None = _interval(
+        "Steps between shard audits, which need tensor, context or expert parallelism. By default they go "
+        "with the layer audit if there are under three replicas, and are off otherwise."
+    )
+    weight_check_interval: int | None = _interval(
+        "Steps between comparisons of the weights. They are compared before a save even with 0."
+    )
+    checks: tuple[str, ...] | None = _flag(
+        None,
+        "The checks to run, by default all. See docs/how-it-works.md for their names.",
+        metavar="NAME,...",
+    )
+    deterministic: bool = _flag(
+        False,
+        "Turn on Megatron's `--deterministic-mode`, so that audits compare every tensor exactly. It changes "
+        "speed and numerics, and excludes `--tp-comm-overlap` and `--cross-entropy-loss-fusion`. A callback "
+        "comes too late for this: set Megatron's `deterministic_mode` instead.",
+    )
+    inject: tuple[str, ...] = _flag(
+        (), "Corrupt training on purpose; see docs/injection.md. The flag may be repeated.", metavar="SPEC"
+    )
+    snapshot: str = _flag(
+        "host",
+        "Where the copy lives from which an update is undone. See docs/updates.md.",
+        choices=("host", "device", "off"),
+    )
+    on_reproducible: str = _flag(
+        "apply",
+        "For a step that stands out on every device. NaN or Inf is never applied: `apply` then means `stop`.",
+        choices=("apply", "skip", "stop"),
+    )
+    update_rule: str = _flag(
+        "scale-free",
+        "The update guard's rule. `published` needs a snapshot, except in `observe` mode.",
+        choices=("scale-free", "published"),
+    )
+    ledger: str | None = _flag(
+        None,
+        "The folder of devices' strikes and quarantines, which jobs may share; see docs/ledger.md. "
+        "By default `ledger` among the records.",
+        metavar="DIR",
+    )
+    on_quarantined: str = _flag(
+        "stop", "For a job that starts on a quarantined device.", choices=("warn", "stop")
+    )
+    evidence: bool = _flag(
+        False, "Save disputed work, with its weights and activations. See docs/diagnosis.md."
+    )
 
     def __post_init__(self) -> None:
-        for field in ("enabled", "deterministic", "evidence"):
-            self._require(field, isinstance(getattr(self, field), bool), "True or False")
-        for field in ("dir", "ledger"):
-            if isinstance(path := getattr(self, field), os.PathLike):
-                object.__setattr__(self, field, path := os.fspath(path))
+        for name in ("enabled", "deterministic", "evidence"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in ("dir", "ledger"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                path = os.fspath(path)
+                object.__setattr__(self, name, path)
             is_path = isinstance(path, str) and path.strip() != "" and "://" not in path
-            self._require(field, path is None or is_path, "the path of a folder")
-        for field, choices in CHOICES.items():
-            self._require(
-                field, getattr(self, field) in choices, f"{', '.join(choices[:-1])} or {choices[-1]}"
-            )
-        if (self.update_rule, self.snapshot, self.mode) == ("published", "off", "protect"):
+            self._require(name, path is None or is_path, "the path of a folder")
+        for name, flag in FLAGS.items():
+            if flag.choices:
+                expected = f"{', '.join(flag.choices[:-1])} or {flag.choices[-1]}"
+                self._require(name, getattr(self, name) in flag.choices, expected)
+        if self.update_rule == "published" and self.snapshot == "off" and self.mode == "protect":
             raise SDCError("--sdc-update-rule published judges a finished update, so it needs --sdc-snapshot")
         is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
         self._require("budget", is_percentage, "a percentage from 0.001 to 100")
-        for field in INTERVAL_FIELDS.values():
-            steps = getattr(self, field)
+        for name in INTERVAL_FIELDS.values():
+            steps = getattr(self, name)
             is_valid = steps is None or (type(steps) is int and steps >= 0)
-            self._require(field, is_valid, "a whole number of steps, or 0 for off")
+            self._require(name, is_valid, "a whole number of steps, or 0 for off")
         if self.checks is not None:
             self._require("checks", bool(self._freeze("checks")), "at least one check")
             for name in self.checks:
                 if name not in CHECK_NAMES:
                     raise SDCError(f"--sdc-checks: no check is called {name!r}; {suggest(name, CHECK_NAMES)}")
-        for spec in self._freeze("inject"):
-            parse_fault(spec)
+        if self._freeze("inject"):
+            from megatron_sdc.lab.faults.spec import parse_fault
 
-    def _require(self, field: str, holds: bool, expected: str) -> None:
+            for spec in self.inject:
+                parse_fault(spec)
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
-            raise SDCError(f"{flag_of(field)} must be {expected}, not {getattr(self, field)!r}")
+            raise SDCError(f"{flag_of(name)} must be {expected}, not {getattr(self, name)!r}")
 
-    def _freeze(self, field: str) -> tuple[str, ...]:
-        items = getattr(self, field)
+    def _freeze(self, name: str) -> tuple[str, ...]:
+        """Turns a field's list of strings into a tuple, and returns that."""
+        items = getattr(self, name)
         is_texts = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
-        self._require(field, is_texts, "a list of strings")
-        object.__setattr__(self, field, tuple(items))
+        self._require(name, is_texts, "a list of strings")
+        object.__setattr__(self, name, tuple(items))
         return tuple(items)
 
 
-def require_config(config: object) -> SDCConfig:
-    if not isinstance(config, SDCConfig):
-        raise SDCError(f"config must be an SDCConfig, not {type(config).__name__}")
-    return config
+FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(SDCConfig)}
+"""The flag of each field, by the field's name."""

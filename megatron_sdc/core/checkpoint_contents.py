@@ -10,7 +10,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from megatron_sdc.kernels.fingerprint import derive_key, fingerprint
 
 
 class Items:
+    """Collects the fingerprints of the items that one rank writes or reads."""
+
     def __init__(self, key: int) -> None:
         self._key = key
         self._fingerprints: dict[tuple[str, tuple[int, ...]], Tensor] = {}
@@ -37,14 +39,18 @@ class Items:
             self._fingerprints[index.fqn, tuple(index.offset or ())] = fingerprint(data, self._key)
 
     def contents(self, *, only_objects: bool = False) -> Contents:
+        """Returns the count and sum of the items so far. Objects are the items that are not tensors."""
         places = (place for place in self._fingerprints if place[0] in self._objects or not only_objects)
         return total(Contents(1, derive_key(repr(place), int(self._fingerprints[place]))) for place in places)
 
 
 def total(parts: Iterable[Contents]) -> Contents:
-    count = value = 0
+    """Returns the contents of several disjoint sets of items together."""
+    count = 0
+    value = 0
     for part in parts:
-        count, value = count + part.items, (value + part.fingerprint) % 2**64
+        count += part.items
+        value = (value + part.fingerprint) % 2**64
     return Contents(count, value)
 
 
@@ -52,41 +58,68 @@ class BrokenFileError(Exception):
     """The storage has answered, but with something that torch cannot read."""
 
 
-def read_contents(
-    checkpoint: Path,
-    key: int,
-    *,
-    part: int = 0,
-    parts: int = 1,
-    only_objects: bool = False,
-    on_read: Callable[[int], Any] = int,
+class StoredItem(NamedTuple):
+    """Says where in its file one item lies."""
+
+    name: MetadataIndex
+    offset: int
+    length: int
+    is_object: bool
+
+
+class DataFile(NamedTuple):
+    """Names one of a checkpoint's files, with its items in the order in which they lie."""
+
+    name: str
+    items: list[StoredItem]
+
+
+def read_contents(checkpoint: Path, key: int, *, on_read: Callable[[int], object] = int) -> Contents:
+    """Returns the contents of all of a checkpoint's files. Raises what `read_files` does."""
+    return read_files(checkpoint, list_files(checkpoint), key, on_read=on_read)
+
+
+def list_files(checkpoint: Path, *, only_objects: bool = False) -> list[DataFile]:
+    """Returns the files that the checkpoint's `.metadata` names, sorted. Raises what `read_files` does."""
+    files = defaultdict(list)
+    with _reading():
+        metadata = _metadata(checkpoint)
+        for index, place in metadata.storage_data.items():
+            is_object = isinstance(metadata.state_dict_metadata.get(index.fqn), BytesStorageMetadata)
+            if is_object or not only_objects:
+                files[place.relative_path].append(StoredItem(index, place.offset, place.length, is_object))
+        return [DataFile(name, sorted(files[name], key=lambda item: item.offset)) for name in sorted(files)]
+
+
+def read_files(
+    checkpoint: Path, files: Iterable[DataFile], key: int, *, on_read: Callable[[int], object] = int
 ) -> Contents:
-    """Of every `parts`-th file, one item at a time. `on_read` gets their sizes.
+    """Returns the contents of these files. It reads one item at a time, and gives `on_read` its size.
 
     Raises BrokenFileError if a file is surely damaged, and UnreadableError if the cause may be here.
     """
     items = Items(key)
+    with _reading():
+        for file in files:
+            with (checkpoint / file.name).open("rb") as stream:
+                for item in file.items:
+                    stream.seek(item.offset)
+                    data = io.BytesIO(stream.read(item.length))
+                    items.add(item.name, data if item.is_object else _tensor(data, file.name))
+                    on_read(item.length)
+    return items.contents()
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Turns every error inside, other than BrokenFileError, into UnreadableError."""
     try:
-        metadata = _metadata(checkpoint)
-        kinds = metadata.state_dict_metadata
-        objects = {name for name, kind in kinds.items() if isinstance(kind, BytesStorageMetadata)}
-        wanted = {
-            i: place for i, place in metadata.storage_data.items() if i.fqn in objects or not only_objects
-        }
-        for name, places in list(_by_file(wanted))[part::parts]:
-            with (checkpoint / name).open("rb") as file:
-                for index, place in places:
-                    file.seek(place.offset)
-                    data = io.BytesIO(file.read(place.length))
-                    items.add(index, data if index.fqn in objects else _tensor(data, name))
-                    on_read(place.length)
+        yield
     except BrokenFileError:
         raise
     except Exception as error:
-        raise UnreadableError(
-            f"it cannot be read ({type(error).__name__}: {error})".splitlines()[0]
-        ) from error
-    return items.contents()
+        message = f"it cannot be read ({type(error).__name__}: {error})"
+        raise UnreadableError(message.splitlines()[0]) from error
 
 
 def _metadata(checkpoint: Path) -> Any:
@@ -106,11 +139,3 @@ def _tensor(data: io.BytesIO, file: str) -> Any:
             if archive.testzip() is None:
                 raise
         raise BrokenFileError(f"{file} is broken") from error
-
-
-def _by_file(places: dict[MetadataIndex, Any]) -> Iterator[tuple[str, list[tuple[MetadataIndex, Any]]]]:
-    files = defaultdict(list)
-    for index, place in places.items():
-        files[place.relative_path].append((index, place))
-    for name in sorted(files):
-        yield name, sorted(files[name], key=lambda pair: pair[1].offset)

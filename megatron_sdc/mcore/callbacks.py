@@ -1,31 +1,43 @@
-"""Adds our callbacks beside a script's own, without the script passing them."""
+"""The callbacks that a config asks for, whatever the trainer: the fault injector and the protection."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from megatron.training import get_args
-
-from megatron_sdc.core.reporter import say
-from megatron_sdc.errors import SDCError, exit_with
-from megatron_sdc.lab.faults.callback import InjectionCallback
-from megatron_sdc.mcore.compat import events, state
-from megatron_sdc.mcore.flags import config_from, idle_flags
+from megatron_sdc.config import SDCConfig
 from megatron_sdc.mcore.hooks import sdc_folder
-from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
+from megatron_sdc.mcore.trainers.base import Trainer
 
 
-def add_to_megatron() -> None:
-    events.for_each_run(_attach)
+@dataclass(frozen=True)
+class RunCallbacks[Protection]:
+    """The callbacks of one run. Each has a method for those of Megatron's events that it needs."""
+
+    in_order: list[object]
+    protection: Protection | None
+    """The last of them if the checks are enabled, and otherwise None."""
+
+    def trigger(self, event: str, context: object = None) -> None:
+        """Calls each callback that has a method for the event. All ranks call it together."""
+        for callback in self.in_order:
+            if method := getattr(callback, event, None):
+                method(context)
 
 
-def _attach(manager: Any) -> None:
-    args = get_args()
-    config = config_from(args)
-    if args.rank == 0 and idle_flags(args):
-        say(f"NOT PROTECTED: --sdc is not given, so {', '.join(idle_flags(args))} can have no effect.")
+def make_callbacks[Protection](
+    config: SDCConfig, trainer: Trainer, make_protection: Callable[[], Protection]
+) -> RunCallbacks[Protection]:
+    """Returns the injector if there are faults to inject, and then the protection if it is enabled.
+
+    Every entry point calls this once for each run. Raises SDCError if the injector's folder cannot be found.
+    """
+    in_order: list[object] = []
     if config.inject:
-        try:
-            manager.add(InjectionCallback(config.inject, sdc_folder(config, args.save), state.steps_done))
-        except SDCError as error:
-            exit_with(error)
+        from megatron_sdc.lab.faults.callback import InjectionCallback
+
+        folder = sdc_folder(config, trainer.storage.settings.save if trainer.storage else None)
+        in_order.append(InjectionCallback(config.inject, folder, trainer.steps_done))
+    protection = None
     if config.enabled:
-        manager.add(ProtectionCallback(config))
+        protection = make_protection()
+        in_order.append(protection)
+    return RunCallbacks(in_order, protection)

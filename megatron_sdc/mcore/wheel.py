@@ -5,12 +5,15 @@ from pathlib import Path
 from megatron.core import datasets
 from megatron.training import initialize
 
+from megatron_sdc.mcore.patch import patch_permanently
+
 
 def has_built_helpers() -> bool:
-    """A wheel brings its dataset helpers built, and no Makefile. Megatron would run `make`, and exit."""
+    """Returns whether Megatron is a wheel, which brings its dataset helpers built and has no Makefile."""
     return not any((Path(folder) / "Makefile").exists() for folder in datasets.__path__)
 
 
 def use_built_helpers() -> None:
+    """Keeps a wheel's Megatron from running `make`, which would fail and end the job."""
     if has_built_helpers():
-        initialize._compile_dependencies = lambda: None
+        patch_permanently(initialize, _compile_dependencies=lambda: None)

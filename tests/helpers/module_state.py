@@ -7,16 +7,18 @@ import types
 
 
 class ModuleState:
-    """The state of the modules for which `is_owned(name)` holds, and of their classes and global objects.
+    """Keeps the state of the modules for which `is_owned(name)` holds, with their classes and globals.
 
     Of each object in `patched`, only the attributes are kept, and not what they hold.
     """
 
     def __init__(self, is_owned, patched):
-        self._is_owned, self._modules = is_owned, set(sys.modules)
+        self._is_owned = is_owned
+        self._modules = set(sys.modules)
         self._undo = [functools.partial(_restore_attributes, owner, dict(vars(owner))) for owner in patched]
         # It holds what it has seen, so that no id is used again.
-        seen, waiting = {}, [module for name, module in sys.modules.items() if is_owned(name)]
+        seen = {}
+        waiting = [module for name, module in sys.modules.items() if is_owned(name)]
         while waiting:
             if id(value := waiting.pop()) not in seen:
                 seen[id(value)] = value
@@ -69,4 +71,7 @@ def _restore_attributes(owner, before):
 
 def _restore_items(container, before):
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(before)
+    if isinstance(container, list):
+        container.extend(before)
+    else:
+        container.update(before)

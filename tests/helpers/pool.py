@@ -29,11 +29,15 @@ from megatron_sdc.lab.ports import held_port
 _MOST_POOLS = 5
 # After any other end, the ranks may be in the middle of a collective.
 _ORDERLY_EXITS = (0, EXIT_STOPPED)
-_IMPORTED_BY_JOBS = ("train", "megatron_sdc.mcore.callbacks")
+# A module that a job imports first is dropped after it, so these would be imported again for each job.
+_IMPORTED_BY_JOBS = (
+    "train",
+    *(f"megatron_sdc.mcore.{name}" for name in ("install", "flags", "callbacks", "trainers.megatron_lm")),
+)
 
 
 class Pools:
-    """One pool for each number of ranks. Those that were not used for longest are closed."""
+    """Keeps one pool for each number of ranks, and closes those that were not used for longest."""
 
     def __init__(self):
         self._pools = {}
@@ -41,7 +45,7 @@ class Pools:
     def train(
         self, folder, flags, *, steps=6, faults=(), ranks=3, quirks="", time_limit=processes.TIME_LIMIT
     ):
-        """Like `jobs.launch`. The exit codes are those with which the ranks would have ended."""
+        """Works like `jobs.launch`. The exit codes are those with which the ranks would have ended."""
         jobs.prepare(folder)
         words = jobs.arguments(flags, steps, faults, ranks)
         pool = self._pools.pop(ranks, None) or _Pool(ranks)
@@ -59,7 +63,7 @@ class Pools:
         return jobs.finished(folder, codes)
 
     def processes(self, ranks):
-        """The process ids of the pool with this many ranks, if it is open."""
+        """Returns the process ids of the pool with this many ranks, if it is open."""
         return [process.pid for process in self._pools[ranks].processes] if ranks in self._pools else []
 
     def close(self):
@@ -69,7 +73,9 @@ class Pools:
 
 class _Pool:
     def __init__(self, ranks):
-        self._stack, self._pipes, self.processes = contextlib.ExitStack(), [], []
+        self._stack = contextlib.ExitStack()
+        self._pipes = []
+        self.processes = []
         port = self._stack.enter_context(held_port())
         for rank in range(ranks):
             ours, theirs = multiprocessing.Pipe()
@@ -81,7 +87,9 @@ class _Pool:
         """Returns each rank's exit code. That of a rank which hangs is the signal that killed it."""
         for pipe in self._pipes:
             pipe.send(job)
-        codes, waiting, deadline = {}, set(self._pipes), time.monotonic() + time_limit
+        codes = {}
+        waiting = set(self._pipes)
+        deadline = time.monotonic() + time_limit
         while waiting and (ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())):
             for pipe in ready:
                 waiting.remove(pipe)
@@ -104,7 +112,7 @@ class _Pool:
 
 
 def _serve(pipe, environment):
-    """One rank's process."""
+    """Runs one rank's part of each job that comes through the pipe, and sends back its exit code."""
     os.environ.update(environment)
     from megatron_sdc.lab.cpu import mode as cpu_mode
 
@@ -149,8 +157,10 @@ def _scripts():
 
 
 def _reuse_groups():
-    """A job that asks for the same ranks as an earlier one gets its group. Clear the result between jobs."""
-    new_group, groups, times_asked = dist.new_group, {}, collections.Counter()
+    """Gives a job the groups that earlier ones made. Returns a counter that must be cleared between jobs."""
+    new_group = dist.new_group
+    groups = {}
+    times_asked = collections.Counter()
 
     def earlier_or_new(ranks=None, **options):
         asked = repr((ranks, options))

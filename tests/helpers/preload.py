@@ -10,7 +10,16 @@ import megatron_sdc.lab.cpu.preload  # noqa: F401
 
 # Every job would import these as it runs.
 _LIBRARIES = ("numpy.ma", "megatron.core.datasets.helpers", "megatron.core.tokenizers.text", "helpers.pool")
-_OURS = ("cli", "lab.cpu.mode", "mcore.hooks", "lab.faults.callback", "ops.diagnosis.save")
+# The package itself imports most of these only once a flag asks for them.
+_OURS = (
+    "cli",
+    "lab.cpu.mode",
+    "lab.faults.callback",
+    "mcore.callbacks",
+    "mcore.flags",
+    "mcore.install",
+    "ops.diagnosis.save",
+)
 for name in (*_LIBRARIES, *(f"megatron_sdc.{own}" for own in _OURS)):
     importlib.import_module(name)
 
@@ -24,7 +33,8 @@ def _parse_help_texts_once():
     from megatron.training.argument_utils import ArgumentGroupFactory
     from megatron.training.arguments import add_megatron_arguments
 
-    parse, factory = ArgumentGroupFactory._get_field_docstrings, object.__new__(ArgumentGroupFactory)
+    parse = ArgumentGroupFactory._get_field_docstrings
+    factory = object.__new__(ArgumentGroupFactory)
     parsed = functools.cache(lambda config: parse(factory, config))
     ArgumentGroupFactory._get_field_docstrings = lambda self, config: parsed(config)
     add_megatron_arguments(argparse.ArgumentParser())

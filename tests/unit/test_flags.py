@@ -9,7 +9,7 @@ from megatron.training import arguments
 
 from helpers import jobs
 from megatron_sdc import SDCConfig
-from megatron_sdc.config import flag_of
+from megatron_sdc.config import FLAGS, flag_of
 from megatron_sdc.mcore import features, flags
 from megatron_sdc.mcore.patch import patched
 
@@ -23,7 +23,7 @@ def parser():
 
 @pytest.fixture
 def parse(parser, monkeypatch):
-    """The flags of a job of two ranks."""
+    """Returns a function that parses the flags of a job of two ranks."""
     monkeypatch.setenv("WORLD_SIZE", "2")
     return lambda words: parser.parse_args(jobs.arguments(f"{jobs.PLAIN} --sdc {words}", 6, [], 2))
 
@@ -69,6 +69,12 @@ def test_help_lists_a_flag_for_every_field(parse, capsys):
     assert re.findall(r"^  (--sdc\S*)", section, re.M) == [
         flag_of(f.name) for f in dataclasses.fields(SDCConfig)
     ]
+
+
+def test_help_takes_each_text_from_the_config(parser):
+    helps = {action.option_strings[0]: action.help for action in parser._actions if action.option_strings}
+    assert all(helps[flag_of(name)].startswith(flag.help) for name, flag in FLAGS.items())
+    assert helps["--sdc-snapshot"].endswith("Default: host.")
 
 
 def test_every_refused_option_is_one_that_megatron_has(parser):

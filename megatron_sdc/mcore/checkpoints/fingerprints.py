@@ -16,12 +16,16 @@ _SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_si
 
 
 def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -> dict[str, list[Tensor]]:
-    """Each list is named by what it is, and by a digest of all that decides which values this rank gets."""
+    """Returns the weights and the optimizer state that a checkpoint stores of this rank, as a list each.
+
+    A list is named by its kind, and by a digest of all that decides which values this rank gets. Records hold
+    these names, so a change to the digest would leave existing checkpoints without a fingerprint to compare.
+    """
     models = unwrap_model(list(chunks))
     groups = models[0].pg_collection
 
     def is_saved_from_here(parameter: Any) -> bool:
-        """Of the copies inside a replica, only the first is saved. Quantized weights change type."""
+        # Of the copies inside a replica, only the first is saved. Quantized weights change type in a save.
         group = groups.expt_tp if names.is_expert(parameter) else groups.tp
         is_copy = getattr(parameter, "shared", False) or (group.rank() and not names.is_split(parameter))
         return not is_copy and type(parameter.data) is Tensor

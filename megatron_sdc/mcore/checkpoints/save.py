@@ -23,14 +23,15 @@ from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.models.base import MegatronModel
-from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.patch import patch_permanently, patched
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 
 type Write = Callable[[Callable[[], None] | None], Any]
-"""Makes the trainer save, and call what it is given when the checkpoint is complete."""
+"""Makes the trainer save. The trainer calls the given function once the checkpoint is complete."""
 
 
 def rescue_hindrance(storage: TrainerCheckpoints | None) -> str:
+    """Returns why a stop cannot save a rescue checkpoint with this trainer, or an empty string."""
     if not storage:
         return "the loop saves its own checkpoints"
     if storage.has_own_layout():
@@ -41,11 +42,14 @@ def rescue_hindrance(storage: TrainerCheckpoints | None) -> str:
 
 
 def why_no_rescue(save: str | None, has_storage_client: bool, saves_data_loader: bool) -> str:
+    """Returns why a stop cannot save a rescue checkpoint with these settings, or an empty string."""
     if not save:
         return "there is no --save"
     if "://" in save and not has_storage_client:
         return "--save is not a local folder"
-    return "the data loader's state cannot be taken back" * saves_data_loader
+    if saves_data_loader:
+        return "the data loader's state cannot be taken back"
+    return ""
 
 
 class UnsafeStateError(Exception):
@@ -53,37 +57,47 @@ class UnsafeStateError(Exception):
 
 
 class Saves:
+    """Runs the saves of one launch. All ranks make each call together."""
+
     def __init__(
-        self, job: MegatronModel, manager: SDCManager, folders: Folders, devices: list[str], origin: str
+        self, model: MegatronModel, manager: SDCManager, folders: Folders, devices: list[str], origin: str
     ) -> None:
-        self._job, self._manager, self._folders, self._origin = job, manager, folders, origin
-        self._storage, self._world, self._folder = folders.storage, folders.world, folders.save
+        self._model = model
+        self._manager = manager
+        self._folders = folders
+        self._origin = origin
+        self._storage = folders.storage
+        self._world = folders.world
+        self._folder = folders.save
+        self._is_in_object_storage = self._folder in folders.mirrors
         self.devices = devices
         self.steps: set[int] = set()
-        """Of all that this launch has saved."""
-        self._is_in_object_storage = self._folder in folders.mirrors
+        """These are the steps of all checkpoints that this launch has saved."""
         self.doubted: tuple[int, str] | None = None
-        """In observe mode: the first step that a fault may have reached, and the caveat from there on."""
+        """In observe mode, it holds the first step that a fault may have reached, and the caveat."""
         folders.note_non_persistent(0, None)
         if self._folder:
             self._retention = Retention(self._folder, folders.records, folders.reporter.say)
             # Every trainer and release deletes in its own way, but all through these two names.
             with_ours = vars(shutil) | {"rmtree": self._retention.guarding(shutil.rmtree)}
-            self._storage.module.shutil = types.SimpleNamespace(**with_ours)
+            patch_permanently(self._storage.module, shutil=types.SimpleNamespace(**with_ours))
             if MultiStorageClientFeature.is_enabled():
                 client = MultiStorageClientFeature.import_package()
-                client.delete = self._retention.guarding(client.delete)
+                patch_permanently(client, delete=self._retention.guarding(client.delete))
 
     def save(
         self, step: int, write: Write, *, is_regular: bool, rescued: CheckpointTrust | None = None
     ) -> Any:
-        """A regular checkpoint is one that goes into the folder for good."""
+        """Checks the state, has the trainer save it with a record, and returns the trainer's result.
+
+        A regular checkpoint is one that goes into the save folder for good. `rescued` is the trust of the
+        snapshot that a rescue saves. Raises UnsafeStateError on every rank if the state is damaged.
+        """
         if not self._manager.check_before_save(step):
             raise UnsafeStateError
         self.steps.add(step)
-        with self._folders.on_rank_0(
-            step, "set aside an earlier checkpoint of this step", self._folder
-        ) as catalog:
+        task = "set aside an earlier checkpoint of this step"
+        with self._folders.on_rank_0(step, task, self._folder) as catalog:
             if catalog and self._manager.protects and (is_regular or step not in catalog.steps):
                 catalog.make_room(step)
                 if is_regular and self._storage.keeps_highest_steps() and not self._is_in_object_storage:
@@ -91,23 +105,26 @@ class Saves:
         if not (self._folder and (is_regular or self._storage.settings.non_persistent_ckpt_type)):
             return write(None)
         # Its collectives also keep the other ranks from writing before there is room.
-        fields, folder = self._describe(step, rescued), self._folder
+        fields = self._record_fields(step, rescued)
+        folder = self._folder
         self._retention.window_starts = {fields["doubt_from"], *self._manager.window_of_strikes()}
         if is_regular:
             self._retention.latest_save = step
         else:
             self._folders.note_non_persistent(step, CheckpointRecord(**fields, files={}))
             folder = folder / self._storage.non_persistent_folder()
-            # Those on the nodes or in object storage have only that copy of the record.
+            # A non-persistent checkpoint on the nodes or in object storage has only that copy of the record.
             if folder == self._folder or (self._is_in_object_storage and folder.parent == self._folder):
                 return write(None)
         with self._noting_contents(fields):
-            return write(functools.partial(self._record, folder, fields))
+            return write(functools.partial(self._write_record, folder, fields))
 
     @contextlib.contextmanager
     def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
-        """Inside, `fields` gains the fingerprint of what a distributed save hands to its writer."""
-        items, save, resolve = Items(fields["key"]), dist_checkpointing.save, DefaultSavePlanner.resolve_data
+        """Adds to `fields` the fingerprint of what a distributed save inside hands to its writer."""
+        items = Items(fields["key"])
+        save = dist_checkpointing.save
+        resolve = DefaultSavePlanner.resolve_data
 
         def noting(planner: Any, item: Any) -> Any:
             data = resolve(planner, item)
@@ -121,22 +138,23 @@ class Saves:
                 return save(state, folder, *args, **kwargs)
             with patched(DefaultSavePlanner, resolve_data=noting):
                 result = save(state, folder, *args, **kwargs)
-            said = self._world.gather([items.contents(), items.contents(only_objects=True)]).values()
-            for position, name in enumerate(("contents", "objects")):
-                fields[name] = [*total(Contents(*own[position]) for own in said)]
+            rows = self._world.gather([items.contents(), items.contents(only_objects=True)]).values()
+            fields["contents"] = list(total(Contents(*contents) for contents, _ in rows))
+            fields["objects"] = list(total(Contents(*objects) for _, objects in rows))
             return result
 
         with patched(dist_checkpointing, save=save_and_add_up):
             yield
 
-    def _describe(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:
+    def _record_fields(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:
+        """Returns the fields of the checkpoint's record that are known before it is written."""
         key = self._world.share(derive_key(uuid.uuid4().hex))
-        optimizer = self._job.optimizer if self._storage.saves_optimizer() else None
+        optimizer = self._model.optimizer if self._storage.saves_optimizer() else None
         own = {
-            name: stored_fingerprint(t, key)
-            for name, t in stored_tensors(self._job.chunks, optimizer).items()
+            name: stored_fingerprint(tensors, key)
+            for name, tensors in stored_tensors(self._model.chunks, optimizer).items()
         }
-        pairs = {pair for said in self._world.gather(own).values() for pair in said.items()}
+        pairs = {pair for row in self._world.gather(own).values() for pair in row.items()}
         known = dict(sorted(pairs))
         # Of replicas that differ, it is not known whose copy is written.
         differing = {name for name, value in pairs if known[name] != value}
@@ -151,7 +169,8 @@ class Saves:
             **asdict(rescued or self._manager.standing()),
         }
 
-    def _record(self, folder: Path, fields: dict[str, Any]) -> None:
+    def _write_record(self, folder: Path, fields: dict[str, Any]) -> None:
+        """Writes the record on rank 0. The trainer calls it once the checkpoint is complete."""
         task = "write the record, so this checkpoint stays unverified"
         with self._folders.on_rank_0(fields["step"], task, folder) as catalog:
             if catalog:

@@ -9,25 +9,24 @@ from typing import Any
 from megatron.training import ft_integration, get_args, training
 
 from megatron_sdc.mcore.compat import has_run_config
-from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.trainers.base import extending_log_line
+from megatron_sdc.mcore.patch import extending_log_line, patch_permanently, patched
 
 HAS_CALLBACKS = hasattr(training, "normalize_callbacks")
 _LOG_SIGNATURE = inspect.signature(training.training_log)
 
 
 class StandIn:
-    """As much of Megatron's `CallbackManager` as this package and its demo use."""
+    """Stands in for as much of Megatron's `CallbackManager` as this package and its demo use."""
 
     def __init__(self) -> None:
         self.callback_context = types.SimpleNamespace(model=None, optimizer=None, scheduler=None)
         self._callbacks: list[object] = []
 
-    def add(self, callback: object) -> None:
-        self._callbacks += callback if isinstance(callback, list) else [callback]
+    def add(self, callbacks: Sequence[object]) -> None:
+        self._callbacks += callbacks
 
     def register(self, event: str, function: Callable[[Any], None]) -> None:
-        self.add(types.SimpleNamespace(**{event: function}))
+        self.add([types.SimpleNamespace(**{event: function})])
 
     def trigger(self, event: str) -> None:
         for callback in self._callbacks:
@@ -35,35 +34,16 @@ class StandIn:
                 function(self.callback_context)
 
 
-def for_each_run(attach: Callable[[Any], None]) -> None:
-    """`attach` is given the run's manager as its set-up begins, to add callbacks after the script's own."""
-    if not HAS_CALLBACKS:
-        _stand_in().register("on_setup_start", lambda context: attach(_stand_in()))
-        return
-    # A script has imported `pretrain` by name before it calls install(), so that cannot be wrapped.
-    # `pretrain` looks this function up when it is called.
-    normalize_callbacks = training.normalize_callbacks
-
-    def with_ours(callbacks: Any) -> Any:
-        manager = normalize_callbacks(callbacks)
-        if not hasattr(manager, "has_megatron_sdc"):
-            manager.has_megatron_sdc = True
-            manager.register("on_setup_start", lambda context: attach(manager))
-        return manager
-
-    training.normalize_callbacks = with_ours
-
-
 def options_for_pretrain(callbacks: Sequence[object]) -> dict[str, Any]:
-    """What to pass to `pretrain`, so that these callbacks are called."""
+    """Returns the keyword arguments with which `pretrain` calls these callbacks."""
     if HAS_CALLBACKS:
         return {"callbacks": list(callbacks)}
-    _stand_in().add(list(callbacks))
+    stand_in().add(callbacks)
     return {}
 
 
 def add_board_event(on_tensorboard_log: Callable[[], None]) -> None:
-    """Megatron has this event since 0.21."""
+    """Has the function called when Megatron logs to TensorBoard. Since 0.21 Megatron does that itself."""
     if has_run_config():
         return
     training_log = training.training_log
@@ -74,23 +54,26 @@ def add_board_event(on_tensorboard_log: Callable[[], None]) -> None:
             on_tensorboard_log()
         return training_log(*args, **kwargs)
 
-    training.training_log = with_boards
+    patch_permanently(training, training_log=with_boards)
 
 
 @functools.cache
-def _stand_in() -> StandIn:
+def stand_in() -> StandIn:
+    """Returns the callback manager of a release that has none. The first call patches the events in."""
     manager = StandIn()
-    training.setup_model_and_optimizer = functools.partial(
-        _set_up, manager, training.setup_model_and_optimizer
+    patch_permanently(
+        training,
+        setup_model_and_optimizer=functools.partial(_set_up, manager, training.setup_model_and_optimizer),
+        train=functools.partial(_train, manager, training.train),
     )
-    training.train = functools.partial(_train, manager, training.train)
     return manager
 
 
 def _set_up(manager: StandIn, set_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     context = manager.callback_context
     manager.trigger("on_setup_start")
-    built = context.model, context.optimizer, context.scheduler = set_up(*args, **kwargs)
+    built = set_up(*args, **kwargs)
+    context.model, context.optimizer, context.scheduler = built
     manager.trigger("on_data_init_start")
     return built
 
@@ -98,7 +81,7 @@ def _set_up(manager: StandIn, set_up: Callable[..., Any], *args: Any, **kwargs: 
 def _train(manager: StandIn, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     context = manager.callback_context
     manager.trigger("on_train_start")
-    train_step, training_log = training.train_step, training.training_log
+    train_step = training.train_step
 
     def noting_losses(*args: Any, **kwargs: Any) -> Any:
         result = train_step(*args, **kwargs)
@@ -111,6 +94,8 @@ def _train(manager: StandIn, train: Callable[..., Any], *args: Any, **kwargs: An
         return "".join(context.log_fragments)
 
     def and_then(function: Callable[..., None], event: str, **only_with: object) -> Callable[..., None]:
+        """Wraps `function`, so that the event follows each call that has the options in `only_with`."""
+
         def call(**options: Any) -> None:
             function(**options)
             if only_with.items() <= options.items():
@@ -119,16 +104,19 @@ def _train(manager: StandIn, train: Callable[..., Any], *args: Any, **kwargs: An
         return call
 
     # The loop makes these calls just where later releases have their events.
-    around_a_step = {
-        "on_training_step_start": and_then(ft_integration.on_training_step_start, "on_train_step_start"),
-        "on_training_step_end": and_then(ft_integration.on_training_step_end, "on_train_step_end"),
-    }
-    in_the_loop = {
-        "train_step": noting_losses,
-        "training_log": extending_log_line(training_log, training, fragment),
-        "maybe_finalize_async_save": and_then(
-            training.maybe_finalize_async_save, "on_train_end", terminate=True
+    with (
+        patched(
+            ft_integration,
+            on_training_step_start=and_then(ft_integration.on_training_step_start, "on_train_step_start"),
+            on_training_step_end=and_then(ft_integration.on_training_step_end, "on_train_step_end"),
         ),
-    }
-    with patched(ft_integration, **around_a_step), patched(training, **in_the_loop):
+        patched(
+            training,
+            train_step=noting_losses,
+            training_log=extending_log_line(training.training_log, training, fragment),
+            maybe_finalize_async_save=and_then(
+                training.maybe_finalize_async_save, "on_train_end", terminate=True
+            ),
+        ),
+    ):
         return train(*args, **kwargs)

@@ -19,11 +19,12 @@ from megatron_sdc.verdict.types import Incident, Verdict
 
 
 def local_folder(path: str | None) -> Path | None:
+    """Returns the path, or None if it is empty or a URL."""
     return Path(path) if path and "://" not in path else None
 
 
 class Settings:
-    """Several configs as one, like Megatron-LM's arguments. The first that has a name counts."""
+    """Presents several configs as one, like Megatron-LM's arguments. The first that has a name counts."""
 
     def __init__(self, *configs: object) -> None:
         self._configs = configs
@@ -37,49 +38,51 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What a checkpoint takes from the trainer."""
+    """Holds what a checkpoint stores of the trainer, as it was between two steps."""
 
     counters: list[tuple[object, dict[str, Any]]]
-    """Objects, and attributes of theirs."""
+    """Each pair is one of the trainer's objects, with the values of its attributes."""
     operations: float
+    """This is the run's count of floating-point operations."""
 
 
 class TrainerCheckpoints(abc.ABC):
-    """A trainer's checkpoints."""
+    """Gives `mcore.checkpoints` a trainer's settings for checkpoints, and its ways to load and save them."""
 
     reads_latest_state = True
-    """It resumes from the step in latest_train_state.pt, and not from that in the text file."""
+    """The trainer resumes from the step in latest_train_state.pt, and not from that in the text file."""
     loads_one_checkpoints_folder = False
-    """`load` may also name an `iter_N` folder."""
+    """The setting `load` may also name an `iter_N` folder."""
 
     @property
     @abc.abstractmethod
     def settings(self) -> Any:
-        """The trainer's own object, with the fields of Megatron's `CheckpointConfig`."""
+        """Returns the trainer's own object, with the fields of Megatron's `CheckpointConfig`."""
 
     def folder(self, path: str | None) -> Path | None:
-        """The folder, if its checkpoints can be looked at."""
+        """Returns the folder that a setting names, or None if its checkpoints cannot be looked at."""
         return None if self.has_own_layout() else local_folder(path)
 
     def has_own_layout(self) -> bool:
-        """The script lays its files out in a way of its own."""
+        """Returns whether the script lays its files out in a way of its own."""
         return False
 
     def non_persistent_folder(self) -> str:
-        """As in `NonPersistent`."""
+        """Returns the folder of global non-persistent checkpoints, as `NonPersistent.folder` holds it."""
         if self.settings.non_persistent_ckpt_type != "global":
             return ""
         if not (given := self.settings.non_persistent_global_ckpt_dir):
             return DEFAULT_FOLDER
-        return str(folder.absolute()) if (folder := self.folder(given)) else ""
+        folder = self.folder(given)
+        return str(folder.absolute()) if folder else ""
 
     def local_checkpoints(self) -> Path | None:
-        """The folder with those of this node's ranks, if the non-persistent checkpoints are of that type."""
+        """Returns the folder of this node's non-persistent checkpoints, or None unless they are local."""
         is_local = self.settings.non_persistent_ckpt_type == "local"
         return Path(self.settings.non_persistent_local_ckpt_dir) if is_local else None
 
     def keeps_highest_steps(self) -> bool:
-        """A save deletes all but the checkpoints of the highest steps, which may not include its own."""
+        """Returns whether a save keeps only the highest steps' checkpoints, which may not include its own."""
         return False
 
     def saves_optimizer(self) -> bool:
@@ -89,98 +92,93 @@ class TrainerCheckpoints(abc.ABC):
         return bool(self.settings.load_optim)
 
     def saving_everything(self) -> AbstractContextManager[None]:
-        """Inside, a save holds all that a resume needs, whatever the settings leave out."""
+        """Returns a context inside which a save holds all that a resume needs, whatever the settings say."""
         return patched(self.settings, save_optim=True, save_rng=True)
 
     def is_finetune(self) -> bool:
-        """After the load: only weights were taken from the checkpoint."""
+        """Returns whether only weights were taken from the checkpoint. It is valid after the load."""
         return bool(self.settings.finetune)
 
     @abc.abstractmethod
-    def saves_data_loader(self) -> bool: ...
+    def saves_data_loader(self) -> bool:
+        """Returns whether a checkpoint holds the data loader's state, which a rescue cannot roll back."""
 
     @abc.abstractmethod
     def loading_step(self, step: int) -> AbstractContextManager[None]:
-        """Inside, a load takes the checkpoint of this step."""
+        """Returns a context inside which a load takes the checkpoint of this step."""
 
     @property
     @abc.abstractmethod
     def module(self) -> Any:
-        """The trainer's `checkpointing`."""
+        """Returns the trainer's `checkpointing` module."""
 
     @abc.abstractmethod
     def progress(self) -> Progress:
-        """Between steps."""
+        """Returns a copy of the trainer's counters that a checkpoint stores. Call it between steps."""
 
     @abc.abstractmethod
     def save_rescue(self, step: int, progress: Progress, on_saved: Callable[[], None] | None) -> None:
-        """Save the model as it is, at once, and delete no older checkpoint."""
+        """Saves the model as it is, at once, and deletes no older checkpoint. All ranks call it in a stop."""
 
     @abc.abstractmethod
-    def finish_saves(self) -> None: ...
+    def finish_saves(self) -> None:
+        """Completes the asynchronous saves that are under way. All ranks call it before they exit."""
 
 
 class Trainer(abc.ABC):
+    """Answers the questions of `TrainerHooks` and the adapters about the program that trains."""
+
     storage: TrainerCheckpoints | None = None
+    """It is None for a loop that loads and saves its own checkpoints."""
 
     @property
     @abc.abstractmethod
     def settings(self) -> Any:
-        """With the names of Megatron-LM's arguments."""
+        """Returns the run's settings, as attributes with the names of Megatron-LM's arguments."""
 
     @abc.abstractmethod
     def steps_done(self) -> int:
-        """When training starts, and when a step does."""
+        """Returns the number of completed steps. It is valid only when training or a step starts."""
 
     @abc.abstractmethod
-    def consumed_samples(self) -> int: ...
+    def consumed_samples(self) -> int:
+        """Returns the number of samples in the completed steps."""
 
     def caution(self) -> str:
+        """Returns the start-up notice about an untested release, or an empty string."""
         return compat.caution()
 
     def microbatches(self) -> int:
+        """Returns the number of microbatches in each replica's step."""
         return int(get_num_microbatches())
 
     def warm_up_steps(self, scheduler: Any) -> int:
+        """Returns the length of the learning rate's warm-up, which the scheduler counts in samples."""
         return math.ceil(float(scheduler.lr_warmup_steps / get_current_global_batch_size()))
 
     def statistics(self) -> tuple[object, tuple[str, ...]]:
-        """An object, and those of its attributes to which a forward step adds."""
+        """Returns an object, and those of its attributes to which a forward step adds."""
         return self, ()
 
     def boards(self) -> tuple[Any, Any]:
-        """The writers for TensorBoard and for W&B, where this rank has them."""
+        """Returns the writers for TensorBoard and for W&B, where this rank has them."""
         return None, None
 
     def monitor_client(self) -> Any:
-        """Of NVIDIA's Resiliency Extension, if the trainer has one."""
+        """Returns the trainer's client of NVIDIA's Resiliency Extension, or None."""
         return None
 
 
-def extending_log_line(
-    training_log: Callable[..., Any], module: Any, fragment: Callable[[], str]
-) -> Callable[..., Any]:
-    """`module` is the one in which `training_log` finds `print_rank_last`."""
+def exclude_if_at_fault(incident: Incident, rank: int, trainer: Trainer) -> None:
+    """Asks ft_launcher to exclude this rank's node, if a hardware verdict names the rank.
 
-    def extended(*args: Any, **kwargs: Any) -> Any:
-        print_line = module.print_rank_last
-
-        def print_more(line: str) -> None:
-            print_line(line + fragment() if " consumed samples: " in line else line)
-
-        with patched(module, print_rank_last=print_more):
-            return training_log(*args, **kwargs)
-
-    return extended
-
-
-def exclude_if_at_fault(incident: Incident, rank: int, host: Trainer) -> None:
-    """Before any rank exits, since the launcher then kills the others."""
+    Each rank calls it before any exits, since the launcher then kills the others.
+    """
     is_at_fault = incident.verdict is Verdict.HARDWARE and rank in incident.ranks
     if not (is_at_fault and os.environ.get("FT_LAUNCHER_IPC_SOCKET")):
         return
     try:
-        _ask_for_exclusion(host, f"megatron_sdc: hardware verdict on rank {rank} at step {incident.step}")
+        _ask_for_exclusion(trainer, f"megatron_sdc: hardware verdict on rank {rank} at step {incident.step}")
     except Exception as error:
         # The stop itself, with its verdict and rescue, matters more.
         say(f"rank {rank} could not ask ft_launcher to exclude its node: {type(error).__name__}: {error}")
@@ -188,11 +186,11 @@ def exclude_if_at_fault(incident: Incident, rank: int, host: Trainer) -> None:
         say(f"rank {rank} has asked ft_launcher to exclude its node")
 
 
-def _ask_for_exclusion(host: Trainer, reason: str) -> None:
+def _ask_for_exclusion(trainer: Trainer, reason: str) -> None:
     from nvidia_resiliency_ext import fault_tolerance as nvrx
 
     request = nvrx.WorkloadControlRequest(nvrx.WorkloadAction.ExcludeThisNode, reason)
-    if client := host.monitor_client():
+    if client := trainer.monitor_client():
         client.send_workload_control_request(request)
         return
     # Megatron has no client without --enable-ft-package.

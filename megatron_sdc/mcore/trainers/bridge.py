@@ -16,20 +16,15 @@ from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import EXIT_STOPPED, exit_with
 from megatron_sdc.mcore.compat import bridge_caution
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
-from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.trainers.base import (
-    Progress,
-    Settings,
-    Trainer,
-    TrainerCheckpoints,
-    extending_log_line,
-)
+from megatron_sdc.mcore.patch import extending_log_line, patch_permanently, patched
+from megatron_sdc.mcore.startup import world_group
+from megatron_sdc.mcore.trainers.base import Progress, Settings, Trainer, TrainerCheckpoints
 
 _pretrain: Any = importlib.import_module("megatron.bridge.training.pretrain")
 _setup: Any = importlib.import_module("megatron.bridge.training.setup")
 _train: Any = importlib.import_module("megatron.bridge.training.train")
 _TRAIN_STEP_SIGNATURE = inspect.signature(_train.train_step)
-# Skipped, no checkpoint, and exit: Bridge's own way out, which completes the saves under way.
+# It says skipped, no checkpoint, and exit. That is Bridge's own way out, which completes pending saves.
 _RESULT_OF_A_STOP: tuple[Any, ...] = ({}, True, False, True, EXIT_STOPPED, None, None, None)
 _UNSUPPORTED = {
     "peft": "the audits cannot follow its adapters",
@@ -47,7 +42,9 @@ class _Checkpoints(TrainerCheckpoints):
         self.has_stateful_loader = False
 
     def adopt(self, manager: Any) -> None:
-        self._manager, self._save = manager, manager.save
+        """Takes hold of Bridge's checkpoint manager, before its `save` is patched."""
+        self._checkpoint_manager = manager
+        self._save = manager.save
 
     def start(self, *model_optimizer_scheduler: Any) -> None:
         self._parts = model_optimizer_scheduler
@@ -73,10 +70,13 @@ class _Checkpoints(TrainerCheckpoints):
         return patched(checkpointing, _resolve_checkpoint_iteration=lambda *args, **kwargs: (step, False))
 
     def progress(self) -> Progress:
-        own = self._state.train_state
-        return Progress(counters=[(own, dict(vars(own)))], operations=own.floating_point_operations_so_far)
+        state = self._state.train_state
+        operations = state.floating_point_operations_so_far
+        return Progress(counters=[(state, dict(vars(state)))], operations=operations)
 
     def write(self, request: Any, callbacks: Any, on_saved: Callable[[], None] | None) -> Any:
+        """Has Bridge save, and calls `on_saved` and the user's callbacks once the save is complete."""
+
         def announce(context: Any) -> None:
             if on_saved:
                 on_saved()
@@ -95,14 +95,15 @@ class _Checkpoints(TrainerCheckpoints):
             self.write(request, None, on_saved)
 
     def finish_saves(self) -> None:
-        self._manager.finalize_async_saves(state=self._state, blocking=True, terminate=True)
+        self._checkpoint_manager.finalize_async_saves(state=self._state, blocking=True, terminate=True)
 
 
 class Bridge(Trainer):
     storage: _Checkpoints
 
     def __init__(self, state: Any) -> None:
-        self.state, self.storage = state, _Checkpoints(state)
+        self.state = state
+        self.storage = _Checkpoints(state)
 
     @property
     def settings(self) -> Any:
@@ -129,71 +130,83 @@ class Bridge(Trainer):
         return self.state.rank_monitor_client
 
 
-class BridgeProtection(TrainerHooks):
-    _host: Bridge
+class BridgeProtection:
+    """Calls `TrainerHooks` from Bridge's events, and from patches of its load, step and save."""
 
-    def __init__(self, config: SDCConfig, host: Bridge) -> None:
-        super().__init__(config, host)
+    def __init__(self, config: SDCConfig, trainer: Bridge) -> None:
+        self._trainer = trainer
+        self.hooks = TrainerHooks(config, trainer)
+        self._is_set_up = False
         for name, reason in _UNSUPPORTED.items():
-            if (given := getattr(host.state.cfg, name, None)) and getattr(given, "enabled", True):
+            if (given := getattr(trainer.state.cfg, name, None)) and getattr(given, "enabled", True):
                 exit_with(f"SDCCallback does not support cfg.{name}: {reason}")
-        if any(kind.__name__ == "DistillationProvider" for kind in type(host.state.cfg.model).__mro__):
+        if any(kind.__name__ == "DistillationProvider" for kind in type(trainer.state.cfg.model).__mro__):
             exit_with("SDCCallback does not support distillation: its step runs more than one model")
 
     def around_setup(self, setup: Callable[[], Any]) -> Any:
+        """Runs Bridge's set-up with its load and saves protected, and returns its result on all ranks."""
         # Bridge makes its checkpoint manager once the ranks have met, and before it builds the model.
-        create = functools.partial(self._guarded_manager, _setup.create_checkpoint_manager)
+        create = functools.partial(self._protected_checkpoint_manager, _setup.create_checkpoint_manager)
         with patched(_setup, create_checkpoint_manager=create):
             built = setup()
-        if not hasattr(self, "_world"):
+        if not self._is_set_up:
             exit_with(
                 "this release of Megatron-Bridge is not supported: it loads without a checkpoint manager"
             )
-        is_stateful = getattr(self._host.state.cfg.dataset, "dataloader_save", None) or hasattr(
-            getattr(built.train_data_iterator, "iterable", None), "save_state"
-        )
-        self._host.storage.has_stateful_loader = any(self._world.gather(bool(is_stateful)).values())
+        loader = getattr(built.train_data_iterator, "iterable", None)
+        dataset = self._trainer.state.cfg.dataset
+        is_stateful = bool(getattr(dataset, "dataloader_save", None)) or hasattr(loader, "save_state")
+        self._trainer.storage.has_stateful_loader = any(world_group().gather(is_stateful).values())
         return built
 
     def around_train(self, train: Callable[[], Any]) -> Any:
-        """Bridge's loop has taken hold of `train_step` by the time of its first event."""
-        self._train_step, self._training_log = _train.train_step, _train.training_log
-        with patched(_train, train_step=self._guarded_train_step, training_log=self._log):
+        """Runs Bridge's loop with its step protected. The loop takes hold of it before its first event."""
+        step = functools.partial(self._protected_step, _train.train_step)
+        log = functools.partial(self._log, _train.training_log)
+        with patched(_train, train_step=step, training_log=log):
             return train()
 
     def on_train_start(self, context: Any) -> None:
-        self._host.storage.start(context.model, context.optimizer, context.scheduler)
-        self.start(context.model, context.optimizer, context.scheduler)
+        self._trainer.storage.start(context.model, context.optimizer, context.scheduler)
+        self.hooks.start(context.model, context.optimizer, context.scheduler)
+
+    def on_train_step_start(self, context: Any) -> None:
+        self.hooks.on_train_step_start(context)
+
+    def on_train_step_end(self, context: Any) -> None:
+        self.hooks.on_train_step_end(context)
 
     def on_train_end(self, context: Any) -> None:
-        self.end()
+        self.hooks.end()
 
-    def _guarded_manager(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.set_up()
-        self._host.storage.adopt(manager := create(*args, **kwargs))
-        manager.load, manager.save = functools.partial(self._guarded_load, manager.load), self._guarded_save
+    def _protected_checkpoint_manager(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.hooks.set_up()
+        self._is_set_up = True
+        manager = create(*args, **kwargs)
+        self._trainer.storage.adopt(manager)
+        load = functools.partial(self._protected_load, manager.load)
+        patch_permanently(manager, load=load, save=self._protected_save)
         return manager
 
-    def _guarded_load(self, load: Callable[[Any], Any], request: Any) -> Any:
+    def _protected_load(self, load: Callable[[Any], Any], request: Any) -> Any:
         parts = request.model, request.optimizer, request.opt_param_scheduler
-        return self.load(functools.partial(load, request), *parts)
+        return self.hooks.load(functools.partial(load, request), *parts)
 
-    def _guarded_save(self, request: Any, callback_manager: Any = None) -> Any:
-        write = functools.partial(self._host.storage.write, request, callback_manager)
-        return self.save(self._host.steps_done(), write, is_regular=not request.non_persistent_ckpt)
+    def _protected_save(self, request: Any, callback_manager: Any = None) -> Any:
+        write = functools.partial(self._trainer.storage.write, request, callback_manager)
+        return self.hooks.save(self._trainer.steps_done(), write, is_regular=not request.non_persistent_ckpt)
 
-    def _guarded_train_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _protected_step(self, train_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.train_step(self._train_step, _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs))
+            return self.hooks.train_step(train_step, _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs))
         except StopError:
             return _RESULT_OF_A_STOP
 
-    def _log(self, *args: Any, **kwargs: Any) -> Any:
-        if self._host.steps_done() % self._host.state.cfg.logger.tensorboard_log_interval == 0:
-            self._monitoring.log_to_boards()
-        return extending_log_line(self._training_log, train_utils, self._monitoring.log_fragment)(
-            *args, **kwargs
-        )
+    def _log(self, training_log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        monitoring = self.hooks._monitoring
+        if self._trainer.steps_done() % self._trainer.state.cfg.logger.tensorboard_log_interval == 0:
+            monitoring.log_to_boards()
+        return extending_log_line(training_log, train_utils, monitoring.log_fragment)(*args, **kwargs)
 
 
 def wrap_pretrain(
@@ -201,8 +214,9 @@ def wrap_pretrain(
     around_setup: Callable[[Bridge, Callable[[], Any]], Any],
     around_train: Callable[[Callable[[], Any]], Any],
 ) -> None:
-    """They stand in for Bridge's set-up and loop, in the runs whose callbacks include `on_train_start`."""
-    setup, train = _pretrain.setup, _pretrain.train
+    """Has the two functions run Bridge's set-up and loop, in runs whose callbacks have `on_train_start`."""
+    setup = _pretrain.setup
+    train = _pretrain.train
 
     def is_ours(callbacks: Any) -> bool:
         return bool(callbacks and on_train_start in callbacks.list_callbacks("on_train_start"))
@@ -217,4 +231,4 @@ def wrap_pretrain(
         own = functools.partial(train, *args, **kwargs)
         return around_train(own) if is_ours(kwargs.get("callback_manager")) else own()
 
-    _pretrain.setup, _pretrain.train = setup_with_ours, train_with_ours
+    patch_permanently(_pretrain, setup=setup_with_ours, train=train_with_ours)

@@ -18,10 +18,13 @@ from megatron.training import (
 )
 
 from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.manager import SDCManager
+from megatron_sdc.core.monitoring import Monitoring
 from megatron_sdc.errors import EXIT_STOPPED
+from megatron_sdc.mcore.checkpoints.stop import Stopping
 from megatron_sdc.mcore.compat import events, state
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
-from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.patch import patch_permanently, patched
 from megatron_sdc.mcore.trainers.base import Progress, Trainer, TrainerCheckpoints
 
 _TRAIN_STEP_SIGNATURE = inspect.signature(training.train_step)
@@ -38,7 +41,9 @@ class _Checkpoints(TrainerCheckpoints):
         self._first_sample = 0
 
     def start(self, *model_optimizer_scheduler: Any) -> None:
-        self._save, self._parts = training.save_checkpoint, model_optimizer_scheduler
+        """Takes hold of what a save needs, as training starts and before `save_checkpoint` is patched."""
+        self._save = training.save_checkpoint
+        self._parts = model_optimizer_scheduler
         self._first_sample = state.consumed_samples()
 
     @property
@@ -72,6 +77,7 @@ class _Checkpoints(TrainerCheckpoints):
         return Progress(counters=state.counters(), operations=operations)
 
     def write(self, call: inspect.BoundArguments, on_saved: Callable[[], None] | None) -> Any:
+        """Makes this call of Megatron's save, and calls `on_saved` once the checkpoint is complete."""
         if on_saved:
             return state.save_and_then(self._save, call, on_saved)
         return self._save(*call.args, **call.kwargs)
@@ -115,28 +121,47 @@ class MegatronLM(Trainer):
         return ft_integration.get_rank_monitor_client()
 
 
-class ProtectionCallback(TrainerHooks):
-    _host: MegatronLM
+class ProtectionCallback:
+    """Calls `TrainerHooks` from Megatron-LM's events, and from patches of its load, step and save."""
 
     def __init__(self, config: SDCConfig) -> None:
-        super().__init__(config, MegatronLM())
+        self._host = MegatronLM()
+        self.hooks = TrainerHooks(config, self._host)
+        self._load_patch = contextlib.ExitStack()
+
+    @property
+    def _manager(self) -> SDCManager:
+        return self.hooks._manager
+
+    @property
+    def _monitoring(self) -> Monitoring:
+        return self.hooks._monitoring
+
+    @property
+    def _stopping(self) -> Stopping | None:
+        return self.hooks._stopping
 
     def on_setup_start(self, context: Any) -> None:
-        self.set_up()
-        self._until_loaded = contextlib.ExitStack()
-        load = functools.partial(self._guarded_load, training.load_checkpoint)
-        self._until_loaded.enter_context(patched(training, load_checkpoint=load))
+        self.hooks.set_up()
+        load = functools.partial(self._protected_load, training.load_checkpoint)
+        self._load_patch.enter_context(patched(training, load_checkpoint=load))
 
     def on_data_init_start(self, context: Any) -> None:
-        self._until_loaded.close()
+        self._load_patch.close()
 
     def on_train_start(self, context: Any) -> None:
         self._host.storage.start(context.model, context.optimizer, context.scheduler)
-        self.start(context.model, context.optimizer, context.scheduler)
-        self._train_step, training.train_step = training.train_step, self._guarded_train_step
-        # It stays, for the save that follows the end of training.
-        training.save_checkpoint = self._guarded_save
+        self.hooks.start(context.model, context.optimizer, context.scheduler)
+        self._train_step = training.train_step
+        # The patch of the save is never undone, because a save follows the end of training.
+        patch_permanently(training, train_step=self._protected_step, save_checkpoint=self._protected_save)
         events.add_board_event(self._monitoring.log_to_boards)
+
+    def on_train_step_start(self, context: Any) -> None:
+        self.hooks.on_train_step_start(context)
+
+    def on_train_step_end(self, context: Any) -> None:
+        self.hooks.on_train_step_end(context)
 
     def on_log(self, context: Any) -> None:
         context.log_fragments.append(self._monitoring.log_fragment())
@@ -145,24 +170,24 @@ class ProtectionCallback(TrainerHooks):
         self._monitoring.log_to_boards()
 
     def on_train_end(self, context: Any) -> None:
-        training.train_step = self._train_step
-        self.end()
+        patch_permanently(training, train_step=self._train_step)
+        self.hooks.end()
 
-    def _guarded_load(
+    def _protected_load(
         self, load: Callable[..., Any], chunks: Sequence[Any], optimizer: Any, scheduler: Any, **options: Any
     ) -> Any:
-        own = functools.partial(load, chunks, optimizer, scheduler, **options)
+        bound = functools.partial(load, chunks, optimizer, scheduler, **options)
         is_elsewhere = "load_dir" in options or options.get("load_arg", "load") != "load"
-        return self.load(own, chunks, optimizer, scheduler, is_elsewhere=is_elsewhere)
+        return self.hooks.load(bound, chunks, optimizer, scheduler, is_elsewhere=is_elsewhere)
 
-    def _guarded_train_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _protected_step(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.train_step(self._train_step, _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs))
+            return self.hooks.train_step(self._train_step, _TRAIN_STEP_SIGNATURE.bind(*args, **kwargs))
         except StopError:
             return state.result_of_a_stop(EXIT_STOPPED)
 
-    def _guarded_save(self, *args: Any, **kwargs: Any) -> Any:
+    def _protected_save(self, *args: Any, **kwargs: Any) -> Any:
         call = _SAVE_SIGNATURE.bind(*args, **kwargs)
         is_regular = not any(map(call.arguments.get, ("non_persistent_ckpt", "release", "save")))
         write = functools.partial(self._host.storage.write, call)
-        return self.save(call.arguments["iteration"], write, is_regular=is_regular)
+        return self.hooks.save(call.arguments["iteration"], write, is_regular=is_regular)

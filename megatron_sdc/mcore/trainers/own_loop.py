@@ -10,18 +10,26 @@ from megatron.core.utils import unwrap_model
 
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError, SDCStop
-from megatron_sdc.lab.faults.callback import InjectionCallback
-from megatron_sdc.mcore.hooks import StopError, TrainerHooks, sdc_folder
+from megatron_sdc.mcore.callbacks import make_callbacks
+from megatron_sdc.mcore.hooks import StopError, TrainerHooks
+from megatron_sdc.mcore.startup import world_group
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
 _NEEDED = ("forward_step_func", "data_iterator", "num_microbatches", "seq_length", "micro_batch_size")
 
+type StepValues = tuple[list[Any], bool, float | None]
+"""These are the fields of `StepResult`."""
+
 
 class OwnLoop(Trainer):
+    """Plays the trainer's part for a loop that has none: it counts the steps and runs each one."""
+
     def __init__(self, chunks: Sequence[Any], optimizer: Any, steps_done: int) -> None:
-        self.chunks, self.optimizer, self.steps = chunks, optimizer, steps_done
+        self.chunks = chunks
+        self.optimizer = optimizer
         self.arguments: dict[str, Any] = {}
-        """Those of the step's schedule."""
+        """These are the arguments of the present step's schedule."""
+        self._steps = steps_done
         self._samples = 0
 
     @property
@@ -30,10 +38,10 @@ class OwnLoop(Trainer):
         return Settings(types.SimpleNamespace(**self.arguments), *configs)
 
     def steps_done(self) -> int:
-        return self.steps
+        return self._steps
 
     def consumed_samples(self) -> int:
-        """Since this launch began."""
+        """Returns the number of samples in the steps that this launch has completed."""
         return self._samples
 
     def microbatches(self) -> int:
@@ -45,9 +53,9 @@ class OwnLoop(Trainer):
     def count_step(self) -> None:
         replicas = unwrap_model(self.chunks[0]).pg_collection.dp.size()
         self._samples += self.microbatches() * self.arguments["micro_batch_size"] * replicas
-        self.steps += 1
+        self._steps += 1
 
-    def train_step(self, forward_backward_func: Callable[..., Any]) -> tuple[Any, ...]:
+    def train_step(self, forward_backward_func: Callable[..., Any]) -> StepValues:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -56,86 +64,119 @@ class OwnLoop(Trainer):
         return losses, bool(is_applied), gradient_norm
 
 
-class LoopProtection(TrainerHooks):
-    """It starts with the first step, whose arguments tell the size of the work."""
+class LoopProtection:
+    """Calls `TrainerHooks` from the events that `LoopDriver` triggers, and runs its steps."""
 
-    _host: OwnLoop
+    def __init__(self, config: SDCConfig, trainer: OwnLoop) -> None:
+        self._trainer = trainer
+        self.hooks = TrainerHooks(config, trainer)
+        self.is_running = False
+        """It is True from the start of the first step until the loop is closed or stopped."""
+
+    def on_setup_start(self, context: Any) -> None:
+        self.hooks.set_up()
+
+    def on_train_start(self, context: Any) -> None:
+        self.hooks.start(context.model, context.optimizer, None)
+        self.is_running = True
+
+    def on_train_step_start(self, context: Any) -> None:
+        if self.is_running:
+            self.hooks.on_train_step_start(context)
+
+    def on_train_end(self, context: Any) -> None:
+        if self.is_running:
+            self.is_running = False
+            self.hooks.end()
+            self.hooks._watches.close()
+
+    def train_step(self, schedule: Callable[..., Any]) -> StepValues:
+        """Runs one step under the checks. Raises StopError on every rank if training must stop."""
+        train_step = self._trainer.train_step
+        values: StepValues = self.hooks.train_step(train_step, inspect.signature(train_step).bind(schedule))
+        return values
+
+    def check_before_save(self) -> bool:
+        """Returns whether the weights and the optimizer state are intact, or have been repaired."""
+        # With an overlapped gather, the replicas' weights are stale until the next forward.
+        if self._trainer.chunks[0].ddp_config.overlap_param_gather:
+            self.hooks._job.buffers.gather_weights_again()
+        return self.hooks._manager.check_before_save(self._trainer.steps_done())
+
+    @contextlib.contextmanager
+    def changing_state(self) -> Iterator[None]:
+        self.hooks._manager.rollback.wait_for_copies()
+        yield
+        self.hooks._manager.rollback.commit()
+
+
+class LoopDriver:
+    """Does the work of `SDCLoop`: it runs the steps, and triggers the events that a trainer would.
+
+    The callbacks start with the first step, whose arguments tell the size of the work.
+    """
 
     def __init__(self, config: SDCConfig, chunks: Sequence[Any], optimizer: Any, steps_done: int) -> None:
         if config.update_rule == "published":
             raise SDCError(
                 'update_rule "published" needs the length of the warm-up, which only a trainer knows'
             )
-        super().__init__(config, OwnLoop(chunks, optimizer, steps_done))
-        self._injection = InjectionCallback(config.inject, sdc_folder(config, None), self._host.steps_done)
-        self._has_begun = self._is_checking = False
+        self._trainer = trainer = OwnLoop(chunks, optimizer, steps_done)
+        self._callbacks = make_callbacks(config, trainer, lambda: LoopProtection(config, trainer))
+        self._has_begun = False
 
-    def step(self, schedule: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, ...]:
-        host = self._host
-        if missing := [name for name in _NEEDED if name not in arguments]:
-            raise SDCError(f"step needs {missing[0]}=, as Megatron's schedule does")
-        if arguments.get("forward_only"):
-            raise SDCError("step trains; for forward_only=True, call the schedule itself")
-        config = host.chunks[0].config
-        if not config.finalize_model_grads_func:
-            raise SDCError(
-                "step needs the model config's finalize_model_grads_func, or no gradient would be reduced"
-            )
-        if config.fp16 and not config.grad_scale_func:
-            raise SDCError(
-                "in FP16, step needs the model config's grad_scale_func: set it to optimizer.scale_loss"
-            )
-        host.arguments = {"model": host.chunks, "forward_only": False} | arguments
+    def step(self, schedule: Callable[..., Any], arguments: dict[str, Any]) -> StepValues:
+        trainer = self._trainer
+        _require_trainable(arguments, trainer.chunks[0].config)
+        trainer.arguments = {"model": trainer.chunks, "forward_only": False} | arguments
         if not self._has_begun:
-            self._begin()
-        self._injection.on_train_step_start(None)
-        if self._is_checking:
-            self.on_train_step_start(None)
-            try:
-                result = self.train_step(host.train_step, inspect.signature(host.train_step).bind(schedule))
-            except StopError:
-                self._leave()
-        else:
-            result = host.train_step(schedule)
-        host.count_step()
-        return tuple(result)
+            self._has_begun = True
+            context = types.SimpleNamespace(model=trainer.chunks, optimizer=trainer.optimizer)
+            for event in ("on_setup_start", "on_data_init_start", "on_train_start"):
+                self._callbacks.trigger(event, context)
+        self._callbacks.trigger("on_train_step_start")
+        protection = self._running_protection()
+        try:
+            values = protection.train_step(schedule) if protection else trainer.train_step(schedule)
+        except StopError:
+            self._stop()
+        trainer.count_step()
+        return values
 
-    def check_state(self) -> None:
-        if self._is_checking:
-            # With an overlapped gather, the replicas' weights are stale until the next forward.
-            if self._host.chunks[0].ddp_config.overlap_param_gather:
-                self._job.buffers.gather_weights_again()
-            if not self._manager.check_before_save(self._host.steps):
-                self._leave()
+    def check_before_save(self) -> None:
+        protection = self._running_protection()
+        if protection and not protection.check_before_save():
+            self._stop()
 
-    @contextlib.contextmanager
-    def changing_state(self) -> Iterator[None]:
-        if self._is_checking:
-            self._manager.rollback.wait_for_copies()
-        yield
-        if self._is_checking:
-            self._manager.rollback.commit()
+    def changing_state(self) -> contextlib.AbstractContextManager[None]:
+        protection = self._running_protection()
+        return protection.changing_state() if protection else contextlib.nullcontext()
 
     def close(self) -> None:
-        self._injection.on_train_end(None)
-        if self._is_checking:
-            self._is_checking = False
-            self.end()
-            self._watches.close()
+        self._callbacks.trigger("on_train_end")
 
-    def _begin(self) -> None:
-        self._has_begun, host = True, self._host
-        if self._config.enabled:
-            self.set_up()
-        if self._config.inject:
-            self._injection.on_data_init_start(
-                types.SimpleNamespace(model=host.chunks, optimizer=host.optimizer)
-            )
-        if self._config.enabled:
-            self.start(host.chunks, host.optimizer, None)
-            self._is_checking = True
+    def _running_protection(self) -> LoopProtection | None:
+        protection = self._callbacks.protection
+        return protection if protection and protection.is_running else None
 
-    def _leave(self) -> NoReturn:
+    def _stop(self) -> NoReturn:
         self.close()
-        self._world.gather(None)
+        # The launcher kills the other ranks as soon as one exits, perhaps before rank 0 has written.
+        world_group().gather(None)
         raise SDCStop from None
+
+
+def _require_trainable(arguments: dict[str, Any], model_config: Any) -> None:
+    """Raises SDCError unless the schedule, with these arguments, would leave gradients fit for an update."""
+    if missing := [name for name in _NEEDED if name not in arguments]:
+        raise SDCError(f"step needs {missing[0]}=, as Megatron's schedule does")
+    if arguments.get("forward_only"):
+        raise SDCError("step trains; for forward_only=True, call the schedule itself")
+    if not model_config.finalize_model_grads_func:
+        raise SDCError(
+            "step needs the model config's finalize_model_grads_func, or no gradient would be reduced"
+        )
+    if model_config.fp16 and not model_config.grad_scale_func:
+        raise SDCError(
+            "in FP16, step needs the model config's grad_scale_func: set it to optimizer.scale_loss"
+        )
