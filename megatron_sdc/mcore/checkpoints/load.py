@@ -74,7 +74,7 @@ class Loads:
             source = self._loaded_source(source, of_this_run)
             step = source.choice.step
             if not step or self._steering.newer_non_persistent(source):
-                # Nothing was loaded, or a checkpoint that cannot be looked at.
+                # The trainer has loaded nothing, or a checkpoint that cannot be looked at.
                 verification = Verification()
                 break
             verification = self._verify(source, chunks, optimizer, is_quiet=is_retry)

@@ -129,6 +129,7 @@ class ProtectionCallback:
         self.hooks = TrainerHooks(config, self._host)
         self._load_patch = contextlib.ExitStack()
 
+    # The benchmark and the tests' scripts reach these parts of the hooks through the callback.
     @property
     def _manager(self) -> SDCManager:
         return self.hooks._manager
