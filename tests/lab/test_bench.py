@@ -185,7 +185,7 @@ def test_bad_options_are_named(options, cause, capsys):
 
 
 def test_docs_name_every_option_and_suite():
-    page, parser = (ROOT / "docs" / "bench.md").read_text(), mock.Mock()
+    page, parser = (ROOT / "docs" / "experiments.md").read_text(), mock.Mock()
     command.add_arguments(parser)
     options = {call.args[0] for call in parser.add_argument.call_args_list} - {"extra"}
     assert options | set(suites.SUITES) <= set(re.findall(r"`([a-z-]+)", page))

@@ -50,7 +50,7 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(read, path):
 
 
 def test_the_documented_study_is_valid(read):
-    page = (STUDIES.parent / "docs" / "campaigns.md").read_text()
+    page = (STUDIES.parent / "docs" / "experiments.md").read_text().partition("### The study file")[2]
     assert len(read(page.partition("```toml")[2].partition("```")[0]).cases) == 40
 
 

@@ -15,7 +15,7 @@ from megatron_sdc.lab.faults.formats import FORMATS
 from megatron_sdc.lab.faults.patterns import bit_patterns
 from megatron_sdc.lab.faults.spec import KEYS, parse_fault
 
-DOC = (ROOT / "docs" / "injection.md").read_text()
+DOC = (ROOT / "docs" / "experiments.md").read_text()
 
 
 def hit(spec, *size):
@@ -214,7 +214,7 @@ def test_a_bit_that_a_format_lacks_is_named():
 
 
 def test_the_docs_list_every_key():
-    table = DOC.partition("## Keys")[2].partition("\n## ")[0]
+    table = DOC.partition("### Keys")[2].partition("\n### ")[0]
     assert sorted(re.findall(r"^\| `(\w+)`", table, re.M)) == sorted(KEYS)
 
 

@@ -146,5 +146,5 @@ def test_the_examples_fit_together():
     (folder,) = [word.partition("=")[2] for word in job["args"] if word.startswith("--sdc-dir=")]
     assert Path(folder).match(options.dirs[0])
     assert not options.apply
-    documented = re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs" / "controller.md").read_text(), re.M)
+    documented = re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs" / "cluster.md").read_text(), re.M)
     assert {flag[2:].replace("-", "_") for flag in documented} == set(vars(options)) - {"dirs"}

@@ -1,0 +1,72 @@
+"""Goes from a built and loaded model to a manager that is ready for its first step."""
+
+import torch
+
+from megatron_sdc.checks.suspect_window import Launch
+from megatron_sdc.comm.group import Group
+from megatron_sdc.comm.ring import Peers
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.device_history import DeviceHistory
+from megatron_sdc.core.manager import SDCManager
+from megatron_sdc.core.plan import make_plan
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.startup_block import count, in_words
+from megatron_sdc.errors import SDCError
+from megatron_sdc.formats.checkpoints.records import CheckpointRecord
+from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.startup import on_all_ranks_or_none
+from megatron_sdc.mcore.workload import describe, find_layout, measure_workload
+from megatron_sdc.state.snapshots import free_host_bytes
+
+
+def start_manager(
+    model: MegatronModel,
+    world: Group,
+    history: DeviceHistory,
+    config: SDCConfig,
+    reporter: Reporter,
+    record: CheckpointRecord | None,
+) -> SDCManager:
+    """Plans the checks, prints the start-up block and returns the manager. All ranks call it together.
+
+    `record` is that of the checkpoint which training goes on from.
+    """
+    devices = history.devices
+    with on_all_ranks_or_none(world):
+        layout = find_layout(model, world)
+        if config.update_rule == "published" and (why := model.optimizer.unsupported_reason):
+            raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why}")
+    model.optimizer.number_slots(world)
+    workload = measure_workload(model, layout, world)
+    nodes = [device.node for device in devices]
+    plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
+    # All ranks look before any allocates.
+    with on_all_ranks_or_none(world):
+        node = nodes[world.rank]
+        _require_room(node, nodes.count(node) * plan.host_copies * plan.snapshot_bytes)
+    launch = Launch(
+        first_step=model.trainer.steps_done() + 1,
+        inherited_doubt=record.doubt_from if record else None,
+        took_part=not record or devices[world.rank].place in record.devices,
+    )
+    with on_all_ranks_or_none(world):
+        try:
+            manager = SDCManager(model, Peers(layout, world, nodes), plan, config, reporter, launch, history)
+        except torch.OutOfMemoryError as error:
+            size = in_words(plan.snapshot_bytes)
+            raise SDCError(f"--sdc-snapshot {plan.snapshot}: rank {world.rank} has no room for {size}") from error
+    description = (
+        f"{describe(model.config, layout.replicas)} on {count(len(set(nodes)), 'node')} "
+        f"({devices[0].kind}), {count(model.config.num_layers, 'layer')}, "
+        f"microbatches per step: {workload.microbatches}"
+    )
+    reporter.start(launch.first_step, plan, description)
+    return manager
+
+
+def _require_room(node: str, needed: int) -> None:
+    if needed and (free := free_host_bytes()) is not None and needed > free:
+        raise SDCError(
+            f"--sdc-snapshot: the ranks on {node} need {in_words(needed)} of host memory, and "
+            f"{in_words(free)} is free. Use --use-distributed-optimizer, more memory, or --sdc-snapshot off"
+        )
