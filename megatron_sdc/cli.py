@@ -11,7 +11,6 @@ from typing import NoReturn
 
 import megatron_sdc
 from megatron_sdc.errors import SDCError, exit_with
-from megatron_sdc.ops.patch_script import Script
 
 # Each module has `add_arguments(parser)` and `main(options)`. It is imported only for its own command.
 _COMMAND_MODULES = {
@@ -59,6 +58,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _patch(options: argparse.Namespace) -> int:
+    from megatron_sdc.ops.patch_script import Script
+
     script = Script(options.script)
     if options.action == "check":
         print(f"{script.path} is {'patched' if script.is_patched() else 'not patched'}")

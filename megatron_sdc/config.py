@@ -66,7 +66,7 @@ class SDCConfig:
     )
     dir: str | None = _flag(
         None,
-        "Where rank 0 writes the records; see docs/files.md. Give each running job its own. "
+        "Where rank 0 writes the records; see docs/flags.md. Give each running job its own. "
         "By default `sdc` in Megatron's `--save`, or else in the working folder.",
         metavar="DIR",
     )
@@ -79,7 +79,7 @@ class SDCConfig:
     budget: float = _flag(
         2.0,
         "The estimated share of step time, from 0.001 to 100 percent, that sets the intervals that are not "
-        "given. See docs/cost.md.",
+        "given. See docs/results.md.",
         metavar="PERCENT",
         parse=float,
     )
@@ -106,11 +106,11 @@ class SDCConfig:
         "comes too late for this: set Megatron's `deterministic_mode` instead.",
     )
     inject: tuple[str, ...] = _flag(
-        (), "Corrupt training on purpose; see docs/injection.md. The flag may be repeated.", metavar="SPEC"
+        (), "Corrupt training on purpose; see docs/experiments.md. The flag may be repeated.", metavar="SPEC"
     )
     snapshot: str = _flag(
         "host",
-        "Where the copy lives from which an update is undone. See docs/updates.md.",
+        "Where the copy lives from which an update is undone. See docs/how-it-works.md.",
         choices=("host", "device", "off"),
     )
     on_reproducible: str = _flag(
@@ -125,7 +125,7 @@ class SDCConfig:
     )
     ledger: str | None = _flag(
         None,
-        "The folder of devices' strikes and quarantines, which jobs may share; see docs/ledger.md. "
+        "The folder of devices' strikes and quarantines, which jobs may share; see docs/cluster.md. "
         "By default `ledger` among the records.",
         metavar="DIR",
     )
@@ -133,7 +133,7 @@ class SDCConfig:
         "stop", "For a job that starts on a quarantined device.", choices=("warn", "stop")
     )
     evidence: bool = _flag(
-        False, "Save disputed work, with its weights and activations. See docs/diagnosis.md."
+        False, "Save disputed work, with its weights and activations. See docs/on-call.md."
     )
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("helpers")
 from helpers import jobs, outside, processes
 from helpers.controller_site import site_fixture  # noqa: F401
 from helpers.matrix import support_table
-from megatron_sdc.lab.ports import held_port
+from megatron_sdc.lab.launcher import held_port
 from megatron_sdc.mcore.compat import TESTED_BRIDGE
 
 _MARKS_OF_FOLDERS = {"external": "slow", "gpu": "gpu"}

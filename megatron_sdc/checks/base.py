@@ -199,7 +199,9 @@ class Check(ABC):
         return ""
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterable[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterable[str]:
         """Returns a sentence for each thing that the check, on or off, leaves unseen under this plan."""
         return ()
 

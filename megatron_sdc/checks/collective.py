@@ -17,13 +17,13 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.checks.grad_stats import Summed, summed_reductions
 from megatron_sdc.checks.replay.tolerance import MARGIN
-from megatron_sdc.comm.all_reduce import cancelling
+from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
 from megatron_sdc.interfaces import Workload
-from megatron_sdc.kernels.checksum import BANDS, COLUMNS, SQUARES, SUMS
+from megatron_sdc.kernels.checksum import COLUMNS, ROW_BUCKETS, SQUARES, SUMS
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.transfers import upload
-from megatron_sdc.verdict import state
+from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
 from megatron_sdc.verdict.votes import reached_by_most
 
@@ -89,20 +89,22 @@ class CollectiveCheck(Check):
         checksums = {group: self._checksum(group, buckets) for group, buckets in by_group.items()}
         if not self.slot_count:
             self._number_slots(list(checksums))
-        bands = max(BANDS // self.slot_count, 1)
-        fine_count = math.ceil(self.slot_count / _MOST_STEPS_BETWEEN_TURNS) if bands < BANDS else 0
-        sizes = [self.slot_count * bands, fine_count * BANDS]
+        bands = max(ROW_BUCKETS // self.slot_count, 1)
+        fine_count = math.ceil(self.slot_count / _MOST_STEPS_BETWEEN_TURNS) if bands < ROW_BUCKETS else 0
+        sizes = [self.slot_count * bands, fine_count * ROW_BUCKETS]
         own = torch.zeros(2 * sum(sizes) * COLUMNS + 4, dtype=torch.float64, device=self.model.device)
         (slots, fine_slots), digests = own[:-4].view(2, -1, COLUMNS).split(sizes, dim=1), own[-4:]
         for group, checksum in checksums.items():
             slot, difference = self.slots.get(group, 0), _sent_less_received(checksum, group)
             place, turn = divmod(slot, _MOST_STEPS_BETWEEN_TURNS)
             if fine_count and turn == attempt.step % min(self.slot_count, _MOST_STEPS_BETWEEN_TURNS):
-                fine_slots[:, place * BANDS :][:, : len(checksum.sent)] += difference
+                fine_slots[:, place * ROW_BUCKETS :][:, : len(checksum.sent)] += difference
             padded = torch.nn.functional.pad(difference, (0, 0, 0, -len(checksum.sent) % bands))
             slots[:, slot * bands : (slot + 1) * bands] += padded.view(2, -1, bands, COLUMNS).sum(1)
             if checksum.rows < group.size():
-                digests += cancelling(fingerprint(checksum.received, attempt.key), group, checksum.rows)
+                digests += equality_test_terms(
+                    fingerprint(checksum.received, attempt.key), group, checksum.rows
+                )
 
         def evaluate(totals: Tensor) -> bool | Tensor:
             is_zero = self._gap(*totals[:-4].view(2, -1)) <= 1 and not totals[-4:].any()
@@ -112,12 +114,15 @@ class CollectiveCheck(Check):
 
     def attribute(self, attempt: Attempt) -> Resolution:
         ranks_of = {group: tuple(get_process_group_ranks(group)) for group in self._gaps}
-        own = [(ranks_of[group], (float(gap), self._tolerance_scales[group])) for group, gap in self._gaps.items()]
+        own = [
+            (ranks_of[group], (float(gap), self._tolerance_scales[group]))
+            for group, gap in self._gaps.items()
+        ]
         found, wider = [], {}
         for ranks, results in gather_by_group(self.peers.world, own):
             if not (receivers := [rank for rank, (gap, _) in results if gap > 1]):
                 continue
-            found.append(state.damaged_sum(self.name, receivers, ranks))
+            found.append(state_rules.attribute_damaged_reduction(self.name, receivers, ranks))
             # Rounding shows on most ranks of a group. A miss on a few is damage, however small.
             # Dense and expert gradients may be reduced among the same ranks. Then a rank's larger gap counts.
             gaps = dict(sorted((rank, gap * scale) for rank, (gap, scale) in results)).values()
@@ -147,11 +152,14 @@ class CollectiveCheck(Check):
         self._gaps = {}
         for group, checksum in checksums.items():
             own = torch.cat([_sent_less_received(checksum, group), checksum.sent[None]])
-            own = torch.nn.functional.pad(own, (0, 0, 0, BANDS - len(checksum.sent)))
-            difference, squared_tolerance, expected = Group(group, self.model.device).total(own)[:, checksum.band]
+            own = torch.nn.functional.pad(own, (0, 0, 0, ROW_BUCKETS - len(checksum.sent)))
+            difference, squared_tolerance, expected = Group(group, self.model.device).all_reduce_sum(own)[
+                :, checksum.band
+            ]
             # Unless other rows share its band, a rank can tell whether its own copy is the wrong one.
             self._gaps[group] = self._gap(
-                checksum.received - expected if checksum.rows <= BANDS else difference, squared_tolerance
+                checksum.received - expected if checksum.rows <= ROW_BUCKETS else difference,
+                squared_tolerance,
             )
         return torch.stack([torch.zeros((), device=self.model.device), *self._gaps.values()]).amax() > 1
 
@@ -169,13 +177,15 @@ class CollectiveCheck(Check):
             unit *= self._tolerance_scales[group]
             underflow = kind.smallest_normal**2 * reduction.rows.shape[1]
             terms.append((reduction.factor, group.size() * unit**2, underflow))
-        factor, squared_unit, underflows = upload(terms, self.model.device, torch.float64).t()[..., None, None]
+        factor, squared_unit, underflows = upload(terms, self.model.device, torch.float64).t()[
+            ..., None, None
+        ]
         columns = torch.stack([summed.columns for summed in before])
         sent = columns[:, SUMS] * factor
         squared_tolerance = squared_unit * (columns[:, SQUARES] * factor**2 + sent**2 + underflows)
         after = torch.stack([summed.columns[SUMS, 0] for summed in buckets if summed.reduction.is_done])
         rows, row = len(before[0].reduction.rows), before[0].reduction.own_row
-        return _GroupChecksum(sent.sum(0), squared_tolerance.sum(0), after.sum(0), rows, row % BANDS)
+        return _GroupChecksum(sent.sum(0), squared_tolerance.sum(0), after.sum(0), rows, row % ROW_BUCKETS)
 
 
 def _sent_less_received(checksum: _GroupChecksum, group: ProcessGroup) -> Tensor:

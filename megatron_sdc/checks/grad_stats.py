@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_sdc.interfaces import ModelAdapter, Observers, Reduction, StageBoundary
 from megatron_sdc.kernels.checksum import SQUARES, column_sums
-from megatron_sdc.verdict.spikes import Sizes
+from megatron_sdc.verdict.spikes import PassNorms
 
 
 def norm(gradient: Tensor) -> Tensor:
@@ -31,12 +31,12 @@ class OwnSizes:
         self._received: dict[bool, list[Tensor]] = {True: [], False: []}
         observers.boundaries.append(self._on_boundary)
 
-    def read(self, losses: Sequence[Tensor], *, was_reduced: bool) -> Sizes:
+    def read(self, losses: Sequence[Tensor], *, was_reduced: bool) -> PassNorms:
         """Returns the sizes. After a pass without a reduction, the gradient is read from its buffer."""
         device = self._model.device
         gradients = [local_norm(self._summed, device)] if was_reduced else self._model.gradients().values()
         measures = gradients, losses, self._received[True], self._received[False]
-        return Sizes(*(float(norm_of(tensors, device)) for tensors in measures))
+        return PassNorms(*(float(norm_of(tensors, device)) for tensors in measures))
 
     def _on_boundary(self, boundary: StageBoundary) -> None:
         if boundary.is_entering and boundary.tensor is not None:

@@ -14,9 +14,9 @@ from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_redu
 from megatron_sdc.checks.nan_tracer import NaNTracer
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import ModelAdapter, Observers, Tree, Workload
-from megatron_sdc.verdict import judge
-from megatron_sdc.verdict.overflow import OverflowWatch
-from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, trace_pipeline
+from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict.overflow import OverflowTracker
+from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, suspects_in_replica
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import ReplayResult
 
@@ -40,7 +40,7 @@ class GradientCheck(Check):
         self.uses_gradient_buffer = True
         self._summed: Sequence[Summed] = ()
         replicas = self.peers.layout.replicas
-        self._overflows = OverflowWatch(replicas if replicas > 1 else len(self.peers.world))
+        self._overflows = OverflowTracker(replicas if replicas > 1 else len(self.peers.world))
         self._left_to_scaler = 0
         """The latest step whose NaN or Inf has proved to follow the data, and which the loss scaler skips."""
 
@@ -49,7 +49,9 @@ class GradientCheck(Check):
         return cost_of_reading(workload.gradient_bytes, workload)
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
         if planning.workload.mp_group_size > 1:
             yield "A one-off NaN between audits is recomputed, but often traced only to the ranks that share it."
         if not intervals[cls.name]:
@@ -61,7 +63,9 @@ class GradientCheck(Check):
 
     def after_backward(self, attempt: Attempt) -> Tensor:
         reduced_norms = map(norm, self.model.reduced_gradients())
-        return _any_non_finite([*attempt.work.losses, local_norm(self._summed, self.model.device), *reduced_norms])
+        return _any_non_finite(
+            [*attempt.work.losses, local_norm(self._summed, self.model.device), *reduced_norms]
+        )
 
     def confirm(self, attempt: Attempt) -> bool:
         """Notes on which ranks the pass was not finite, and lets a routine FP16 overflow go."""
@@ -109,7 +113,9 @@ class NonFinitePass:
         self._layout = check.peers.layout
         self._scaling = check.model.loss_scaling
         losses = attempt.work.losses
-        self.has_bad_scaled_loss = bool(self._scaling) and any(self._world.gather(_non_finite_loss(losses)).values())
+        self.has_bad_scaled_loss = bool(self._scaling) and any(
+            self._world.gather(_non_finite_loss(losses)).values()
+        )
         """Whether the loss itself is not finite under loss scaling, which Megatron takes for an overflow."""
         self._is_overflow = bool(self._scaling) and not self.has_bad_scaled_loss
         self.originals = self._gather_first(tracer, own_failure)
@@ -117,12 +123,12 @@ class NonFinitePass:
         self._microbatches = _non_finite_microbatches(losses)
         self._after_reduction = None if self._scaling else _first_non_finite(check.model, [])
 
-    def is_routine_overflow(self, watch: OverflowWatch) -> bool:
+    def is_routine_overflow(self, watch: OverflowTracker) -> bool:
         if not (self._scaling and self._is_overflow):
             return False
         parties = set(self.originals)
         if self._layout.replicas > 1:
-            parties = {self._layout.places[rank][1] for rank in parties}
+            parties = {self._layout.stage_and_replica[rank][1] for rank in parties}
         is_static, at_floor = self._scaling.is_static, self._scaling.at_floor()
         return not watch.is_suspicious(self._work.step, parties, is_static=is_static, at_floor=at_floor)
 
@@ -136,10 +142,12 @@ class NonFinitePass:
             return [] if self._scaling else [self._damaged_in_reduction()]
         recording = self._work.whole_step()
         replayed = self._replay(0, recording)
-        again = {result.origin for result in replayed if result.result == judge.NON_FINITE}
+        again = {result.origin for result in replayed if result.result == vote_rules.NON_FINITE}
         originals = self._results(0, self.originals, is_original=True)
         # An overflow that is gone at a lower scale was no fault.
-        results = [result for result in originals if result.origin in again or not self._is_overflow] + replayed
+        results = [
+            result for result in originals if result.origin in again or not self._is_overflow
+        ] + replayed
         # A whole step is costly, so peers replay it only if it has failed again where it came from.
         if again:
             buffer = None
@@ -152,7 +160,7 @@ class NonFinitePass:
                 results += self._replay(offset, unpack(received))
         return [
             replace(a, samples=self._samples(again)) if a.verdict is Verdict.REPRODUCIBLE else a
-            for a in judge.judge_non_finite(check.name, self._with_counterparts(results))
+            for a in vote_rules.attribute_non_finite_runs(check.name, self._with_counterparts(results))
         ]
 
     def _replay(self, offset: int, recording: Tree) -> list[ReplayResult]:
@@ -172,7 +180,9 @@ class NonFinitePass:
         # Under loss scaling, gradients may overflow anywhere, and say nothing about a bad forward.
         if self.has_bad_scaled_loss:
             failure = _non_finite_loss(self._work.losses)
-        return gather_mismatches(self._world, tracer.first_non_finite(failure, forward_only=self.has_bad_scaled_loss))
+        return gather_mismatches(
+            self._world, tracer.first_non_finite(failure, forward_only=self.has_bad_scaled_loss)
+        )
 
     def _results(
         self, offset: int, found: Mapping[int, FirstMismatch], is_original: bool = False
@@ -181,9 +191,13 @@ class NonFinitePass:
         replicas, results = list(zip(*self._layout.stages, strict=True)), []
         for position, mp_groups in enumerate(replicas):
             origin = replicas[(position - offset) % len(replicas)][0][0]
-            suspects = trace_pipeline(found, mp_groups)
-            value, tensor = (judge.NON_FINITE, suspects.tensor) if suspects else (judge.FINITE, None)
-            results.append(ReplayResult(origin, mp_groups[0][0], value, tensor, is_original, suspects=suspects))
+            suspects = suspects_in_replica(found, mp_groups)
+            value, tensor = (
+                (vote_rules.NON_FINITE, suspects.tensor) if suspects else (vote_rules.FINITE, None)
+            )
+            results.append(
+                ReplayResult(origin, mp_groups[0][0], value, tensor, is_original, suspects=suspects)
+            )
         return results
 
     def _with_counterparts(self, results: Sequence[ReplayResult]) -> list[ReplayResult]:
@@ -191,13 +205,18 @@ class NonFinitePass:
         by_origin = {result.origin: result.suspects for result in results if result.suspects}
 
         def counterparts(result: ReplayResult) -> Suspects:
-            return Suspects(tuple(self._layout.counterpart(r, result.device) for r in by_origin[result.origin].ranks))
+            return Suspects(
+                tuple(self._layout.counterpart(r, result.device) for r in by_origin[result.origin].ranks)
+            )
 
-        return [r if r.suspects or r.origin not in by_origin else replace(r, suspects=counterparts(r)) for r in results]
+        return [
+            r if r.suspects or r.origin not in by_origin else replace(r, suspects=counterparts(r))
+            for r in results
+        ]
 
     def _samples(self, origins: set[int]) -> tuple[int, ...]:
         """Returns the samples of the microbatches whose loss is not finite; if only gradients are not, of all."""
-        rank, places = self._world.rank, self._layout.places
+        rank, places = self._world.rank, self._layout.stage_and_replica
         is_struck = rank in self.originals and places[rank][1] in {places[origin][1] for origin in origins}
         own = self._work.samples(self._microbatches) if is_struck else []
         gathered = self._world.gather([bool(self._microbatches), own[:_MOST_SAMPLES]]).values()

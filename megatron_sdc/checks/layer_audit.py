@@ -37,7 +37,9 @@ class LayerAudit(Audit):
         return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
         """Returns what the three audits together leave unseen, since each can stand in for another."""
         workload, replicas = planning.workload, planning.replicas
         whole = intervals["microbatch_audit"]
@@ -84,7 +86,7 @@ class LayerAudit(Audit):
     def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
         if self.subject:
             layer = self.model.layers[self.subject]
-            with tracer.on(layer):
+            with tracer.attached_to(layer):
                 self.model.replay_layer(layer, recording)
 
     @contextlib.contextmanager
@@ -124,7 +126,7 @@ class LayerAudit(Audit):
             tracer.is_paused = True
 
         with (
-            tracer.on(layer),
+            tracer.attached_to(layer),
             model.noting_scales(layer, recording.setdefault("scales", {})),
             layer.register_forward_pre_hook(before_forward, with_kwargs=True),
             layer.register_forward_hook(after_forward, with_kwargs=True),

@@ -34,7 +34,7 @@ class MicrobatchAudit(Audit):
         # Before the real pass the gradient buffer is free, so the replay needs no memory of its own.
         if self.uses_gradient_buffer:
             self.replayed = self.replay(attempt, self.send_recording(self.offset))
-        attempt.observers.first_microbatch.append(self._tracer.on)
+        attempt.observers.first_microbatch.append(self._tracer.attached_to)
 
     def after_backward(self, attempt: Attempt) -> Contribution:
         self.keep_original(self._tracer)
@@ -46,4 +46,4 @@ class MicrobatchAudit(Audit):
         return not self.last_passes and super().may_abandon_replay(place)
 
     def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
-        attempt.work.replay_microbatch(recording, tracer.on)
+        attempt.work.replay_microbatch(recording, tracer.attached_to)

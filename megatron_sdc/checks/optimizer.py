@@ -21,7 +21,7 @@ from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Capability, Tree, Workload
 from megatron_sdc.state.update_stats import Place
-from megatron_sdc.verdict import judge
+from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
 from megatron_sdc.verdict.votes import ReplayResult, is_majority
 
@@ -69,7 +69,9 @@ class OptimizerCheck(Check):
         return cost_of_reading(2 * workload.state_bytes, workload)
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
         if not intervals[cls.name]:
             yield "The optimizer's state is not checked."
         elif why_no_snapshot and planning.config.mode != "observe":
@@ -111,7 +113,9 @@ class OptimizerCheck(Check):
         if not self._is_slice_due(attempt):
             return None
         if self._shard:
-            self._recording["result"] = _values(self.model.optimizer.slice_of(self._shard, self._start, SLICE))
+            self._recording["result"] = _values(
+                self.model.optimizer.slice_of(self._shard, self._start, SLICE)
+            )
         offsets = self.ring.audit_offsets
         self._offset = offsets[attempt.step // STEPS_BETWEEN_SLICES % len(offsets)]
 
@@ -136,13 +140,15 @@ class OptimizerCheck(Check):
             return Resolution()
         found = self._vote_on_slices()
         if self.context.failures.report(self, attempt.step):
-            return Resolution(judge.judge_cut_short(self.name, found or []) if self.last_passed_slice else [])
+            return Resolution(
+                vote_rules.attribute_incomplete_vote(self.name, found or []) if self.last_passed_slice else []
+            )
         if found is None:
             if attempt.facts.is_update_finite:
                 self.switch_off(attempt.step, "most devices do not repeat their own update")
             return Resolution()
         self._is_requested = self.context.can_retry
-        return Resolution(found or [judge.unexplained(self.name)])
+        return Resolution(found or [vote_rules.attribute_unexplained(self.name)])
 
     def release(self) -> None:
         self._recording = self._shard = None
@@ -151,12 +157,14 @@ class OptimizerCheck(Check):
         return [_STATE, _SLICES] if self._replays_slices else [_STATE]
 
     def replaying_peer(self) -> int:
-        return self.ring.neighbour(self._offset)
+        return self.ring.peer_at(self._offset)
 
     def switch_off(self, step: int, why: str) -> None:
         """Ends only the replay of slices. The fingerprints of the state need no peer."""
         self._replays_slices = False
-        self.context.reporter.switched_off(step, self.name, why, part="the peer's redo of a slice of the update")
+        self.context.reporter.switched_off(
+            step, self.name, why, part="the peer's redo of a slice of the update"
+        )
 
     def _is_slice_due(self, attempt: Attempt) -> bool:
         return self._replays_slices and (self._is_requested or attempt.step % STEPS_BETWEEN_SLICES == 0)
@@ -167,7 +175,7 @@ class OptimizerCheck(Check):
         Returns None if most devices miss their own update, so that the replay itself is in doubt.
         """
         ring = self.ring
-        own = [(ring.neighbour(-self._offset), bool(self._is_disputed))]
+        own = [(ring.peer_at(-self._offset), bool(self._is_disputed))]
         for offset in (0, *ring.offsets):
             buffer = None
             with self.failing_softly():
@@ -175,13 +183,15 @@ class OptimizerCheck(Check):
             received = ring.send_recv(buffer, offset, channel=self.name)
             for _ in range(REPEATS):
                 is_disputed = self._disputes(None if received is None else unpack(received))
-                own.append((ring.neighbour(-offset), bool(is_disputed)))
+                own.append((ring.peer_at(-offset), bool(is_disputed)))
         gathered = self.peers.world.gather([self._shard, own])
         found: list[Attribution] = []
         for replica_ring in ring.replica_rings:
             for devices in zip(*replica_ring, strict=True):
                 shards = {rank: gathered[rank][0] for rank in devices if gathered[rank][0]}
-                results = [ReplayResult(r, r, _AS_CLAIMED, shard, is_original=True) for r, shard in shards.items()]
+                results = [
+                    ReplayResult(r, r, _AS_CLAIMED, shard, is_original=True) for r, shard in shards.items()
+                ]
                 results += [
                     ReplayResult(origin, device, int(differs), shards[origin])
                     for device in devices
@@ -192,7 +202,7 @@ class OptimizerCheck(Check):
                 is_lone_and_proven = len(devices) == 1 and self.last_passed_slice
                 if is_majority(len(miss_their_own), len(devices)) and not is_lone_and_proven:
                     return None
-                found += judge.judge_replays(self.name, results)
+                found += vote_rules.attribute_replays(self.name, results)
         return [replace(a, reason=f"In the optimizer's kernel: {a.reason}") for a in found]
 
     def _disputes(self, recording: Tree) -> Tensor:

@@ -18,8 +18,8 @@ from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import distance, sketch
-from megatron_sdc.verdict import judge
-from megatron_sdc.verdict.suspects import FirstMismatch, Severity, trace
+from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity, suspects_in_mp_group
 from megatron_sdc.verdict.types import Attribution, Resolution
 from megatron_sdc.verdict.votes import is_majority
 
@@ -89,14 +89,18 @@ class RecomputeAudit(Check):
     def attribute(self, attempt: Attempt) -> Resolution:
         difference = self._first_difference()
         mismatches = gather_mismatches(self.peers.world, difference and self._as_mismatch(difference))
-        is_finite = not any(self.peers.world.gather(difference is not None and difference.gap == math.inf).values())
+        is_finite = not any(
+            self.peers.world.gather(difference is not None and difference.gap == math.inf).values()
+        )
         found, is_widespread, is_rounding = self._trace_to_ranks(mismatches)
         # Only a check that is already alert knows the size of a difference.
-        is_again = self.pending is not None or (not self.context.can_retry and attempt.step <= self.alert_until)
+        is_again = self.pending is not None or (
+            not self.context.can_retry and attempt.step <= self.alert_until
+        )
         self.alert_until = attempt.step + _STEPS_OF_TRACING
         if is_widespread and is_again and not is_finite:
             self.pending = []
-            return Resolution([judge.not_finite_on_most(self.name, found[0].tensor)])
+            return Resolution([vote_rules.attribute_widespread_non_finite(self.name, found[0].tensor)])
         if (is_rounding and is_finite) or (is_widespread and is_again):
             self.switch_off(attempt.step, "the forward does not repeat on most devices")
             self.pending = []
@@ -106,7 +110,9 @@ class RecomputeAudit(Check):
             return Resolution(self.context.kernel_tests.refine(found, attempt, None))
         return Resolution(retry=True)
 
-    def _trace_to_ranks(self, mismatches: Mapping[int, FirstMismatch]) -> tuple[list[Attribution], bool, bool]:
+    def _trace_to_ranks(
+        self, mismatches: Mapping[int, FirstMismatch]
+    ) -> tuple[list[Attribution], bool, bool]:
         """Returns the attributions, and two facts about most devices of any stage.
 
         The first is whether they have just differed. The second is whether they have by now differed, by no
@@ -118,10 +124,12 @@ class RecomputeAudit(Check):
             suspected = 0
             for mp_group in stage:
                 if own := {rank: mismatches[rank] for rank in mp_group if rank in mismatches}:
-                    suspects = trace(own, mp_group)
+                    suspects = suspects_in_mp_group(own, mp_group)
                     suspected += len(suspects.ranks)
-                    found += judge.wrong_once(self.name, suspects, "a forward or its recomputation")
-                    if suspects.size.is_small:
+                    found += vote_rules.attribute_one_off(
+                        self.name, suspects, "a forward or its recomputation"
+                    )
+                    if suspects.severity.is_small:
                         self._rounding_ranks.update(suspects.ranks)
             ranks = {rank for mp_group in stage for rank in mp_group}
             is_widespread |= is_majority(suspected, len(ranks))

@@ -83,7 +83,7 @@ class ShardAudit(Audit):
         tracer = self.new_tracer(attempt, sketch_all=sketch_all)
         with self.failing_softly():
             self.run(attempt, self.recording, tracer)
-            self.original = tracer.readings()
+            self.original = tracer.get_trace()
 
     def after_backward(self, attempt: Attempt) -> Contribution:
         if self.subject and not self.recording:

@@ -10,7 +10,7 @@ from megatron_sdc.checks.weights import WeightsCheck, WeightVote
 from megatron_sdc.comm.group import Group
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.state.finite import first_non_finite, trained_weights
-from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
 
 # A repair rewrites all weights anyway, and a full list from one rank would pad the gather to ranks squared.
@@ -62,7 +62,7 @@ class StateVerifier:
                 check.switch_off(inspection.step, "observe mode leaves the replicas' weights unequal")
         if self._weights in findings and not found:
             tied = self._weights.attribute_tied_weights(inspection.key)
-            return Resolution(tied or [judge.unexplained(self._weights.name)])
+            return Resolution(tied or [vote_rules.attribute_unexplained(self._weights.name)])
         return replace(resolution, attributions=found, explains_others=bool(found))
 
     def look_for_non_finite(self) -> Resolution:
@@ -78,8 +78,10 @@ class StateVerifier:
             return Resolution()
         self._stays_non_finite = not self._context.can_retry
         if of_state or optimizer.unsupported_reason:
-            return Resolution([state.non_finite_state(name, of_state or of_weights)], explains_others=True)
-        attribution = state.non_finite_weights(name, of_weights)
+            return Resolution(
+                [state_rules.attribute_non_finite_state(name, of_state or of_weights)], explains_others=True
+            )
+        attribution = state_rules.attribute_non_finite_weights(name, of_weights)
         return Resolution([attribution], repair=optimizer.rewrite_weights, explains_others=True)
 
     def _find_damage(self, findings: Sequence[Check], inspection: Inspection) -> Resolution:
@@ -127,7 +129,9 @@ class StateVerifier:
             return _Changes(of_state, of_weights, are_the_scripts=False)
         *_, is_broad, is_repeat = gathered[min(changed)]
         if len(changed) == 1 and is_repeat and not (is_broad or self._rollback.commits_late):
-            self._rollback.caveat = f"a change to one tensor at step {step} was kept, and may have been a fault"
+            self._rollback.caveat = (
+                f"a change to one tensor at step {step} was kept, and may have been a fault"
+            )
         return _Changes(of_state, of_weights, are_the_scripts=len(changed) > 1 or is_broad or is_repeat)
 
     def _adopt(self, step: int) -> None:
@@ -143,18 +147,21 @@ class StateVerifier:
         else:
             self._replicas_stay_unequal |= not self._model.optimizer.is_sharded
             self._rollback.commit()
-        return state.changed_in_memory(self._optimizer.name, changed, lost)
+        return state_rules.attribute_memory_change(self._optimizer.name, changed, lost)
 
     def _compare_with_owners(self, changed: dict[int, str]) -> list[Attribution]:
         """Compares each gathered part of the weights with the fingerprint that the rank which wrote it took."""
         optimizer, committed = self._model.optimizer, self._rollback.fingerprints
         if not (committed.are_checked and optimizer.is_sharded):
-            return state.changed_in_memory(self._optimizer.name, changed, lost=())
+            return state_rules.attribute_memory_change(self._optimizer.name, changed, lost=())
         values, wrong = committed.weights.values.tolist(), []
         for weights in optimizer.gathered_weights():
             own, values = values[: len(weights.buckets)], values[len(weights.buckets) :]
             by_owner = Group(weights.group, self._model.device).gather(own)
             for row, (owner, expected) in enumerate(by_owner.items()):
-                if fingerprints([b[row] for b in weights.buckets], committed.weights.key).tolist() != expected:
+                if (
+                    fingerprints([b[row] for b in weights.buckets], committed.weights.key).tolist()
+                    != expected
+                ):
                     wrong.append((owner, len(by_owner)))
-        return state.judge_gather(self._world.gather(wrong[:_MOST_OWNERS]))
+        return state_rules.attribute_gathered_weights(self._world.gather(wrong[:_MOST_OWNERS]))

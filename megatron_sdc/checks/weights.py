@@ -9,11 +9,11 @@ import torch
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Planning
 from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_by_group
-from megatron_sdc.comm.all_reduce import cancelling
+from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
 from megatron_sdc.interfaces import ModelAdapter, ReplicatedWeights, Workload
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
-from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
 
 
@@ -43,7 +43,9 @@ class WeightsCheck(Check):
         return "" if copies > 1 or planning.workload.has_tied_weights else "it needs 2 replicas"
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
         if not intervals[cls.name]:
             yield "Weights are not compared on a schedule."
         elif intervals[cls.name] > 1:
@@ -69,12 +71,12 @@ class WeightsCheck(Check):
             if group.size() > 1 and tensors:
                 values = fingerprints(list(tensors.values()), key)
                 # At least one rank of a group that differs sees it.
-                differs = torch.ne(Group(group, self.model.device).maximum(values), values)
+                differs = torch.ne(Group(group, self.model.device).all_reduce_max(values), values)
                 own += itertools.compress(tensors, differs.tolist())
         names = sorted({name for names in self.peers.world.gather(own).values() for name in names})
         # Once some have drifted apart, the gradients of the others differ too.
         self._compares_tied_weights &= not names
-        return state.drifted(self.name, names)
+        return state_rules.attribute_tied_weight_drift(self.name, names)
 
     def switch_off(self, step: int, why: str) -> None:
         self._runs_before_saves = False
@@ -87,7 +89,9 @@ class WeightsCheck(Check):
         differences = torch.zeros(4, dtype=torch.float64, device=self.model.device)
         for group, tensors in copies:
             if tensors and group.size() > 1:
-                differences += cancelling(fingerprint(fingerprints(list(tensors.values()), key), key), group)
+                differences += equality_test_terms(
+                    fingerprint(fingerprints(list(tensors.values()), key), key), group
+                )
         return Contribution(differences, lambda totals: bool(totals.any()))
 
 
@@ -108,7 +112,9 @@ class WeightVote:
             for rank, (has_majority, name, outlives_update) in findings:
                 by_majority.setdefault(has_majority, {}).setdefault(rank, name)
                 self.outlives_update |= outlives_update
-            self._first_differing |= {(group, has_majority): names for has_majority, names in by_majority.items()}
+            self._first_differing |= {
+                (group, has_majority): names for has_majority, names in by_majority.items()
+            }
 
     def attributions(self, first_step: int) -> list[Attribution]:
         last_pass, suspect_from = self._check.last_pass(""), None
@@ -118,7 +124,9 @@ class WeightVote:
         return [
             replace(attribution, last_pass=last_pass or first_step, suspect_from=suspect_from)
             for (group, has_majority), names in self._first_differing.items()
-            for attribution in judge.judge_weights(self._check.name, names, group, has_majority)
+            for attribution in vote_rules.attribute_differing_weights(
+                self._check.name, names, group, has_majority
+            )
         ]
 
     def repair(self) -> None:
@@ -134,17 +142,19 @@ class _Copies:
         self._weights = weights
         self.group = Group(weights.group, model.device)
         own = fingerprints(list(weights.tensors.values()), key)
-        self._holder = judge.majority_holder(self.group.gather(derive_key(*own.tolist())))
+        self._holder = vote_rules.majority_holder(self.group.gather(derive_key(*own.tolist())))
         reference = own.clone()
-        self.group.copy_from(self.group.ranks[0] if self._holder is None else self._holder, reference)
+        self.group.broadcast_tensor(self.group.ranks[0] if self._holder is None else self._holder, reference)
         self._differing = list(itertools.compress(weights.tensors, (own != reference).tolist()))
-        anywhere = self.group.maximum((own != reference).long()).tolist()
+        anywhere = self.group.all_reduce_max((own != reference).long()).tolist()
         self._damaged = sorted(itertools.compress(weights.tensors, anywhere))
         self._outlives_update = any(map(model.outlives_update, self._damaged))
 
     def damage(self) -> tuple[bool, str, bool] | None:
         """Returns whether there is a majority, this rank's first differing weight, and whether damage lasts."""
-        return (self._holder is not None, self._differing[0], self._outlives_update) if self._differing else None
+        return (
+            (self._holder is not None, self._differing[0], self._outlives_update) if self._differing else None
+        )
 
     def repair(self) -> None:
         assert self._holder is not None
@@ -154,4 +164,4 @@ class _Copies:
             # What moved a master may sit in the moments, from where it would move the master again.
             tensors += self._weights.optimizer_state()
         for tensor in tensors:
-            self.group.copy_from(self._holder, tensor)
+            self.group.broadcast_tensor(self._holder, tensor)

@@ -33,19 +33,19 @@ class FusedAllReduce:
         self._contributions.append(values)
         return len(self._contributions) - 1
 
-    def count(self) -> None:
+    def run(self) -> None:
         """Runs the all-reduce, if anything was added, and waits for it. All ranks call it together."""
         if self._contributions:
             flat = torch.cat([values.reshape(-1).double() for values in self._contributions])
             sizes = [values.numel() for values in self._contributions]
-            self._totals = self._world.total_on_host(flat).split(sizes)
+            self._totals = self._world.all_reduce_sum_to_cpu(flat).split(sizes)
 
     def __getitem__(self, index: int) -> Tensor:
         """Returns the totals of one added tensor, in its shape, as FP64 on the CPU."""
         return self._totals[index].view(self._contributions[index].shape)
 
 
-def cancelling(digest: Tensor, group: ProcessGroup, period: int = 1) -> Tensor:
+def equality_test_terms(digest: Tensor, group: ProcessGroup, period: int = 1) -> Tensor:
     """Returns this rank's terms of a test, inside a SUM all-reduce, that a group's ranks have equal digests.
 
     The 64-bit digest is split into four 16-bit integers, which FP64 adds exactly. The group's first rank
@@ -70,7 +70,7 @@ class PiggybackedValues:
         self._pending: tuple[FusedAllReduce, int] | None = None
         """The all-reduce that last carried the numbers, and their index in it, until they are read."""
 
-    def join(self, all_reduce: FusedAllReduce) -> FusedAllReduce:
+    def add_to(self, all_reduce: FusedAllReduce) -> FusedAllReduce:
         """Adds the current numbers to an all-reduce before it runs, and returns it. All ranks call it."""
         self._pending = all_reduce, all_reduce.add(self.source())
         return all_reduce
@@ -81,7 +81,7 @@ class PiggybackedValues:
         If none has carried them since the last call, it runs one for them alone.
         """
         if self._pending is None:
-            self.join(FusedAllReduce(self._world)).count()
+            self.add_to(FusedAllReduce(self._world)).run()
         assert self._pending is not None
         all_reduce, index = self._pending
         self._pending = None

@@ -34,29 +34,29 @@ class Group:
     def __len__(self) -> int:
         return len(self.ranks)
 
-    def maximum(self, values: Tensor) -> Tensor:
+    def all_reduce_max(self, values: Tensor) -> Tensor:
         """Returns the elementwise maximum over the group, as a new tensor on this rank's device."""
         return self._all_reduce(values, dist.ReduceOp.MAX).to(self.device)
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
         """Returns the elementwise sum over the group, as a new tensor on this rank's device."""
         return self._all_reduce(values, dist.ReduceOp.SUM).to(self.device)
 
-    def total_on_host(self, values: Tensor) -> Tensor:
+    def all_reduce_sum_to_cpu(self, values: Tensor) -> Tensor:
         """Returns the elementwise sum over the group, as a new tensor on the CPU, and so waits for it."""
         return self._all_reduce(values, dist.ReduceOp.SUM).cpu()
 
-    def copy_from(self, source: int, tensor: Tensor) -> None:
+    def broadcast_tensor(self, source: int, tensor: Tensor) -> None:
         """Overwrites `tensor` on every rank with that of the global rank `source`."""
         staged = tensor.to(self.wire).contiguous()
         dist.broadcast(staged, source, group=self.handle)
         if staged is not tensor:
             tensor.copy_(staged)
 
-    def share(self, value: Any) -> Any:
+    def broadcast_json(self, value: Any) -> Any:
         """Returns, on every rank, the JSON value that the group's first rank passed."""
         data = self._encode(value if self.position == 0 else None)
-        self.copy_from(self.ranks[0], data)
+        self.broadcast_tensor(self.ranks[0], data)
         return json.loads(data.numpy().tobytes())
 
     def gather(self, value: Any) -> dict[int, Any]:
@@ -79,11 +79,11 @@ class Group:
     def _encode(self, value: Any) -> Tensor:
         """Returns the value's JSON as bytes on the CPU, padded with spaces to the longest in the group."""
         text = json.dumps(value).encode()
-        longest = int(self.maximum(torch.tensor([len(text)])))
+        longest = int(self.all_reduce_max(torch.tensor([len(text)])))
         return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
 
 
-def all_arrive(name: str, ranks: int, seconds: float) -> bool:
+def timed_barrier(name: str, ranks: int, seconds: float) -> bool:
     """Waits until so many ranks have called it with the same name. Returns False if the time runs out first.
 
     It counts in the job's key-value store, so unlike a collective it does no harm if some ranks never come.

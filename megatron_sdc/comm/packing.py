@@ -24,7 +24,7 @@ from torch import Tensor
 from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.fingerprint import bytes_of
 
-SEAL_BYTES = 8
+CHECKSUM_BYTES = 8
 """The length of the checksum at the start of a packed buffer."""
 _HEADER = struct.Struct("<3q")
 # Every tensor starts at a multiple of this, so that its bytes can be viewed as any dtype.
@@ -33,10 +33,10 @@ _ALIGNMENT = 16
 
 def pack(tree: Tree, device: torch.device) -> Tensor:
     """Returns the tree as a tensor of bytes on `device`. Raises TypeError for a value of any other type."""
-    return pack_with_host_part(tree, device)[0]
+    return pack_with_cpu_part(tree, device)[0]
 
 
-def pack_with_host_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor]:
+def pack_with_cpu_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the packed buffer, and a copy of its CPU part with which it can be unpacked without a wait."""
     cpu_data, device_data = _Section(), _Section()
     # A tensor that appears twice is stored once. Holding on to it keeps its id from being reused.

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_sdc.comm.group import Group
-from megatron_sdc.comm.packing import SEAL_BYTES
-from megatron_sdc.comm.topology import Layout, ReplicaRing, Team, count_on_same_node, ring_offsets
+from megatron_sdc.comm.packing import CHECKSUM_BYTES
+from megatron_sdc.comm.topology import Layout, MPGroup, ReplicaRing, count_on_same_node, ring_offsets
 from megatron_sdc.kernels.fingerprint import bytes_of, derive_key, fingerprint
 from megatron_sdc.kernels.transfers import upload
 
@@ -56,11 +56,11 @@ class Ring:
         self._send_count = 0
         self._damaged_links: list[tuple[int, int]] = []
 
-    def mp_group_at(self, offset: int) -> Team:
+    def mp_group_at(self, offset: int) -> MPGroup:
         """Returns the model-parallel group that is `offset` ahead of this rank's."""
         return self.replica_ring[(self.position + offset) % len(self.replica_ring)]
 
-    def neighbour(self, offset: int) -> int:
+    def peer_at(self, offset: int) -> int:
         """Returns this rank's counterpart in the model-parallel group that is `offset` ahead."""
         return self.mp_group_at(offset)[self.mp_group.index(self.world.rank)]
 
@@ -80,7 +80,9 @@ class Ring:
         while failures < MAX_SENDS:
             capacity = self._capacities.get(channel, 0)
             received, is_damaged = self.send_recv_once(buffer, offset, channel)
-            needed, any_missing, any_damaged = self.world.maximum(torch.cat([own, is_damaged[None]])).tolist()
+            needed, any_missing, any_damaged = self.world.all_reduce_max(
+                torch.cat([own, is_damaged[None]])
+            ).tolist()
             if any_missing:
                 return None
             if offset == 0:
@@ -89,7 +91,7 @@ class Ring:
                 self._capacities[channel] = needed + _SPARE_BYTES
             if any_damaged:
                 failures += 1
-                self.note_damage(offset, is_damaged)
+                self.record_damaged_links(offset, is_damaged)
             elif needed <= capacity:
                 return received
         raise LinkDownError
@@ -103,7 +105,7 @@ class Ring:
         """
         capacity = self._capacities.get(channel, 0) if offset else 0
         if buffer is None:
-            buffer = torch.zeros(SEAL_BYTES, dtype=torch.uint8, device=self.world.device)
+            buffer = torch.zeros(CHECKSUM_BYTES, dtype=torch.uint8, device=self.world.device)
         if capacity == 0:
             return buffer, torch.zeros((), dtype=torch.bool, device=buffer.device)
 
@@ -112,25 +114,25 @@ class Ring:
         outgoing = buffer
         if len(buffer) != capacity:
             outgoing = torch.nn.functional.pad(buffer, (0, capacity - len(buffer)))
-        outgoing[:SEAL_BYTES] = bytes_of(_checksum(outgoing, key))
+        outgoing[:CHECKSUM_BYTES] = bytes_of(_checksum(outgoing, key))
         incoming = torch.empty_like(outgoing, device=self.world.wire)
         # They form one batch, since under NCCL a separate send and receive around a ring would deadlock.
         operations = [
-            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.neighbour(offset), self.world.handle),
-            dist.P2POp(dist.irecv, incoming, self.neighbour(-offset), self.world.handle),
+            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.peer_at(offset), self.world.handle),
+            dist.P2POp(dist.irecv, incoming, self.peer_at(-offset), self.world.handle),
         ]
         for request in dist.batch_isend_irecv(operations):
             request.wait()
         incoming = incoming.to(buffer.device)
-        sent_checksum = incoming[:SEAL_BYTES].view(torch.int64)[0].clone()
+        sent_checksum = incoming[:CHECKSUM_BYTES].view(torch.int64)[0].clone()
         return incoming, _checksum(incoming, key) != sent_checksum
 
-    def note_damage(self, offset: int, is_damaged: Tensor) -> None:
+    def record_damaged_links(self, offset: int, is_damaged: Tensor) -> None:
         """Records which links damaged a transfer. All ranks call it together, once they know that one did."""
-        links = self.world.gather([self.neighbour(-offset), self.world.rank] if is_damaged else None)
+        links = self.world.gather([self.peer_at(-offset), self.world.rank] if is_damaged else None)
         self._damaged_links += [(link[0], link[1]) for link in links.values() if link]
 
-    def take_damage(self) -> list[tuple[int, int]]:
+    def take_damaged_links(self) -> list[tuple[int, int]]:
         """Returns the sender and receiver of each damaged transfer in the job since the last call."""
         links, self._damaged_links = self._damaged_links, []
         return links
@@ -139,7 +141,7 @@ class Ring:
 def _checksum(buffer: Tensor, key: int) -> Tensor:
     """Clears the checksum field of a packed buffer, and returns the fingerprint of the whole buffer."""
     # The field is not just skipped, because the kernel is several times slower on data that is not aligned.
-    buffer[:SEAL_BYTES].zero_()
+    buffer[:CHECKSUM_BYTES].zero_()
     return fingerprint(buffer, key)
 
 
@@ -151,7 +153,7 @@ class Peers:
         self.world = world
         self.nodes = nodes
         """The name of each rank's node."""
-        self.stage = layout.places[world.rank][0]
+        self.stage = layout.stage_and_replica[world.rank][0]
         """This rank's pipeline stage."""
         self.replicas = Ring(layout.stages, world, nodes)
         """The ring in which whole model-parallel groups replay each other's work."""

@@ -13,9 +13,9 @@ from functools import cached_property
 from megatron_sdc.errors import SDCError
 from megatron_sdc.verdict.votes import connected_components, is_majority
 
-type Team = tuple[int, ...]
+type MPGroup = tuple[int, ...]
 """A model-parallel group: the ranks that tensor, context and expert collectives join. It replays as one."""
-type ReplicaRing = tuple[Team, ...]
+type ReplicaRing = tuple[MPGroup, ...]
 """The model-parallel groups that can redo each other's work."""
 
 # It takes three devices for two to outvote one.
@@ -61,7 +61,7 @@ class Layout:
         return len(self.stages[0][0])
 
     @cached_property
-    def places(self) -> dict[int, tuple[int, int]]:
+    def stage_and_replica(self) -> dict[int, tuple[int, int]]:
         """Maps each rank to the numbers of its stage and its replica."""
         return {
             rank: (stage, replica)
@@ -72,8 +72,8 @@ class Layout:
 
     def counterpart(self, rank: int, other: int) -> int:
         """Returns the rank that does the same part of the work as `rank`, in the replica of `other`."""
-        stage, replica = self.places[rank]
-        _, other_replica = self.places[other]
+        stage, replica = self.stage_and_replica[rank]
+        _, other_replica = self.stage_and_replica[other]
         group_rank = self.stages[stage][replica].index(rank)
         return self.stages[stage][other_replica][group_rank]
 
@@ -83,7 +83,7 @@ class Layout:
 
     def are_most_of_a_stage(self, ranks: Collection[int]) -> bool:
         """Returns whether these ranks include a majority of the ranks of some pipeline stage."""
-        counts = Counter(self.places[rank][0] for rank in ranks)
+        counts = Counter(self.stage_and_replica[rank][0] for rank in ranks)
         return is_majority(max(counts.values(), default=0), self.replicas * self.mp_group_size)
 
     def shard_rings(self) -> tuple[ReplicaRing, ...]:

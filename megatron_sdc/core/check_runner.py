@@ -51,7 +51,9 @@ class CheckRunner:
         # launch's first, which Megatron may have been told to skip.
         self._first_step = self._first_step or work.step
         is_first = work.step == self._first_step
-        self._due = [c for c in self.checks if c.is_due(work.step, is_first=is_first, is_after_repair=is_after_repair)]
+        self._due = [
+            c for c in self.checks if c.is_due(work.step, is_first=is_first, is_after_repair=is_after_repair)
+        ]
         self._running = []
         self._resolution = Resolution()
         for check in self._due:
@@ -124,11 +126,13 @@ class CheckRunner:
         numbers = {check: all_reduce.add(own.values) for check, own in contributions.items()}
         of_failures = all_reduce.add([bool(check.failure) for check in evidence]) if evidence else None
         for piggybacked in piggybacks:
-            piggybacked.join(all_reduce)
-        all_reduce.count()
+            piggybacked.add_to(all_reduce)
+        all_reduce.run()
         if of_failures is None:
             return {}, []
-        failed = [check for check, ranks in zip(evidence, all_reduce[of_failures].tolist(), strict=True) if ranks]
+        failed = [
+            check for check, ranks in zip(evidence, all_reduce[of_failures].tolist(), strict=True) if ranks
+        ]
         answers: dict[Check, bool | Evidence] = {}
         for check, own in contributions.items():
             with self._watching_links(check):
@@ -151,7 +155,9 @@ class CheckRunner:
                     evidence[check] = own
         return evidence
 
-    def _findings(self, attempt: Attempt, flags: Mapping[Check, bool], failed: Sequence[Check]) -> list[Check]:
+    def _findings(
+        self, attempt: Attempt, flags: Mapping[Check, bool], failed: Sequence[Check]
+    ) -> list[Check]:
         """Records the runs and the passes, and returns the checks that have a finding."""
         failures = self._context.failures
         # Nothing that is measured on an update with NaN or Inf in it counts as a pass.
@@ -211,8 +217,12 @@ class CheckRunner:
             yield
         except LinkDownError:
             reason, action = f"A transfer arrived damaged each of {MAX_SENDS} times.", Action.STOP
-        if links := (*check.peers.replicas.take_damage(), *check.peers.shards.take_damage()):
+        if links := (*check.peers.replicas.take_damaged_links(), *check.peers.shards.take_damaged_links()):
             attribution = Attribution(
-                verdict=Verdict.TRANSPORT, check=check.name, reason=reason, links=links, proposed_action=action
+                verdict=Verdict.TRANSPORT,
+                check=check.name,
+                reason=reason,
+                links=links,
+                proposed_action=action,
             )
             self._resolution += Resolution([attribution])

@@ -59,7 +59,7 @@ class DeviceHistory:
 
     def share(self) -> None:
         """Sends rank 0's entries to the others. All ranks call this together, after `read`."""
-        self._entries = [Entry(**row) for row in self._world.share(list(map(asdict, self._entries)))]
+        self._entries = [Entry(**row) for row in self._world.broadcast_json(list(map(asdict, self._entries)))]
 
     def flag_quarantined(self, *, stops: bool) -> Incident | None:
         """Says which of the job's devices are in quarantine. Returns the incident, if that stops the job."""
@@ -97,10 +97,10 @@ class DeviceHistory:
                 continue
             rank = self._ranks[entry.device]
             if entry.training == self._training and entry.step:
-                strikes.append(Strike(rank, entry.step, entry.last_pass, is_earlier=True))
+                strikes.append(Strike(rank, entry.step, entry.last_pass, is_from_earlier_job=True))
             else:
                 # A strike from a preflight or another training has no step here. It lapses as from the first.
-                strikes.append(Strike(rank, first_step, first_step, is_earlier=True, is_dated=False))
+                strikes.append(Strike(rank, first_step, first_step, is_from_earlier_job=True, is_dated=False))
         return strikes
 
     def note(self, strikes: Sequence[Strike], incidents: Sequence[Incident]) -> None:

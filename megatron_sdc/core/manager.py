@@ -64,7 +64,9 @@ class SDCManager:
         self._launch = launch
         self._intervals = {check.name: check.interval for check in plan.checks}
         self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
-        self.rollback = StateRollback(model, peers.world, plan.snapshot, plan.host_copies, rescues=plan.rescues)
+        self.rollback = StateRollback(
+            model, peers.world, plan.snapshot, plan.host_copies, rescues=plan.rescues
+        )
         self._context = context = CheckContext(
             config=config,
             model=model,
@@ -180,12 +182,12 @@ class SDCManager:
         return dict.fromkeys(self._intervals, 0) | self.runner.runs
 
     def strikes_by_device(self) -> dict[str, int]:
-        return self._strikes.tally(lambda rank: self._history.devices[rank].place)
+        return self._strikes.count_by_device(lambda rank: self._history.devices[rank].place)
 
     def window_of_strikes(self) -> list[int]:
         """Returns the first step in doubt if a device were convicted on its strikes, in a list of one or none."""
         ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
-        return sorted(map(self._strikes.window_start, ranks))[:1]
+        return sorted(map(self._strikes.first_suspect_step, ranks))[:1]
 
     def last_clean_audit(self) -> int:
         """Returns the last step on which an audit passed, or else the step before this launch's first."""

@@ -13,7 +13,9 @@ from megatron_sdc.formats.status import FINISHED, PAUSE_FILE, PAUSED, RUNNING, S
 class Monitoring:
     """Every rank has one, and only rank 0 touches the files."""
 
-    def __init__(self, manager: SDCManager, world: Group, reporter: Reporter, folder: Path, step: int) -> None:
+    def __init__(
+        self, manager: SDCManager, world: Group, reporter: Reporter, folder: Path, step: int
+    ) -> None:
         self._manager = manager
         self._reporter = reporter
         self._step = step
@@ -30,7 +32,9 @@ class Monitoring:
         is_paused, self._overhead = self._manager.piggybacked.read()
         if bool(is_paused) != self._manager.is_paused:
             self._manager.set_paused(bool(is_paused))
-            text = f"ALL CHECKS ARE PAUSED, until {self._path} is removed." if is_paused else "The checks go on."
+            text = (
+                f"ALL CHECKS ARE PAUSED, until {self._path} is removed." if is_paused else "The checks go on."
+            )
             self._reporter.notice(step, PAUSE_FILE, text)
 
     def end_step(self) -> None:

@@ -13,7 +13,9 @@ from megatron_sdc.interfaces import Capability, Workload
 
 def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds: Sequence[str]) -> Plan:
     """Returns the plan. A check with nothing to look at in this job gets no row, unless it was asked for."""
-    planning = Planning(config=config, workload=workload, replicas=replicas, device_kinds=sorted(set(device_kinds)))
+    planning = Planning(
+        config=config, workload=workload, replicas=replicas, device_kinds=sorted(set(device_kinds))
+    )
     known = [check for check in CHECKS if not check.is_part]
     checks = [c for c in known if planning.is_asked_for(c.name) or not c.why_not_applicable(workload)]
     why_off = {check: _why_off(check, planning) for check in checks}

@@ -53,7 +53,7 @@ def write_metrics(folder: Path, metrics: Metrics, seconds: float) -> None:
     write_atomically(folder / METRICS_FILE, text.encode(errors="replace"))
 
 
-def read_figures(folder: Path) -> tuple[Metrics, str]:
+def read_metrics(folder: Path) -> tuple[Metrics, str]:
     """Returns the metrics in status.json and the time when they were written, or raises UnreadableError."""
     fields = read_json(folder / STATUS_FILE, SCHEMA)
     return parse(Metrics, fields, STATUS_FILE), parse(Timestamp, fields, STATUS_FILE).time

@@ -14,7 +14,7 @@ from megatron_sdc.kernels import compiled
 
 # It is a prime, so that errors in neighbouring or evenly spaced elements do not cancel.
 COLUMNS = 127
-BANDS = 32
+ROW_BUCKETS = 32
 """Row i falls into row bucket i modulo this, which keeps the result small however many ranks there are."""
 SUMS, SQUARES = range(2)
 """The indices of the result's first axis."""
@@ -39,7 +39,7 @@ def column_sums(rows: Tensor) -> Tensor:
 
 
 def _on_cpu(rows: Tensor) -> Tensor:
-    totals = np.zeros((2, min(len(rows), BANDS), WIDTH))
+    totals = np.zeros((2, min(len(rows), ROW_BUCKETS), WIDTH))
     if rows.dtype == torch.float32 and (loops := compiled.loops()):
         loops.column_sums(rows.numpy(), totals)
     else:
@@ -52,7 +52,7 @@ def _add_up_in_numpy(rows: Tensor, totals: NDArray[np.float64]) -> None:
     rows_per_chunk = max(_CHUNK // max(rows.shape[1], 1), 1)
     with np.errstate(all="ignore"):
         for row_bucket, (sums, squares) in enumerate(totals.swapaxes(0, 1)):
-            for some_rows in rows[row_bucket::BANDS].split(rows_per_chunk):
+            for some_rows in rows[row_bucket::ROW_BUCKETS].split(rows_per_chunk):
                 for chunk in some_rows.split(_CHUNK, dim=1):
                     values = chunk.float().numpy()
                     rest = chunk.shape[1] % WIDTH

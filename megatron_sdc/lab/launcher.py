@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab.ports import held_port
 
 type Starter = Callable[..., BaseProcess]
 """A starter takes a function and its arguments, and returns a new process that is calling it."""
@@ -140,3 +140,15 @@ def _run_rank(
     os.environ.update(environment)
     log_to(log)
     target(*arguments)
+
+
+@contextlib.contextmanager
+def held_port() -> Iterator[int]:
+    """Yields a port that the kernel hands to no other socket, and on which torch's store can still listen.
+
+    A port that was only free a moment ago may go to any new connection while the ranks start.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield int(holder.getsockname()[1])

@@ -36,7 +36,7 @@ _COLLECTIVES = (
 )
 
 
-class Exchanges:
+class CollectiveHooks:
     """Wraps torch's collectives on these groups, for as long as anything observes them."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup]) -> None:

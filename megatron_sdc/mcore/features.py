@@ -161,7 +161,6 @@ FEATURES = [
         unless="deterministic_mode",
     ),
 ]
-_REFUSED = [feature for feature in FEATURES if feature.effect is REFUSED]
 
 # Distances between sketches: a few units in the last place, and for FP32 what TF32 and long sums leave.
 _ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13}

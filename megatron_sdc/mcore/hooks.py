@@ -81,7 +81,9 @@ class TrainerHooks:
         identities = world.gather(dataclasses.astuple(identify(world.device)))
         self._devices = [Identity(*identity) for identity in identities.values()]
         self._reporter = Reporter(self._config, self._devices, files, speaks=world.rank == 0)
-        self._history = DeviceHistory(ledger, self._folder, self._devices, world, self._reporter, is_drill=is_drill)
+        self._history = DeviceHistory(
+            ledger, self._folder, self._devices, world, self._reporter, is_drill=is_drill
+        )
         if caution := self._trainer.caution():
             self._reporter.notice(0, "megatron", caution)
         self._stop_if_quarantined()
@@ -103,7 +105,9 @@ class TrainerHooks:
         with on_all_ranks_or_none(world):
             self.model = model = MegatronModel(chunks, optimizer, scheduler, world.device, self._trainer)
         record = loads.record if loads else None
-        self.manager = manager = start_manager(model, world, self._history, self._config, self._reporter, record)
+        self.manager = manager = start_manager(
+            model, world, self._history, self._config, self._reporter, record
+        )
         manager.before_stop = self._before_stop
         if loads:
             manager.inherit(loads.caveat, record.update_guard if record else None)
@@ -112,7 +116,9 @@ class TrainerHooks:
             self._stopping = Stopping(model, scheduler, manager, self._folders, loads, self._saves)
             manager.after_letting_through = self._stopping.add_caveats
         if (committed := manager.rollback.fingerprints).are_checked:
-            self.watches.enter_context(model.data_parallel.watching_forced_gathers(committed.watching_forced_gather))
+            self.watches.enter_context(
+                model.data_parallel.watching_forced_gathers(committed.watching_forced_gather)
+            )
         self.monitoring = Monitoring(manager, world, self._reporter, self._folder, self._step)
         if self._config.evidence:
             from megatron_sdc.ops.diagnosis.save import EvidenceSaver
@@ -163,13 +169,19 @@ class TrainerHooks:
         self._reporter.summary(self._step, self.manager.runs)
         self.monitoring.end()
 
-    def _checked_train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> tuple[Any, bool]:
+    def _checked_train_step(
+        self, train_step: Callable[..., Any], call: inspect.BoundArguments
+    ) -> tuple[Any, bool]:
         """Runs Megatron's step with our schedule and our update in it. Also returns whether the job must stop."""
         as_ours = functools.partial(self.manager.stopwatch.timing, is_ours=True)
         schedule = call.arguments["forward_backward_func"]
-        call.arguments["forward_backward_func"] = as_ours()(functools.partial(self._checked_schedule, schedule))
+        call.arguments["forward_backward_func"] = as_ours()(
+            functools.partial(self._checked_schedule, schedule)
+        )
         with as_ours():
-            self.manager.begin_step(self._step, self._stopping.progress if self._stopping else lambda trust: None)
+            self.manager.begin_step(
+                self._step, self._stopping.progress if self._stopping else lambda trust: None
+            )
         try:
             with patched(self._optimizer, step=as_ours()(self._checked_update)):
                 result, is_stopped = train_step(*call.args, **call.kwargs), False

@@ -54,7 +54,9 @@ def start_manager(
             manager = SDCManager(model, Peers(layout, world, nodes), plan, config, reporter, launch, history)
         except torch.OutOfMemoryError as error:
             size = in_words(plan.snapshot_bytes)
-            raise SDCError(f"--sdc-snapshot {plan.snapshot}: rank {world.rank} has no room for {size}") from error
+            raise SDCError(
+                f"--sdc-snapshot {plan.snapshot}: rank {world.rank} has no room for {size}"
+            ) from error
     description = (
         f"{describe(model.config, layout.replicas)} on {count(len(set(nodes)), 'node')} "
         f"({devices[0].kind}), {count(model.config.num_layers, 'layer')}, "

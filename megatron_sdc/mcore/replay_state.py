@@ -54,7 +54,7 @@ def set_cpu_rng_state(state: Tree) -> None:
     torch.set_rng_state(_from_bytes(torch_state))
 
 
-def full_state() -> Tree:
+def rng_state() -> Tree:
     """Returns the state of all generators: the CPU's, the device's and Megatron's tracked streams."""
     streams = {
         name: _to_bytes(stream.get_state() if isinstance(stream, torch.Generator) else stream)
@@ -63,7 +63,7 @@ def full_state() -> Tree:
     return cpu_rng_state(), _to_bytes(torch.cuda.get_rng_state()), streams
 
 
-def set_full_state(state: Tree) -> None:
+def set_rng_state(state: Tree) -> None:
     cpu, device, saved_streams = state
     set_cpu_rng_state(cpu)
     torch.cuda.set_rng_state(_from_bytes(device))
@@ -125,13 +125,13 @@ class ModuleState:
     def save(self) -> Tree:
         buffers = clone_all([module.get_buffer(name) for module, name in self._buffers])
         logits = [getattr(module, LOGITS) for module in self._attention]
-        return full_state(), buffers, te.scales(self._root), logits
+        return rng_state(), buffers, te.scales(self._root), logits
 
     def load(self, state: Tree) -> None:
         generators, buffers, scales, logits = state
         for module, largest in zip(self._attention, logits, strict=True):
             setattr(module, LOGITS, largest)
-        set_full_state(generators)
+        set_rng_state(generators)
         for (module, name), saved in zip(self._buffers, buffers, strict=True):
             buffer = module.get_buffer(name)
             # A router's first forward turns its bias into FP32.

@@ -69,7 +69,7 @@ class MegatronStep:
                 self._rewind()
                 stack.enter_context(patched(model.config, param_sync_func=None))
             self._has_computed = True
-            stack.enter_context(model.buffers.watching_reductions(observers.reductions))
+            stack.enter_context(model.data_parallel.watching_reductions(observers.reductions))
             self._validations = stack.enter_context(_deferred_validations())
             # In place: Megatron may already hold the list, if this redoes a step whose update was undone.
             self._result[:] = self._run(self._batches, observers, self._first_parts)
@@ -88,7 +88,7 @@ class MegatronStep:
     def samples(self, microbatches: Sequence[int]) -> list[int]:
         size = self._arguments["micro_batch_size"]
         replicas = self._model.groups.dp
-        first = self._model.host.consumed_samples() + size * replicas.rank()
+        first = self._model.trainer.consumed_samples() + size * replicas.rank()
         indexes = microbatches or range(self._arguments["num_microbatches"])
         return [first + index * size * replicas.size() + row for index in indexes for row in range(size)]
 
@@ -113,7 +113,7 @@ class MegatronStep:
                 stack.enter_context(scratch_gradients(model.root, model.layers))
             else:
                 if not self._has_computed:
-                    model.buffers.gather_weights()
+                    model.data_parallel.gather_weights()
                 self._use_buffer()
             stack.enter_context(self._replaying())
             stack.enter_context(te.replaying(model.root))
@@ -153,7 +153,7 @@ class MegatronStep:
     def _rewind(self) -> None:
         """Takes the model's state, the logged sums and the batches back to the start of the step."""
         self._model.set_state(self._model.root, self._initial_state)
-        self._model.buffers.keep_gathered_weights()
+        self._model.data_parallel.keep_gathered_weights()
         self._rewind_statistics()
         for batches in self._batches:
             if batches is not None:
@@ -162,7 +162,7 @@ class MegatronStep:
     def _use_buffer(self) -> None:
         """Clears the gradient buffer before each pass but the first, for which the trainer has cleared it."""
         if self._buffer_is_used:
-            self._model.buffers.clear_gradients()
+            self._model.data_parallel.clear_gradients()
         self._buffer_is_used = True
 
     @contextlib.contextmanager

@@ -22,20 +22,20 @@ def find_layout(model: MegatronModel, world: Group) -> Layout:
     return Layout.of(stages, all_partners)
 
 
-def measure_workload(model: MegatronModel, layout: Layout, world: Group, _: str = "") -> Workload:
+def measure_workload(model: MegatronModel, layout: Layout, world: Group) -> Workload:
     """Returns the workload of the pipeline stage with the most layers. All ranks call it at start-up."""
     own = _own_workload(model) if model.layers else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
-    unsupported = features.unsupported(model.settings, **checkpoint_options(model.host.storage))
+    unsupported = features.unsupported(model.settings, **checkpoint_options(model.trainer.storage))
     has_tied_ends = model.groups.pp.size() > 1 and model.models[0].share_embeddings_and_output_weights
     return Workload(
         **largest,
         mp_group_size=layout.mp_group_size,
-        weight_copies=model.buffers.dense_group.size(),
+        weight_copies=model.data_parallel.dense_group.size(),
         has_tied_weights=model.groups.tp.size() > 1 or has_tied_ends,
-        snapshot_bytes=int(world.maximum(torch.tensor(model.optimizer.state_bytes))),
+        snapshot_bytes=int(world.all_reduce_max(torch.tensor(model.optimizer.state_bytes))),
         unsupported=unsupported,
-        blind_spots=blind_spots(model.settings, model.kernels, model.buffers.expert_group.size()),
+        blind_spots=blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size()),
     )
 
 
@@ -91,11 +91,11 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
 def _own_workload(model: MegatronModel) -> dict[str, Any]:
     """Returns the fields of `Workload` that differ between stages, in a form that can be gathered."""
     sequence, batch = model.token_shape
-    microbatches = model.host.microbatches()
+    microbatches = model.trainer.microbatches()
     tokens = microbatches * batch * sequence
     work = model.family.measure(model, model.config)
     weight_bytes = sum(tensor.nbytes for weights in model.weights() for tensor in weights.tensors.values())
-    buffer_bytes = sum(gradient.nbytes for gradient in model.buffers.gradients())
+    buffer_bytes = sum(gradient.nbytes for gradient in model.data_parallel.gradients())
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
     recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
     return {

@@ -7,10 +7,10 @@ from pathlib import Path
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.checkpoints.catalog import Catalog, Checkpoint, Status, is_url
 from megatron_sdc.formats.checkpoints.choice import (
+    fallback_clause,
+    local_checkpoint_clause,
     local_resume_step,
-    or_from_the_nodes,
     resume_point,
-    without_a_checkpoint,
 )
 from megatron_sdc.formats.checkpoints.records import SCHEMA
 from megatron_sdc.formats.io import printable
@@ -88,9 +88,9 @@ def _list(catalog: Catalog, *, as_json: bool) -> int:
     print(f"\nnewest safe checkpoint: {'none' if safe is None else f'step {safe}'}")
     if chosen:
         kind = chosen.status if chosen.path.parent == catalog.folder else "non-persistent"
-        print(f"a restart resumes from: step {chosen.step} ({kind}){or_from_the_nodes(catalog)}")
+        print(f"a restart resumes from: step {chosen.step} ({kind}){local_checkpoint_clause(catalog)}")
     else:
-        instead = without_a_checkpoint(catalog) + or_from_the_nodes(catalog)
+        instead = fallback_clause(catalog) + local_checkpoint_clause(catalog)
         print(f"a restart resumes from: none of them; it {instead}")
     return int(chosen is None)
 

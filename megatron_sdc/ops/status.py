@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.events import Header, IncidentFields, NoticeFields, latest_events, run_folder
 from megatron_sdc.formats.io import JsonObject, UnreadableError, parse_leniently, printable, to_json
-from megatron_sdc.formats.status import PAUSE_FILE, PAUSED, RUNNING, SCHEMA, STOPPED, Metrics, read_figures
+from megatron_sdc.formats.status import PAUSE_FILE, PAUSED, RUNNING, SCHEMA, STOPPED, Metrics, read_metrics
 from megatron_sdc.formats.verdict_file import VerdictFile, read_verdict_file
 
 # These states are inferred here. A job never writes them.
@@ -69,7 +69,7 @@ def main(options: argparse.Namespace) -> int:
 def read_status(folder: Path) -> RunStatus:
     status = RunStatus()
     try:
-        status.figures, written = read_figures(folder)
+        status.figures, written = read_metrics(folder)
         status.state = status.figures.state
         with contextlib.suppress(ValueError, OverflowError):
             age = (datetime.now(UTC) - datetime.fromisoformat(written).astimezone(UTC)).total_seconds()

@@ -11,7 +11,7 @@ from megatron_sdc.interfaces import ModelAdapter, OptimizerCounters, Update
 from megatron_sdc.state.fingerprints import CommittedFingerprints, StateFingerprint
 from megatron_sdc.state.snapshots import Snapshot, SnapshotPool, restore
 from megatron_sdc.state.update_stats import UpdateStats
-from megatron_sdc.verdict import state
+from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Attribution
 
 
@@ -33,7 +33,9 @@ class StateRollback:
     An update is either committed or undone. All ranks make each call together.
     """
 
-    def __init__(self, model: ModelAdapter, world: Group, place: str, host_copies: int, *, rescues: bool) -> None:
+    def __init__(
+        self, model: ModelAdapter, world: Group, place: str, host_copies: int, *, rescues: bool
+    ) -> None:
         """Allocates the snapshots. `place` is the value of `--sdc-snapshot` that is in force."""
         self._model = model
         self._world = world
@@ -65,7 +67,9 @@ class StateRollback:
         self._counters = optimizer.counters() if self.can_undo else None
         self.is_updated = True
         fingerprints.before_update()
-        update = optimizer.step(before_kernels, fingerprints.before_gather if fingerprints.are_checked else None)
+        update = optimizer.step(
+            before_kernels, fingerprints.before_gather if fingerprints.are_checked else None
+        )
         if update.is_applied:
             fingerprints.after_update()
         return update
@@ -83,7 +87,9 @@ class StateRollback:
 
     def commit_script_changes(self) -> None:
         """Commits what the script has changed, unless that is not finite. It precedes a step or a save."""
-        if self.commits_late and not self._world.maximum((~self.update_stats.is_finite()).long().view(1)):
+        if self.commits_late and not self._world.all_reduce_max(
+            (~self.update_stats.is_finite()).long().view(1)
+        ):
             self.commit()
 
     def wait_for_copies(self) -> None:
@@ -97,7 +103,7 @@ class StateRollback:
             return []
         self.is_updated = False
         self._model.optimizer.set_counters(self._counters)
-        return state.snapshot_lost(check, self.restore(is_damaged=True))
+        return state_rules.attribute_lost_snapshot(check, self.restore(is_damaged=True))
 
     def restore(self, *, is_damaged: bool) -> list[int]:
         """Puts the committed state back on the ranks that pass `is_damaged`. Returns those where that failed.
@@ -126,7 +132,9 @@ class StateRollback:
             snapshot, optimizer = self._latest, self._model.optimizer
             if self._pool is not self._host_pool:
                 snapshot = self._host_pool.take(optimizer.tensors(), snapshot.fingerprint, self._held())
-            self._candidate = Rescue(step, snapshot, self.fingerprints.weights, optimizer.counters(), progress())
+            self._candidate = Rescue(
+                step, snapshot, self.fingerprints.weights, optimizer.counters(), progress()
+            )
 
     def rescue_before(self, step: int) -> Rescue | None:
         """Returns the newest state that is held from before `step`."""
@@ -153,4 +161,4 @@ class StateRollback:
             whole = [rank for rank in group.ranks if rank not in failed]
             if 0 < len(whole) < len(group):
                 for tensor in (*weights.tensors.values(), *weights.optimizer_state()):
-                    group.copy_from(whole[0], tensor)
+                    group.broadcast_tensor(whole[0], tensor)

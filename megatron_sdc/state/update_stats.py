@@ -70,7 +70,9 @@ class UpdateStats:
         )
         residuals = ((after[update_sums.WEIGHTS] - expected).abs() / tolerance).nan_to_num(torch.inf)
         self.residuals = residuals.where(is_compared[owners] > 0, 0)
-        squares = totals.new_zeros(len(shards), 2).index_add_(0, owners, after[update_sums.SQUARED_STEPS :].t())
+        squares = totals.new_zeros(len(shards), 2).index_add_(
+            0, owners, after[update_sums.SQUARED_STEPS :].t()
+        )
         unbias = (rate / learning_rate).nan_to_num(0)
         own = torch.stack([squares[:, 0] * unbias**2, squares[:, 1] * learning_rate**2, size], 1)
         return totals.index_add_(0, slot.long(), own)

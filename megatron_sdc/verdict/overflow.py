@@ -7,7 +7,7 @@ from collections.abc import Set
 _OVERFLOWS_IN_A_ROW = 3
 
 
-class OverflowWatch:
+class OverflowTracker:
     """Tells a device that keeps producing Inf from ordinary overflows.
 
     To the loss scaler the two look the same: it would skip every step and drive the scale to its floor.

@@ -43,7 +43,11 @@ class RetryPolicy:
         self._add_strikes(attributions)
         attributions = [self._in_view_of_strikes(a) for a in attributions]
         action = _gravest(
-            [a.proposed_action for a in attributions if a.proposed_action is Action.STOP or not a.is_already_fixed]
+            [
+                a.proposed_action
+                for a in attributions
+                if a.proposed_action is Action.STOP or not a.is_already_fixed
+            ]
         )
         if action in (Action.RECOMPUTE, Action.REPAIR) and self._attempts >= MAX_ATTEMPTS:
             attributions.append(_give_up(attributions))
@@ -90,7 +94,7 @@ class RetryPolicy:
             return attribution
         rank = attribution.ranks[0]
         strikes = self._strikes.of(rank)
-        steps = [strike.step for strike in strikes if not strike.is_earlier]
+        steps = [strike.step for strike in strikes if not strike.is_from_earlier_job]
         earlier = len(strikes) - len(steps)
         if attribution.verdict is Verdict.HARDWARE:
             reason = attribution.reason
@@ -99,9 +103,11 @@ class RetryPolicy:
         elif self._strikes.stands_out(rank):
             when = f"({earlier} in earlier jobs)" if earlier else f"since step {steps[0]}"
             reason = f"Rank {rank} has had {len(strikes)} faults {when}, far more than the others."
-        elif self._strikes.wander():
+        elif self._strikes.point_to_software():
             spread = f"One-off faults have struck {self._strikes.spread()}, and none stands out."
-            return replace(attribution, verdict=Verdict.SOFTWARE, reason=f"{attribution.reason} {spread}", ranks=())
+            return replace(
+                attribution, verdict=Verdict.SOFTWARE, reason=f"{attribution.reason} {spread}", ranks=()
+            )
         else:
             return attribution
         return replace(
@@ -109,7 +115,7 @@ class RetryPolicy:
             verdict=Verdict.HARDWARE,
             reason=reason,
             proposed_action=Action.STOP,
-            suspect_from=self._strikes.window_start(rank),
+            suspect_from=self._strikes.first_suspect_step(rank),
             intermittent=attribution.intermittent or steps[0] < self._step or earlier > 0,
         )
 

@@ -10,7 +10,13 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from megatron_sdc.verdict.suspects import FirstMismatch, Severity, Suspects, earliest_mismatches, trace
+from megatron_sdc.verdict.suspects import (
+    FirstMismatch,
+    Severity,
+    Suspects,
+    earliest_mismatches,
+    suspects_in_mp_group,
+)
 from megatron_sdc.verdict.votes import ReplayResult
 
 type RunPair = tuple[int, int]
@@ -48,7 +54,7 @@ class RunDiffs:
         return RunDiffs(offsets, mismatches)
 
 
-def without_echoes(
+def drop_propagated_mismatches(
     diffs_by_rank: Mapping[int, RunDiffs], may_be_propagated: Callable[[str], bool]
 ) -> Mapping[int, RunDiffs]:
     """Drops the mismatches that may have propagated from another replica, unless there are no others.
@@ -76,7 +82,9 @@ class ReplayVote:
         self._diffs_by_rank = diffs_by_rank
         self.ranks = {rank for mp_group in mp_groups for rank in mp_group}
         """All ranks of the ring."""
-        self.trials = [result for position in range(len(mp_groups)) for result in self._results_of(position)]
+        self.replay_results = [
+            result for position in range(len(mp_groups)) for result in self._results_of(position)
+        ]
         """One result for each run of each group's work, except for runs that failed on any rank."""
 
     def suspects(self, result: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
@@ -90,16 +98,18 @@ class ReplayVote:
             mismatches = self._mismatches(origin, result.run, other.run)
             if not mismatches:
                 continue
-            found = trace({runner[group_rank]: first for group_rank, first in mismatches.items()}, runner)
-            if found.size != Severity.UNKNOWN:
+            found = suspects_in_mp_group(
+                {runner[group_rank]: first for group_rank, first in mismatches.items()}, runner
+            )
+            if found.severity != Severity.UNKNOWN:
                 return found
             fallback = fallback or found
-        return fallback or Suspects(tuple(runner), is_certain=len(runner) == 1, size=Severity.UNKNOWN)
+        return fallback or Suspects(tuple(runner), is_certain=len(runner) == 1, severity=Severity.UNKNOWN)
 
-    def unsteady(self, *, counting_originals: bool) -> dict[int, FirstMismatch]:
+    def nondeterministic_ranks(self, *, include_originals: bool) -> dict[int, FirstMismatch]:
         """Returns the ranks that disagreed with themselves on the same work, each with its first mismatch.
 
-        The run that was part of training is compared with the replays only if `counting_originals` is true.
+        The run that was part of training is compared with the replays only if `include_originals` is true.
         """
         found = []
         for position, origin in enumerate(self._ring):
@@ -109,13 +119,13 @@ class ReplayVote:
                 offset = offsets.get(one, 0)
                 if offset is None or offset != offsets.get(other, 0):
                     continue
-                if one == 0 and not counting_originals:
+                if one == 0 and not include_originals:
                     continue
                 runner = self._mp_group_at(position + offset)
                 earliest = earliest_mismatches(self._mismatches(origin, one, other))
                 found += [(runner[group_rank], mismatch) for group_rank, mismatch in earliest.items()]
         # A rank's last entry wins: that of the earliest trace point, and among those one of known severity.
-        found.sort(key=lambda item: (item[1].index, item[1].size == Severity.UNKNOWN), reverse=True)
+        found.sort(key=lambda item: (item[1].index, item[1].severity == Severity.UNKNOWN), reverse=True)
         return dict(found)
 
     def _results_of(self, position: int) -> list[ReplayResult]:

@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_sdc.verdict.judge import judge_replays, wrong_once
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Attribution
+from megatron_sdc.verdict.vote_rules import attribute_one_off, attribute_replays
 from megatron_sdc.verdict.votes import ReplayResult, is_majority
 
 type Replica = Sequence[Sequence[int]]
 """The ranks of one copy of the model: a model-parallel group for each pipeline stage."""
 
 
-class Sizes(NamedTuple):
+class PassNorms(NamedTuple):
     """The norms that one rank measures in one run of a step's forward and backward passes."""
 
     norm: float
@@ -35,22 +35,22 @@ class Sizes(NamedTuple):
 # Two runs differ if the ratio of a norm exceeds these. One device repeats itself but for nondeterministic
 # kernels, so a few percent are enough. A spike is ill-conditioned, so another device's rounding may move it
 # by much more.
-_MAX_RATIOS_ON_ONE_DEVICE = Sizes(norm=1.03, loss=1.01, from_earlier_stage=1.03, from_later_stage=1.03)
-_MAX_RATIOS_BETWEEN_DEVICES = Sizes(norm=1.5, loss=1.1, from_earlier_stage=1.5, from_later_stage=1.5)
+_MAX_RATIOS_ON_ONE_DEVICE = PassNorms(norm=1.03, loss=1.01, from_earlier_stage=1.03, from_later_stage=1.03)
+_MAX_RATIOS_BETWEEN_DEVICES = PassNorms(norm=1.5, loss=1.1, from_earlier_stage=1.5, from_later_stage=1.5)
 
 
 @dataclass(frozen=True)
-class Run:
+class StepRun:
     """One run of a whole step on all ranks."""
 
     offset: int
     """Each replica ran the batches of the replica that is this far behind it in the ring."""
-    sizes: Mapping[int, Sizes]
+    sizes: Mapping[int, PassNorms]
     """What each rank measured."""
 
 
 @dataclass(frozen=True)
-class SpikeJudge:
+class SpikeAttributor:
     """Attributes a spike to ranks, by comparing several runs of the step."""
 
     check: str
@@ -59,12 +59,14 @@ class SpikeJudge:
     infects_whole_mp_group: bool
     """True if a wrong value that a rank passes to its model-parallel group always comes back to that rank."""
 
-    def wrong_when_redone(self, original: Run, redone: Run, *, by_far: bool = False) -> list[Attribution]:
+    def attribute_recompute(
+        self, original: StepRun, redone: StepRun, *, large_changes_only: bool = False
+    ) -> list[Attribution]:
         """Returns a `transient` attribution for each replica whose norms changed when it redid its batches.
 
-        With `by_far`, only a change that would also count between two devices counts.
+        With `large_changes_only`, only a change that would also count between two devices counts.
         """
-        max_ratios = _MAX_RATIOS_BETWEEN_DEVICES if by_far else _MAX_RATIOS_ON_ONE_DEVICE
+        max_ratios = _MAX_RATIOS_BETWEEN_DEVICES if large_changes_only else _MAX_RATIOS_ON_ONE_DEVICE
         changed = []
         for replica in self.replicas:
             if suspects := self._compare(replica, original, replica, redone, max_ratios):
@@ -74,10 +76,10 @@ class SpikeJudge:
             return []
         attributions = []
         for suspects in changed:
-            attributions += wrong_once(self.check, suspects, "its own training work")
+            attributions += attribute_one_off(self.check, suspects, "its own training work")
         return attributions
 
-    def outvoted(self, runs: Sequence[Run]) -> list[Attribution]:
+    def attribute_peer_runs(self, runs: Sequence[StepRun]) -> list[Attribution]:
         """Holds a vote on several runs, of which the first is the original. Returns nothing if they agree.
 
         Whole replicas vote, and most must be healthy. With 1% of all ranks faulty and scattered, that holds
@@ -107,10 +109,10 @@ class SpikeJudge:
                 label = next(agreeing, number)
                 of_origin.append(ReplayResult(origin, device, label, is_original=number == 0, run=number))
             results += of_origin
-        return judge_replays(self.check, results, find_suspects)
+        return attribute_replays(self.check, results, find_suspects)
 
     def _compare(
-        self, replica: Replica, run: Run, peer: Replica, peer_run: Run, max_ratios: Sizes
+        self, replica: Replica, run: StepRun, peer: Replica, peer_run: StepRun, max_ratios: PassNorms
     ) -> Suspects | None:
         """Returns the ranks of `replica` on which its run began to differ from the peer's, or None."""
         # For each of the four norms, the stage and the rank of every place where it differs.
@@ -161,13 +163,13 @@ _CALM_STEPS = 10
 # If this many steps of one spike stand out, training has moved to a new level, and the history is dropped.
 _NEW_NORMAL_AFTER = 100
 
-OUT_OF_TRIES = (
+OUT_OF_TRIES_NOTICE = (
     f"Several steps that stood out have proved real. For up to {_STEPS_PER_NEW_TRY} steps, only one that is "
     f"{_RISE_WITHOUT_TRIES} times higher than those is examined."
 )
 
 
-class SpikeWatch:
+class SpikeTracker:
     """Decides which of the steps that stand out are worth a recompute. It is the same on all ranks.
 
     A spike lasts from a step that stood out and proved real until enough calm steps have followed. Each step
@@ -201,7 +203,7 @@ class SpikeWatch:
             for name, value in excess.items()
         )
 
-    def proved_real(self, excess: Mapping[str, float]) -> None:
+    def record_real_spike(self, excess: Mapping[str, float]) -> None:
         """Records that a step stood out because of its data, which uses up a try."""
         if self._tries == _MAX_TRIES:
             self._highest_recent = 1.0

@@ -37,7 +37,7 @@ class Strike:
     step: int
     last_pass: int
     """The last step on which the work that was wrong had passed its check."""
-    is_earlier: bool = False
+    is_from_earlier_job: bool = False
     """True if the strike comes from an earlier job, which may have reached a later step than this one."""
     is_dated: bool = True
     """False if the strike did not fall on a step of this training, so that it makes no step suspect."""
@@ -99,11 +99,11 @@ class Strikes:
         and would hold them against its devices.
         """
         new, self._new = self._new, []
-        if new and self.wander():
+        if new and self.point_to_software():
             return []
         return new
 
-    def tally(self, device_of: Callable[[int], str]) -> dict[str, int]:
+    def count_by_device(self, device_of: Callable[[int], str]) -> dict[str, int]:
         """Returns the number of strikes of each device, given the name of each rank's device.
 
         The same dict is returned until the strikes change, and it is never modified.
@@ -119,14 +119,14 @@ class Strikes:
             return False
         # Among widespread faults some device gets three by chance, so the mean is taken over the struck
         # devices only. The exception is a set of bad devices, which shows in being struck again and again.
-        if self.wander() or (self._are_widespread() and not self._hit_the_same_devices_again()):
+        if self.point_to_software() or (self._are_widespread() and not self._hit_the_same_devices_again()):
             compared_devices = len(self._by_rank)
         else:
             compared_devices = self._device_count
         of_others = len(self._by_age) - own
         return own >= _TIMES_THE_OTHERS * of_others / max(compared_devices - 1, 1)
 
-    def wander(self) -> bool:
+    def point_to_software(self) -> bool:
         """Returns whether the strikes are on too many devices or nodes for hardware to explain them."""
         are_too_many = len(self._by_rank) > _MAX_BAD_FRACTION * self._device_count
         return self._are_widespread() and (are_too_many or self._are_on_most_nodes())
@@ -135,7 +135,7 @@ class Strikes:
         """Returns how many devices and nodes have strikes, as words for a message."""
         return f"{len(self._by_rank)} devices on {len(self._count_by_node)} node(s)"
 
-    def window_start(self, rank: int) -> int:
+    def first_suspect_step(self, rank: int) -> int:
         """Returns the first step that a rank's faults may have touched. It needs a strike that has a step."""
         strikes = [strike for strike in self.of(rank) if strike.is_dated]
         steps = [strike.step for strike in strikes]

@@ -43,7 +43,7 @@ class FirstMismatch:
     """The tensor's name, as messages give it."""
     is_shared: bool = False
     """True if the tensor may hold arithmetic of another rank that was not traced there."""
-    size: Severity = Severity.LARGE
+    severity: Severity = Severity.LARGE
     point: str = ""
     """The name of the trace point, which is the place in the pass where the tensor was read."""
     index: int = 0
@@ -53,7 +53,7 @@ class FirstMismatch:
 
     def __post_init__(self) -> None:
         # Instances travel between ranks as JSON, which turns the enum into a plain string.
-        object.__setattr__(self, "size", Severity(self.size))
+        object.__setattr__(self, "severity", Severity(self.severity))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Suspects:
     """The first tensor that was wrong."""
     is_certain: bool = True
     """True if each of `ranks` was wrong itself, and False if they are only candidates."""
-    size: Severity = Severity.LARGE
+    severity: Severity = Severity.LARGE
 
 
 def earliest_mismatches(mismatches: Mapping[int, FirstMismatch]) -> dict[int, FirstMismatch]:
@@ -74,7 +74,7 @@ def earliest_mismatches(mismatches: Mapping[int, FirstMismatch]) -> dict[int, Fi
     return {rank: mismatch for rank, mismatch in mismatches.items() if mismatch.collectives == fewest}
 
 
-def trace(mismatches: Mapping[int, FirstMismatch], mp_group: Sequence[int]) -> Suspects:
+def suspects_in_mp_group(mismatches: Mapping[int, FirstMismatch], mp_group: Sequence[int]) -> Suspects:
     """Returns the ranks of a model-parallel group on which its wrong result started.
 
     `mismatches` holds the first mismatch of each rank of the group that has one, and must not be empty.
@@ -89,11 +89,11 @@ def trace(mismatches: Mapping[int, FirstMismatch], mp_group: Sequence[int]) -> S
         ranks=tuple(sorted(sources if is_certain else mp_group)),
         tensor=min(sources.values(), key=lambda mismatch: mismatch.index).tensor,
         is_certain=is_certain,
-        size=worst_severity(mismatch.size for mismatch in sources.values()),
+        severity=worst_severity(mismatch.severity for mismatch in sources.values()),
     )
 
 
-def trace_pipeline(
+def suspects_in_replica(
     mismatches: Mapping[int, FirstMismatch], mp_groups: Sequence[Sequence[int]]
 ) -> Suspects | None:
     """Returns the ranks of a replica on which its wrong result started, or None if none has a mismatch.
@@ -106,7 +106,7 @@ def trace_pipeline(
         of_stage = {rank: mismatches[rank] for rank in mp_group if rank in mismatches}
         if not of_stage:
             continue
-        suspects = trace(of_stage, mp_group)
+        suspects = suspects_in_mp_group(of_stage, mp_group)
         affected.append(suspects)
         if not any(mismatch.is_received for mismatch in earliest_mismatches(of_stage).values()):
             sources.append(suspects)

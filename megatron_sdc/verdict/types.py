@@ -57,7 +57,7 @@ class Attribution:
     """The ranks that the fault may have started on, if the evidence does not single one out."""
     tensor: str | None = None
     """The first tensor that differed."""
-    size: Severity = Severity.LARGE
+    severity: Severity = Severity.LARGE
     is_strike: bool = True
     """Whether it counts against the rank. A one-off difference that rounding could explain does not."""
     links: tuple[tuple[int, int], ...] = ()

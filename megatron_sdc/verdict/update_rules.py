@@ -40,7 +40,7 @@ _SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
 _MAX_EXPONENT = 700
 
 
-class Rule(Protocol):
+class SpikeRule(Protocol):
     """Decides which signals of a step stand out. Every rank has one, and gives it the same signals."""
 
     def excess(self, signals: Signals) -> dict[str, float]:

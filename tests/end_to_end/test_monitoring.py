@@ -11,7 +11,7 @@ from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
 from helpers.outside import require
 from megatron_sdc import cli
 from megatron_sdc.formats.checkpoints.catalog import Catalog
-from megatron_sdc.formats.status import as_prometheus_text, read_figures
+from megatron_sdc.formats.status import as_prometheus_text, read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +78,7 @@ def test_prometheus_reads_the_text_file(job):
 
 def test_a_folders_name_stays_text_in_the_metrics(folder):
     name = '/a "b" \\ c\n}'
-    text = as_prometheus_text(read_figures(folder)[0], Path(name), 0)
+    text = as_prometheus_text(read_metrics(folder)[0], Path(name), 0)
     assert {sample.labels["dir"] for sample in samples(text)} == {name}
 
 

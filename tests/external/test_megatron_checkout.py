@@ -14,7 +14,7 @@ from megatron_sdc import cli
 # CPU mode alone: `run` would call install() itself, and so hide a patch that did nothing.
 ON_CPU = """
 import runpy
-from megatron_sdc.mcore.install import cpu_mode
+from megatron_sdc.lab.cpu import mode as cpu_mode
 cpu_mode.enable()
 import megatron.core
 print("Megatron is in", megatron.core.__file__)

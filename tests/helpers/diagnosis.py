@@ -11,7 +11,7 @@ from helpers import jobs, processes
 from megatron_sdc import cli
 from megatron_sdc.lab.faults.injector import Injector
 from megatron_sdc.lab.faults.spec import parse_fault
-from megatron_sdc.lab.ports import held_port
+from megatron_sdc.lab.launcher import held_port
 
 _armed = contextlib.ExitStack()
 

@@ -18,7 +18,7 @@ from helpers.layouts import OVERLAPS
 from megatron_sdc import cli
 from megatron_sdc.lab import launcher
 from megatron_sdc.lab.demo import TINY_GPT
-from megatron_sdc.lab.ports import held_port
+from megatron_sdc.lab.launcher import held_port
 
 SCRIPT = SCRIPTS / "train.py"
 # The sample order depends on the length of the run, so all runs share one and leave early.

@@ -24,7 +24,7 @@ from helpers import SCRIPTS, jobs, processes
 from helpers.module_state import ModuleState
 from megatron_sdc import cli
 from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.lab.ports import held_port
+from megatron_sdc.lab.launcher import held_port
 
 _MOST_POOLS = 5
 # After any other end, the ranks may be in the middle of a collective.

@@ -7,7 +7,7 @@ from megatron_sdc.verdict.types import Attribution, Verdict
 from megatron_sdc.verdict.votes import ReplayResult
 
 
-def hearing(size, result, per_node=1):
+def results_in_ring(size, result, per_node=1):
     """Returns the results of all replays in a ring, where `result(origin, device, run)` gives each one."""
     offsets = ring_offsets([str(rank // per_node) for rank in range(size)])
     results = []

@@ -25,7 +25,7 @@ def test_a_plain_step_runs_nothing_of_ours_and_both_arms_train_alike(tmp_path):
         plain, protected = found["plain"], found["sdc"]
         harmless = ("lab/bench/", "lab/demo/", "lab/cpu/")
         assert [name for name in plain["files"] if not name.startswith(harmless)] == []
-        assert {"core/monitoring.py", "core/snapshots.py", "checks/replay/trace_hooks.py"} <= set(
+        assert {"core/monitoring.py", "state/snapshots.py", "checks/replay/trace_hooks.py"} <= set(
             protected["files"]
         )
         assert plain["weights"] == protected["weights"]

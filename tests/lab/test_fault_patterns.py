@@ -208,9 +208,9 @@ def test_a_bad_spec_is_refused_with_its_cause(spec, cause):
 
 def test_a_bit_that_a_format_lacks_is_named():
     pattern = parse_fault("rank=0,pattern=flip:mantissa:2").pattern
-    assert pattern.misfit(FORMATS["e4m3"]) is None
-    assert "the mantissa of e5m2 has no bit 2" in pattern.misfit(FORMATS["e5m2"])
-    assert "bytes have no mantissa" in pattern.misfit(FORMATS["bytes"])
+    assert pattern.unsupported_reason(FORMATS["e4m3"]) is None
+    assert "the mantissa of e5m2 has no bit 2" in pattern.unsupported_reason(FORMATS["e5m2"])
+    assert "bytes have no mantissa" in pattern.unsupported_reason(FORMATS["bytes"])
 
 
 def test_the_docs_list_every_key():
@@ -229,9 +229,9 @@ def test_the_documented_signatures(tmp_path, encoding, newline):
     assert (record("bad_lane")["bits"], record("bad_lane")["changed"]) == ([14], 128)
     assert record("bad_lane", torch.float32)["bits"] == [30]
     assert record("bad_lane,shape=lane:64,density=0.5")["changed"] == 32
-    assert "no mask for fp16" in parse_fault(f"rank=0,pattern=file:{path}:bad_lane").pattern.misfit(
-        FORMATS["fp16"]
-    )
+    assert "no mask for fp16" in parse_fault(
+        f"rank=0,pattern=file:{path}:bad_lane"
+    ).pattern.unsupported_reason(FORMATS["fp16"])
     drawn = [(r["fields"], r["changed"]) for r in (record(f"worn_unit,seed={seed}") for seed in range(100))]
     assert drawn.count((["mantissa"], 1)) == pytest.approx(75, abs=12)
     assert drawn.count((["mantissa"], 1)) + drawn.count((["exponent"], 64)) == 100

@@ -12,14 +12,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers.votes import hearing, one_off, outcomes
-from megatron_sdc.core.hearings import gather_by_group
+from helpers.votes import one_off, outcomes, results_in_ring
+from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.errors import SDCError
 from megatron_sdc.lab.bench import scale
 from megatron_sdc.lab.bench.scale_audit import Gathering
-from megatron_sdc.lab.bench.scale_cluster import SCENARIOS, Cluster, Fault, Scenario
+from megatron_sdc.lab.bench.scale_cluster import SCENARIOS, Cluster, FaultKind, Scenario
 from megatron_sdc.lab.bench.scale_step import HealthySteps
-from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.messages import incident_message
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strike, Strikes
@@ -37,7 +37,7 @@ def test_the_faulty_are_named_and_no_others(sizes, scenario):
     assert len(naming.struck) >= 160
     assert naming.blamed == naming.struck <= faults.keys()
     assert naming.named.keys() <= {Verdict.HARDWARE, Verdict.TRANSIENT}
-    for kind, verdict in ((Fault.PERMANENT, Verdict.HARDWARE), (Fault.ONE_OFF, Verdict.TRANSIENT)):
+    for kind, verdict in ((FaultKind.PERMANENT, Verdict.HARDWARE), (FaultKind.ONE_OFF, Verdict.TRANSIENT)):
         assert {rank for rank in faults if faults[rank] is kind} <= set(naming.named.get(verdict, ()))
     assert naming.gathered_bytes < 1024 * RANKS
 
@@ -51,7 +51,7 @@ def test_witnesses_that_are_sometimes_wrong_alike_outvote_no_healthy_rank(sizes,
 
 
 def test_a_whole_team_that_is_wrong_once_is_recomputed_and_no_rank_is_named():
-    scenario = Scenario("", lambda *_: range(8, 16), (Fault.ONE_OFF,))
+    scenario = Scenario("", lambda *_: range(8, 16), (FaultKind.ONE_OFF,))
     naming = scale.name_the_faulty(cluster(64, 8), scenario)
     assert (naming.struck, naming.named) == (set(range(8, 16)), {Verdict.TRANSIENT: []})
 
@@ -59,13 +59,17 @@ def test_a_whole_team_that_is_wrong_once_is_recomputed_and_no_rank_is_named():
 @pytest.mark.parametrize("alike", [True, False])
 def test_rows_of_bad_nodes_that_cut_the_ring_are_named_by_the_vote_alone(alike):
     bad = {start + group_rank for start in (0, 600, 1304) for group_rank in range(40)}
-    trials = hearing(2048, lambda origin, device, run: (device in bad) * (1 if alike else 1 + device), 8)
-    assert outcomes(judge.judge_replays("audit", trials)) == [("hardware", (rank,)) for rank in sorted(bad)]
+    trials = results_in_ring(
+        2048, lambda origin, device, run: (device in bad) * (1 if alike else 1 + device), 8
+    )
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [
+        ("hardware", (rank,)) for rank in sorted(bad)
+    ]
 
 
 def test_long_stretches_that_disagree_are_no_majority():
-    trials = hearing(768, lambda origin, device, run: device // 256, per_node=8)
-    assert [attribution.verdict for attribution in judge.judge_replays("audit", trials)] == [
+    trials = results_in_ring(768, lambda origin, device, run: device // 256, per_node=8)
+    assert [attribution.verdict for attribution in vote_rules.attribute_replays("audit", trials)] == [
         Verdict.INCONCLUSIVE
     ]
 
@@ -95,13 +99,13 @@ def test_strikes_all_over_the_job_or_one_stage_are_software(stages):
 
 
 def test_the_tally_follows_strikes_as_they_come_and_lapse():
-    strikes = Strikes(4, earlier=[Strike(1, 9, 9, is_earlier=True)])
-    before = strikes.tally(str)
+    strikes = Strikes(4, earlier=[Strike(1, 9, 9, is_from_earlier_job=True)])
+    before = strikes.count_by_device(str)
     strikes.add(Strike(1, 5, 5))
     strikes.add(Strike(2, 6, 6))
-    assert (before, strikes.tally(str)) == ({"1": 1}, {"1": 2, "2": 1})
+    assert (before, strikes.count_by_device(str)) == ({"1": 1}, {"1": 2, "2": 1})
     strikes.forget_old(6 + RECENT_STEPS)
-    assert (strikes.tally(str), strikes.spread()) == ({"1": 1}, "1 devices on 1 node(s)")
+    assert (strikes.count_by_device(str), strikes.spread()) == ({"1": 1}, "1 devices on 1 node(s)")
     assert [strike.step for strike in strikes.of(1)] == [9]
 
 
@@ -120,8 +124,10 @@ def test_groups_are_gathered_without_their_lists_of_ranks():
 
 def test_an_incident_of_all_ranks_is_a_short_message():
     retry_policy, devices = RetryPolicy(1, Strikes(RANKS)), cluster(RANKS, 1, 1).devices
-    retry_policy.decide(judge.judge_weights("weights", {}, range(RANKS), agreed=False))
-    retry_policy.decide(state.judge_gather({rank: [(0, RANKS)] for rank in range(1, RANKS)}))
+    retry_policy.decide(vote_rules.attribute_differing_weights("weights", {}, range(RANKS), agreed=False))
+    retry_policy.decide(
+        state_rules.attribute_gathered_weights({rank: [(0, RANKS)] for rank in range(1, RANKS)})
+    )
     messages = [incident_message(i, devices, observe=False, stops=True) for i in retry_policy.incidents()]
     assert [len(json.dumps(lines)) < 3000 for lines in messages] == [True, True]
     assert sum(len(incident.links) for incident in retry_policy.incidents()) == 200

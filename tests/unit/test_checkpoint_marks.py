@@ -184,7 +184,7 @@ def test_retention_always_leaves_a_checkpoint_beyond_doubt_and_at_most_two_more(
         save(tmp_path, step)
         retention.window_starts = {start := max(1, step - round_of_audits)}
         before = Catalog(tmp_path).newest_usable(before=start)
-        retention.guarding(shutil.rmtree)(path_of(tmp_path, step - 10))
+        retention.wrap_delete(shutil.rmtree)(path_of(tmp_path, step - 10))
         catalog = Catalog(tmp_path)
         assert catalog.newest_usable(before=start) == before
         assert len(catalog.steps) <= 3
@@ -194,7 +194,7 @@ def test_retention_always_leaves_a_checkpoint_beyond_doubt_and_at_most_two_more(
 def test_retention_holds_back_a_deletion_in_object_storage_too(tmp_path):
     mirror, deleted = mirror_of("msc://bucket/run", tmp_path), []
     retention = Retention(mirror, tmp_path, print)
-    delete = retention.guarding(lambda url, recursive: deleted.append(url))
+    delete = retention.wrap_delete(lambda url, recursive: deleted.append(url))
     for step in (10, 20, 30):
         save(mirror, step)
         retention.window_starts = {step - 5}
@@ -205,5 +205,5 @@ def test_retention_holds_back_a_deletion_in_object_storage_too(tmp_path):
 
 def test_retention_leaves_other_folders_to_the_trainer(folder):
     other = save(folder / "non_persistent", 10)
-    Retention(folder, folder / "sdc", print).guarding(shutil.rmtree)(str(other))
+    Retention(folder, folder / "sdc", print).wrap_delete(shutil.rmtree)(str(other))
     assert (other.exists(), Catalog(folder).steps) == (False, [10, 20, 30])

@@ -1,4 +1,4 @@
-"""The collective check's books, for more replicas and groups than there are cores for real ranks."""
+"""The collective check's slots, for more replicas and groups than there are cores for real ranks."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -14,32 +14,32 @@ REPLICAS = 32
 GRADIENTS = torch.randn(REPLICAS, REPLICAS, 1000, generator=torch.Generator().manual_seed(0))
 
 
-def share_of(rank, received, step, book, groups):
+def contribution_of(rank, received, step, slot, groups):
     group = mock.Mock(spec=(), size=lambda: REPLICAS, rank=lambda: rank)
-    check = CollectiveCheck(SimpleNamespace(device=torch.device("cpu")), mock.Mock(), 1)
-    check.books, check.book_count = {group: book}, groups
-    check._look_closer = lambda accounts: True
+    check = CollectiveCheck(mock.Mock(model=SimpleNamespace(device=torch.device("cpu"))), 1)
+    check.slots, check.slot_count = {group: slot}, groups
+    check._look_closer = lambda checksums: True
     attempt = Attempt(step=step, key=step, work=None, observers=Observers())
-    check.prepare(attempt)
+    check.before_forward(attempt)
     (observer,) = attempt.observers.reductions
     for rows, is_done in ((GRADIENTS[rank], False), (received, True)):
         observer(Reduction(group=group, rows=rows, own_row=rank, factor=1, is_done=is_done))
-    return check.inspect(attempt)
+    return check.after_backward(attempt)
 
 
-def is_noticed(error, step, book, groups):
+def is_noticed(error, step, slot, groups):
     received = GRADIENTS.sum(0)
     received[7, 300] += error
-    shares = [share_of(rank, received, step, book, groups) for rank in range(REPLICAS)]
-    return shares[0].judge(sum(share.values for share in shares))
+    contributions = [contribution_of(rank, received, step, slot, groups) for rank in range(REPLICAS)]
+    return contributions[0].evaluate(sum(contribution.values for contribution in contributions))
 
 
 @pytest.mark.parametrize(
     ("error", "in_its_turn", "on_other_steps"), [(0, False, False), (1e-3, True, False), (1e-2, True, True)]
 )
-@pytest.mark.parametrize(("book", "groups", "turns"), [(5, 32, (5, 37)), (519, 520, (19, 119))])
-def test_a_group_sees_smaller_errors_when_it_has_a_finer_book(
-    error, in_its_turn, on_other_steps, book, groups, turns
+@pytest.mark.parametrize(("slot", "groups", "turns"), [(5, 32, (5, 37)), (519, 520, (19, 119))])
+def test_a_group_sees_smaller_errors_when_it_has_a_finer_slot(
+    error, in_its_turn, on_other_steps, slot, groups, turns
 ):
-    assert [is_noticed(error, step, book, groups) for step in turns] == [in_its_turn] * 2
-    assert [is_noticed(error, step + 1, book, groups) for step in turns] == [on_other_steps] * 2
+    assert [is_noticed(error, step, slot, groups) for step in turns] == [in_its_turn] * 2
+    assert [is_noticed(error, step + 1, slot, groups) for step in turns] == [on_other_steps] * 2

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megatron_sdc.checks.finite import are_finite, first_non_finite
+from megatron_sdc.state.finite import are_finite, first_non_finite
 
 
 @pytest.mark.also_on_gpu

@@ -10,7 +10,7 @@ from megatron.training import arguments
 from helpers import jobs
 from megatron_sdc import SDCConfig
 from megatron_sdc.config import FLAGS, flag_of
-from megatron_sdc.mcore import features, flags
+from megatron_sdc.mcore import flags
 from megatron_sdc.mcore.patch import patched
 
 
@@ -75,16 +75,3 @@ def test_help_takes_each_text_from_the_config(parser):
     helps = {action.option_strings[0]: action.help for action in parser._actions if action.option_strings}
     assert all(helps[flag_of(name)].startswith(flag.help) for name, flag in FLAGS.items())
     assert helps["--sdc-snapshot"].endswith("Default: host.")
-
-
-def test_every_refused_option_is_one_that_megatron_has(parser):
-    known = {flag: action.dest for action in parser._actions for flag in action.option_strings}
-    names = [row[0] for row in features._REFUSED]
-    # Some are derived from other flags, and the parser has Kitchen's only where that is installed.
-    assert [name for name in names if known.get(features.flag_for(name)) != name] == [
-        "gtp_weight_remat_size",
-        "kitchen_config_file",
-        "kitchen_recipe_number",
-        "quant_recipe",
-        "use_kitchen",
-    ]

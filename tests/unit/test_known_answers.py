@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from helpers.faults import site_of
 from helpers.float8 import KINDS, RECIPES, build, config_with, fp8_config
+from megatron_sdc.checks.replay.kernel_tests import KernelTests
 from megatron_sdc.checks.replay.known_answers import ATTENTION, COPIES, INTEGERS
-from megatron_sdc.checks.replay.known_attention import attends_rightly
+from megatron_sdc.checks.replay.known_attention import attends_correctly
 from megatron_sdc.checks.replay.known_matmuls import copies_exactly
-from megatron_sdc.core.hearings.linears import LinearHearings
 from megatron_sdc.lab.faults import attention_sites, linear_sites
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.models.attention import CoreAttention
@@ -135,7 +135,7 @@ def attention_of(monkeypatch):
 )
 def test_megatrons_attention_gives_the_known_answers(attention_of, place, dtype, options):
     module, attention = attention_of(dtype, place, **options)
-    assert attends_rightly(job_on(place, (2048 if place == "cuda" else 24, 2)), attention, 0)
+    assert attends_correctly(job_on(place, (2048 if place == "cuda" else 24, 2)), attention, 0)
     assert module.attention_dropout.p == 0.1
 
 
@@ -149,7 +149,7 @@ def test_torchs_kernels_give_the_known_answers(attention_of, place, dtype, featu
         pytest.skip("torch has no such kernel")
     _, attention = attention_of(dtype, place, TorchAttention(), kv_channels=features, num_query_groups=2)
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
-        assert attends_rightly(job_on(place, (4096 if place == "cuda" else 24, 1)), attention, 0)
+        assert attends_correctly(job_on(place, (4096 if place == "cuda" else 24, 1)), attention, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
@@ -170,6 +170,6 @@ def test_a_test_that_most_devices_fail_leaves_the_others_in_force():
     said = {0: [True, False, None], 1: [True, False, False], 2: [False, True, True], 3: [True, False, True]}
     layout = SimpleNamespace(stages=[0], stage_ranks=lambda _: list(said))
     peers = SimpleNamespace(layout=layout, world=SimpleNamespace(gather=lambda _: said))
-    hearings = LinearHearings(SimpleNamespace(job=None, peers=peers))
-    failed = hearings._failing({INTEGERS: [], COPIES: [], ATTENTION: []}, 1, SimpleNamespace(key=0))
+    kernel_tests = KernelTests(SimpleNamespace(model=None, peers=peers))
+    failed = kernel_tests._failing({INTEGERS: [], COPIES: [], ATTENTION: []}, 1, SimpleNamespace(key=0))
     assert failed == [{1: ATTENTION.failing, 2: INTEGERS.failing}]

@@ -52,10 +52,10 @@ def test_shards_too_few_to_vote_borrow_the_other_replicas():
 )
 def test_every_audit_peer_is_on_another_node(shape):
     layout = megatrons_layout(*shape)
-    nodes = [f"n{rank // 8}" for rank in sorted(layout.places)]
+    nodes = [f"n{rank // 8}" for rank in sorted(layout.stage_and_replica)]
     for rank, node in enumerate(nodes):
         ring = Ring(layout.stages, SimpleNamespace(rank=rank), nodes)
-        assert node not in {nodes[ring.neighbour(offset)] for offset in ring.audit_offsets}
+        assert node not in {nodes[ring.peer_at(offset)] for offset in ring.audit_offsets}
 
 
 def test_plain_values_travel():

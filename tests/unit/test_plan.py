@@ -33,7 +33,7 @@ def intervals(plan):
 
 
 def test_the_config_knows_every_check():
-    assert tuple(check.name for check in CHECKS) == CHECK_NAMES
+    assert tuple(check.name for check in CHECKS if not check.is_part) == CHECK_NAMES
 
 
 @pytest.mark.parametrize("budget", [2, 5, 10])
@@ -112,7 +112,7 @@ def test_mixed_devices_are_not_audited_against_each_other():
 
 
 @pytest.mark.parametrize(
-    ("fields", "hindrance", "snapshot", "host_copies"),
+    ("fields", "reason", "snapshot", "host_copies"),
     [
         ({}, "", "host", 3),
         ({"snapshot": "device"}, "", "device", 2),
@@ -121,12 +121,12 @@ def test_mixed_devices_are_not_audited_against_each_other():
         ({}, "--optimizer-cpu-offload keeps state", "off", 0),
     ],
 )
-def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, hindrance, snapshot, host_copies):
+def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, reason, snapshot, host_copies):
     chosen = plan(
         workload=dataclasses.replace(
-            LARGE, unsupported={Capability.OPTIMIZER_STATE: hindrance} if hindrance else {}
+            LARGE, unsupported={Capability.OPTIMIZER_STATE: reason} if reason else {}
         ),
         **fields,
     )
     assert (chosen.snapshot, chosen.host_copies) == (snapshot, host_copies)
-    assert hindrance in " ".join(chosen.blind_spots)
+    assert reason in " ".join(chosen.blind_spots)

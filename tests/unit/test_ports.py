@@ -7,7 +7,7 @@ import socket
 import pytest
 from torch.distributed import TCPStore
 
-from megatron_sdc.lab.ports import held_port
+from megatron_sdc.lab.launcher import held_port
 
 
 def bind(port):

@@ -31,7 +31,7 @@ from megatron_sdc.formats.events import (
 )
 from megatron_sdc.formats.identity import Identity
 from megatron_sdc.formats.io import parse, to_json
-from megatron_sdc.formats.status import as_prometheus_text, read_figures
+from megatron_sdc.formats.status import as_prometheus_text, read_metrics
 from megatron_sdc.formats.verdict_file import read_verdict_file
 from megatron_sdc.lab.campaign.results import read_campaign
 from megatron_sdc.lab.faults.injector import Injector
@@ -97,7 +97,7 @@ def test_the_metrics_keep_their_names_labels_and_values(sdc):
 
     before = (sdc / "metrics.prom").read_text()
     seconds = int(before.split()[-1])
-    assert lines(before) <= lines(as_prometheus_text(read_figures(sdc)[0], sdc, seconds))
+    assert lines(before) <= lines(as_prometheus_text(read_metrics(sdc)[0], sdc, seconds))
 
 
 def test_every_event_is_read_and_a_new_launch_keeps_them_and_the_verdict(sdc):

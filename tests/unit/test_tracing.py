@@ -2,9 +2,9 @@
 
 import pytest
 
-from megatron_sdc.verdict import appeal
-from megatron_sdc.verdict.overflow import OverflowWatch
-from megatron_sdc.verdict.suspects import FirstMismatch, Severity, trace, trace_pipeline
+from megatron_sdc.verdict import refinement
+from megatron_sdc.verdict.overflow import OverflowTracker
+from megatron_sdc.verdict.suspects import FirstMismatch, Severity, suspects_in_mp_group, suspects_in_replica
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
 MP_GROUP = (4, 5, 6, 7)
@@ -12,38 +12,38 @@ MP_GROUP = (4, 5, 6, 7)
 
 def test_a_fault_started_where_it_showed_before_the_collective():
     infected = dict.fromkeys(MP_GROUP, FirstMismatch(3, "sum", is_shared=True, index=9))
-    suspects = trace(infected | {6: FirstMismatch(2, "part", index=8)}, MP_GROUP)
+    suspects = suspects_in_mp_group(infected | {6: FirstMismatch(2, "part", index=8)}, MP_GROUP)
     assert (suspects.ranks, suspects.tensor, suspects.is_certain) == ((6,), "part", True)
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_whole_group_that_differs_at_once_names_no_rank(is_shared):
-    suspects = trace(dict.fromkeys(MP_GROUP, FirstMismatch(3, "sum", is_shared)), MP_GROUP)
+    suspects = suspects_in_mp_group(dict.fromkeys(MP_GROUP, FirstMismatch(3, "sum", is_shared)), MP_GROUP)
     assert (suspects.ranks, suspects.is_certain) == (MP_GROUP, False)
 
 
 def test_what_one_rank_received_may_be_anyones_fault():
-    suspects = trace({5: FirstMismatch(1, "gathered", is_shared=True)}, MP_GROUP)
+    suspects = suspects_in_mp_group({5: FirstMismatch(1, "gathered", is_shared=True)}, MP_GROUP)
     assert (suspects.ranks, suspects.is_certain) == (MP_GROUP, False)
 
 
 def test_a_stage_that_was_sent_a_nan_is_no_suspect():
     mismatches = {0: FirstMismatch(4, "back", is_received=True), 1: FirstMismatch(1, "own")}
     mismatches[2] = FirstMismatch(0, "forth", is_received=True)
-    assert trace_pipeline(mismatches, [(0,), (1,), (2,)]).ranks == (1,)
+    assert suspects_in_replica(mismatches, [(0,), (1,), (2,)]).ranks == (1,)
     del mismatches[1]
-    assert not trace_pipeline(mismatches, [(0,), (1,), (2,)]).is_certain
-    assert trace_pipeline(mismatches, [(3,), (4,), (5,)]) is None
+    assert not suspects_in_replica(mismatches, [(0,), (1,), (2,)]).is_certain
+    assert suspects_in_replica(mismatches, [(3,), (4,), (5,)]) is None
 
 
-def attribution(verdict, ranks, size=Severity.LARGE):
+def attribution(verdict, ranks, severity=Severity.LARGE):
     proposed_action = Action.RECOMPUTE if verdict == "transient" else Action.STOP
     return Attribution(
         verdict=Verdict(verdict),
         check="audit",
         reason="",
         ranks=ranks,
-        size=size,
+        severity=severity,
         proposed_action=proposed_action,
     )
 
@@ -59,17 +59,20 @@ def attribution(verdict, ranks, size=Severity.LARGE):
     ],
 )
 def test_the_integer_test_tells_a_fault_from_rounding(before, failed, may_name, after):
-    (decided,) = appeal.after_known_answers(before, dict.fromkeys(failed, "errs"), may_name=may_name)
+    (decided,) = refinement.refine_by_known_answers(before, dict.fromkeys(failed, "errs"), may_name=may_name)
     assert (decided.verdict, decided.ranks, decided.proposed_action) == after
 
 
 @pytest.mark.parametrize("verdict", ["transient", "hardware", "inconclusive"])
 def test_a_little_more_noise_than_expected_is_no_incident(verdict):
-    assert appeal.after_known_answers(attribution(verdict, (1,), Severity.NOISE), {}, may_name=True) == []
+    assert (
+        refinement.refine_by_known_answers(attribution(verdict, (1,), Severity.NOISE), {}, may_name=True)
+        == []
+    )
 
 
 def test_a_one_off_of_rounding_size_is_recomputed_without_a_strike():
-    (decided,) = appeal.after_known_answers(
+    (decided,) = refinement.refine_by_known_answers(
         attribution("transient", (1,), Severity.ROUNDING), {}, may_name=True
     )
     assert (decided.proposed_action, decided.is_strike) == ("recompute", False)
@@ -85,7 +88,7 @@ def test_a_one_off_of_rounding_size_is_recomputed_without_a_strike():
     ids=["confirms", "another-group", "too-small-to-explain-it"],
 )
 def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
-    (decided,) = appeal.after_shard_replay(attribution("inconclusive", (0, 1)), [of_shards])
+    (decided,) = refinement.refine_by_shard_replay(attribution("inconclusive", (0, 1)), [of_shards])
     assert (decided.verdict, decided.ranks) == after
 
 
@@ -101,7 +104,7 @@ def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
     ids=["one-replica", "not-in-a-row", "taking-turns", "backing-off", "static"],
 )
 def test_which_overflows_are_investigated(overflows, is_static, suspicious):
-    watch = OverflowWatch(parties=3)
+    watch = OverflowTracker(parties=3)
     steps = [
         s for s, who in overflows.items() if watch.is_suspicious(s, who, is_static=is_static, at_floor=False)
     ]

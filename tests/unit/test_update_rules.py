@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from megatron_sdc.core.snapshots import free_host_bytes
-from megatron_sdc.verdict import state
+from megatron_sdc.state.snapshots import free_host_bytes
+from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.policy import RetryPolicy
-from megatron_sdc.verdict.spikes import Run, Sizes, SpikeJudge, SpikeWatch
+from megatron_sdc.verdict.spikes import PassNorms, SpikeAttributor, SpikeTracker, StepRun
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 from megatron_sdc.verdict.update_rules import (
@@ -93,12 +93,12 @@ def test_after_starting_over_the_old_level_is_no_measure(rule):
 
 
 def recomputes(excess_at, steps):
-    watch, count = SpikeWatch(), 0
+    watch, count = SpikeTracker(), 0
     for step in range(steps):
         excess = {GRADIENT: excess_at(step)} if excess_at(step) else {}
         if watch.is_worth_a_recompute(excess):
             count += 1
-            watch.proved_real(excess)
+            watch.record_real_spike(excess)
         watch.end_step(stood_out=bool(excess))
     return count
 
@@ -116,11 +116,11 @@ def test_a_blow_up_far_above_the_real_spikes_is_always_examined():
 
 
 def test_what_stands_out_for_long_is_the_new_normal():
-    watch = SpikeWatch()
+    watch = SpikeTracker()
     assert [step for step in range(1, 150) if watch.end_step(stood_out=True)] == [100]
 
 
-USUAL, STEEP = Sizes(1, 5, 1, 1), Sizes(90, 5, 1, 1)
+USUAL, STEEP = PassNorms(1, 5, 1, 1), PassNorms(90, 5, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -129,23 +129,23 @@ USUAL, STEEP = Sizes(1, 5, 1, 1), Sizes(90, 5, 1, 1)
         ([(0, 1)], {1: STEEP}, True, ((1,), ())),
         ([(0, 1)], {1: STEEP}, False, ((), (0, 1))),
         ([(0, 1)], {0: STEEP, 1: STEEP}, True, ((), (0, 1))),
-        ([(0,), (1,)], {0: Sizes(90, 5, 1, 90)}, True, ((1,), ())),
-        ([(0,), (1,)], {1: Sizes(90, 9, 90, 1)}, True, ((0,), ())),
+        ([(0,), (1,)], {0: PassNorms(90, 5, 1, 90)}, True, ((1,), ())),
+        ([(0,), (1,)], {1: PassNorms(90, 9, 90, 1)}, True, ((0,), ())),
     ],
     ids=["one-shard", "sequence-parallel", "whole-team", "from-the-next-stage", "from-the-stage-before"],
 )
 def test_a_blow_up_is_traced_to_where_it_began(replica, changed, infects, named):
     redone = dict.fromkeys((0, 1), USUAL)
-    (attribution,) = SpikeJudge("update", [replica], infects).wrong_when_redone(
-        Run(0, redone | changed), Run(0, redone)
+    (attribution,) = SpikeAttributor("update", [replica], infects).attribute_recompute(
+        StepRun(0, redone | changed), StepRun(0, redone)
     )
     assert (attribution.ranks, attribution.candidates) == named
 
 
 def test_a_spike_that_no_replica_repeats_blames_none():
-    judge = SpikeJudge("update", [[(rank,)] for rank in range(3)], True)
-    runs = (Run(0, dict.fromkeys(range(3), sizes)) for sizes in (STEEP, USUAL))
-    assert judge.wrong_when_redone(*runs) == []
+    judge = SpikeAttributor("update", [[(rank,)] for rank in range(3)], True)
+    runs = (StepRun(0, dict.fromkeys(range(3), sizes)) for sizes in (STEEP, USUAL))
+    assert judge.attribute_recompute(*runs) == []
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_spike_that_no_replica_repeats_blames_none():
     ],
 )
 def test_gathered_weights_are_judged_by_their_owners_seal(holders, size, verdict, ranks):
-    (attribution,) = state.judge_gather({rank: [(0, size)] for rank in holders})
+    (attribution,) = state_rules.attribute_gathered_weights({rank: [(0, size)] for rank in holders})
     assert (attribution.verdict, attribution.ranks) == (verdict, ranks)
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from helpers.votes import hearing, one_off, outcomes
-from megatron_sdc.verdict import judge
+from helpers.votes import one_off, outcomes, results_in_ring
+from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strikes
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
@@ -15,8 +15,8 @@ from megatron_sdc.verdict.votes import reached_by_most
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 9])
 def test_wrong_once_is_transient_at_any_size(size):
-    trials = hearing(size, lambda origin, device, run: (origin, run) == (0, 0))
-    assert outcomes(judge.judge_replays("audit", trials)) == [("transient", (0,))]
+    trials = results_in_ring(size, lambda origin, device, run: (origin, run) == (0, 0))
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [("transient", (0,))]
 
 
 @pytest.mark.parametrize("alike", [True, False])
@@ -24,10 +24,10 @@ def test_wrong_once_is_transient_at_any_size(size):
 def test_a_healthy_majority_is_never_blamed(size, alike):
     """Every possible minority of faulty devices, with the same wrong result or each with its own."""
     for bad in (b for n in range(1, (size + 1) // 2) for b in itertools.combinations(range(size), n)):
-        trials = hearing(
+        trials = results_in_ring(
             size, lambda origin, device, run, bad=bad: (1 if alike else 1 + device) * (device in bad)
         )
-        attributions = judge.judge_replays("audit", trials)
+        attributions = vote_rules.attribute_replays("audit", trials)
         named = {
             attribution.ranks[0] for attribution in attributions if attribution.verdict is Verdict.HARDWARE
         }
@@ -39,34 +39,38 @@ def test_a_healthy_majority_is_never_blamed(size, alike):
 
 def test_a_whole_bad_node_and_scattered_devices_are_named_in_a_large_job():
     bad = set(range(16, 24)) | set(random.Random(1).sample(range(1024), 10))
-    trials = hearing(1024, lambda origin, device, run: device in bad, per_node=8)
-    assert outcomes(judge.judge_replays("audit", trials)) == [("hardware", (rank,)) for rank in sorted(bad)]
+    trials = results_in_ring(1024, lambda origin, device, run: device in bad, per_node=8)
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [
+        ("hardware", (rank,)) for rank in sorted(bad)
+    ]
 
 
 def test_a_bad_node_that_is_wrong_on_one_input_does_not_outvote_its_origin():
-    trials = hearing(64, lambda origin, device, run: origin == 8 and device // 8 == 2, per_node=8)
-    assert outcomes(judge.judge_replays("audit", trials)) == [("hardware", (16,))]
+    trials = results_in_ring(64, lambda origin, device, run: origin == 8 and device // 8 == 2, per_node=8)
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [("hardware", (16,))]
 
 
 @pytest.mark.parametrize("size", [2, 4, 6])
 def test_an_even_split_is_inconclusive(size):
-    trials = hearing(size, lambda origin, device, run: device % 2)
-    assert outcomes(judge.judge_replays("audit", trials)) == [("inconclusive", tuple(range(size)))]
+    trials = results_in_ring(size, lambda origin, device, run: device % 2)
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [("inconclusive", tuple(range(size)))]
 
 
 def test_most_devices_wrong_at_once_is_software():
-    trials = hearing(4, lambda origin, device, run: run == 0)
-    assert outcomes(judge.judge_replays("audit", trials)) == [("software", ())]
+    trials = results_in_ring(4, lambda origin, device, run: run == 0)
+    assert outcomes(vote_rules.attribute_replays("audit", trials)) == [("software", ())]
 
 
 def test_a_finite_device_is_never_outvoted_by_nan():
-    trials = hearing(3, lambda origin, device, run: judge.FINITE if device == 0 else judge.NON_FINITE)
-    assert outcomes(judge.judge_non_finite("gradient", trials)) == [("inconclusive", (0, 1, 2))]
+    trials = results_in_ring(
+        3, lambda origin, device, run: vote_rules.FINITE if device == 0 else vote_rules.NON_FINITE
+    )
+    assert outcomes(vote_rules.attribute_non_finite_runs("gradient", trials)) == [("inconclusive", (0, 1, 2))]
 
 
 def test_weights_need_a_strict_majority():
-    assert judge.majority_holder({0: 7, 1: 5, 2: 5}) == 1
-    assert judge.majority_holder({0: 7, 1: 7, 2: 5, 3: 5}) is None
+    assert vote_rules.majority_holder({0: 7, 1: 5, 2: 5}) == 1
+    assert vote_rules.majority_holder({0: 7, 1: 7, 2: 5, 3: 5}) is None
 
 
 @pytest.mark.parametrize(

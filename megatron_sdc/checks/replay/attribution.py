@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.verdict import judge
-from megatron_sdc.verdict.replay_vote import ReplayVote, RunDiffs, without_echoes
+from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict.replay_vote import ReplayVote, RunDiffs, drop_propagated_mismatches
 from megatron_sdc.verdict.suspects import Severity
 from megatron_sdc.verdict.types import Attribution
 from megatron_sdc.verdict.votes import is_majority, reached_by_most
@@ -36,7 +36,7 @@ class ReplayRounds:
         self._audit = audit
         self._attempt = attempt
         self._world = audit.peers.world
-        self._runs = [(0, audit.original and audit.original.on_host())]
+        self._runs = [(0, audit.original and audit.original.to_cpu())]
         """Each run of this rank's work, with the offset of the peer that ran it. The first is the original."""
         self._pairs: dict[tuple[int, int], Comparison] = {}
         self._votes: list[ReplayVote] = []
@@ -50,7 +50,10 @@ class ReplayRounds:
         audit, attempt = self._audit, self._attempt
         for offset in (0, *audit.ring.offsets):
             buffer = audit.send_recording(offset)
-            replays = [audit.replay(attempt, buffer, audit.new_tracer(attempt, sketch_all=True)) for _ in range(REPEATS)]
+            replays = [
+                audit.replay(attempt, buffer, audit.new_tracer(attempt, sketch_all=True))
+                for _ in range(REPEATS)
+            ]
             if offset == audit.offset:
                 replays.append(audit.replayed)
             if offset == 0:
@@ -75,21 +78,31 @@ class ReplayRounds:
             "first_point": original.points[0].name if original and original.points else None,
         }
         gathered = self._world.gather(own)
-        diffs: Mapping[int, RunDiffs] = {rank: RunDiffs.from_json(row["diffs"]) for rank, row in gathered.items()}
+        diffs: Mapping[int, RunDiffs] = {
+            rank: RunDiffs.from_json(row["diffs"]) for rank, row in gathered.items()
+        }
         self.has_passed = all(gathered[rank]["has_passed"] for rank in diffs if diffs[rank].mismatches)
         if audit.model.layers_span_replicas:
-            diffs = without_echoes(diffs, audit.tolerances.is_routers_backward)
+            diffs = drop_propagated_mismatches(diffs, audit.tolerances.is_router_gradient)
         self._votes = [ReplayVote(replica_ring, diffs) for replica_ring in audit.ring.replica_rings]
         self.first_points = {row["first_point"] for row in gathered.values()}
 
     def attributions(self) -> list[Attribution]:
         name = self._audit.name
-        return [a for vote in self._votes for a in judge.judge_replays(name, vote.trials, vote.suspects)]
+        return [
+            a
+            for vote in self._votes
+            for a in vote_rules.attribute_replays(name, vote.replay_results, vote.suspects)
+        ]
 
     def look_for_rare_noise(self, non_finite_ranks: Set[int]) -> None:
         """If a device has failed to repeat itself by what may be rounding, sees whether the others do too."""
-        found = (pair for vote in self._votes for pair in vote.unsteady(counting_originals=True).items())
-        if all(first.size == Severity.LARGE or rank in non_finite_ranks for rank, first in found):
+        found = (
+            pair
+            for vote in self._votes
+            for pair in vote.nondeterministic_ranks(include_originals=True).items()
+        )
+        if all(first.severity == Severity.LARGE or rank in non_finite_ranks for rank, first in found):
             return
         audit, reference = self._audit, self._runs[1][1]
         buffer = audit.send_recording(0)
@@ -97,19 +110,21 @@ class ReplayRounds:
             tracer = audit.new_tracer(self._attempt, sketch_all=True, reference=reference)
             trace = audit.replay(self._attempt, buffer, tracer)
             if reference and trace:
-                pair = audit.comparison(reference, trace.on_host(), (0, 0))
+                pair = audit.comparison(reference, trace.to_cpu(), (0, 0))
                 if pair.distances():
                     self._pairs[1, run] = pair
         self.gather_diffs()
 
-    def noisy_points(self, *, counting_originals: bool) -> list[str]:
+    def noisy_points(self, *, include_originals: bool) -> list[str]:
         """Returns each ring's first tensor on which most devices disagree with themselves, now or earlier."""
-        remembered, points = self._audit.tolerances.unsteady, []
+        remembered, points = self._audit.tolerances.nondeterministic_ranks, []
         for vote in self._votes:
-            firsts = vote.unsteady(counting_originals=counting_originals)
+            firsts = vote.nondeterministic_ranks(include_originals=include_originals)
             index = reached_by_most([-first.index for first in firsts.values()], len(vote.ranks))
             candidates = [first.point for first in firsts.values() if -first.index == index]
-            rounding = {rank: first.point for rank, first in firsts.items() if first.size == Severity.ROUNDING}
+            rounding = {
+                rank: first.point for rank, first in firsts.items() if first.severity == Severity.ROUNDING
+            }
             for rank, point in rounding.items():
                 remembered[point].add(rank)
             for point in dict.fromkeys(rounding.values()):
@@ -122,7 +137,9 @@ class ReplayRounds:
         """Returns for each tensor how far most devices' runs of their own work are from each other."""
         # The search for rare noise adds runs of a rank's own work beyond the end of the list.
         by_peers = {run for run, (offset, _) in enumerate(self._runs) if offset}
-        gathered = self._world.gather(_widest([c for pair, c in self._pairs.items() if by_peers.isdisjoint(pair)]))
+        gathered = self._world.gather(
+            _widest([c for pair, c in self._pairs.items() if by_peers.isdisjoint(pair)])
+        )
         usual: dict[str, float] = {}
         for vote in self._votes:
             for point, gaps in _by_point([gathered[rank] for rank in vote.ranks]).items():
@@ -144,7 +161,7 @@ class ReplayRounds:
             buffer = audit.ring.send_recv(buffer, -offset, channel=f"{audit.name} traces")
             trees = [] if buffer is None else unpack(buffer)
             replays = [tree and TensorTrace.from_tree(tree) for tree in trees]
-        return [audit.if_complete(trace and trace.on_host(), audit.original) for trace in replays]
+        return [audit.if_complete(trace and trace.to_cpu(), audit.original) for trace in replays]
 
 
 def _by_point(distances: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:

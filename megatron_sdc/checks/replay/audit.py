@@ -13,7 +13,7 @@ from megatron_sdc.checks.replay.tolerance import MARGIN, Tolerances
 from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
-from megatron_sdc.comm.group import all_arrive
+from megatron_sdc.comm.group import timed_barrier
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Capability, Tree
 from megatron_sdc.verdict.types import Resolution
@@ -78,7 +78,7 @@ class Audit(Check):
         self.is_calibrating = False
 
     def replaying_peer(self) -> int:
-        return self.ring.neighbour(self.offset)
+        return self.ring.peer_at(self.offset)
 
     def verifies_other_checks(self) -> bool:
         # With a tolerance, it leaves something out.
@@ -93,12 +93,16 @@ class Audit(Check):
         self, attempt: Attempt, *, sketch_all: bool = False, reference: TensorTrace | None = None
     ) -> TraceHooks:
         """Returns hooks that fingerprint a run, and sketch it wherever the size of a difference may matter."""
-        sketch_all |= self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
-        return TraceHooks(self.model, attempt.key, self.tolerances, sketch_all=sketch_all, reference=reference)
+        sketch_all |= (
+            self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
+        )
+        return TraceHooks(
+            self.model, attempt.key, self.tolerances, sketch_all=sketch_all, reference=reference
+        )
 
     def keep_original(self, tracer: TraceHooks) -> None:
         with self.failing_softly():
-            trace = tracer.readings()
+            trace = tracer.get_trace()
             if self.model.layers and not trace.points:
                 raise RuntimeError("no tensor was computed where it watches")
             # What failed to be recorded cannot be replayed.
@@ -134,7 +138,9 @@ class Audit(Check):
                 buffer = pack([self.recording, original], self.model.device)
         return self.ring.send_recv(buffer, offset, channel=f"{self.name} recording {with_trace}")
 
-    def replay(self, attempt: Attempt, buffer: Tensor | None, tracer: TraceHooks | None = None) -> TensorTrace | None:
+    def replay(
+        self, attempt: Attempt, buffer: Tensor | None, tracer: TraceHooks | None = None
+    ) -> TensorTrace | None:
         """Replays what `send_recording` has returned, and returns its trace, or None if that failed."""
         # The buffer is unpacked afresh, since a replay may change what it is given.
         return None if buffer is None else self._replay(attempt, lambda: unpack(buffer), tracer)
@@ -143,22 +149,30 @@ class Audit(Check):
         """Returns whether all ranks that share a replay's collectives failed in this place. Else they would hang."""
         mp_groups = self.ring.replica_ring if self.model.layers_span_replicas else (self.ring.mp_group,)
         ranks = len(mp_groups) * len(mp_groups[0])
-        return ranks == 1 or all_arrive(f"{place} {mp_groups[0][0]}", ranks, _SECONDS_TO_FAIL_TOGETHER)
+        return ranks == 1 or timed_barrier(f"{place} {mp_groups[0][0]}", ranks, _SECONDS_TO_FAIL_TOGETHER)
 
     def comparison(self, one: TensorTrace, other: TensorTrace, offsets: tuple[int, int]) -> Comparison:
         """Returns the comparison of two runs, by the model-parallel groups that are so far ahead of this one."""
         ranks = {rank for offset in offsets for rank in self.ring.mp_group_at(offset)}
         is_tolerant = offsets[0] != offsets[1] and not self.tolerances.tolerant_ranks.isdisjoint(ranks)
-        return Comparison(one, other, self.tolerances, is_tolerant, may_overflow=bool(self.model.loss_scaling))
+        return Comparison(
+            one, other, self.tolerances, is_tolerant, may_overflow=bool(self.model.loss_scaling)
+        )
 
     def if_complete(self, replay: TensorTrace | None, original: TensorTrace | None) -> TensorTrace | None:
         """Returns `replay`, unless it left out a tensor of the original. That is a failure of the audit."""
-        if replay and original and (missing := replay.lacks(original, self.model.kernels.routed)):
+        if (
+            replay
+            and original
+            and (missing := replay.first_missing_point(original, self.model.kernels.routed))
+        ):
             self.failure = self.failure or f"a replay did not compute {missing}"
             return None
         return replay
 
-    def _replay(self, attempt: Attempt, received: Unpack, tracer: TraceHooks | None = None) -> TensorTrace | None:
+    def _replay(
+        self, attempt: Attempt, received: Unpack, tracer: TraceHooks | None = None
+    ) -> TensorTrace | None:
         self._replays += 1
         tracer = tracer or self.new_tracer(attempt)
         try:
@@ -169,7 +183,7 @@ class Audit(Check):
             self.fail(error)
             return None
         with self.failing_softly():
-            return tracer.readings()
+            return tracer.get_trace()
         return None
 
     def _differs(self, attempt: Attempt, theirs: TensorTrace | None) -> Tensor:

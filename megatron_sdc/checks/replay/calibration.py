@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.attribution import ReplayRounds
-from megatron_sdc.verdict import judge
+from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import RECENT_STEPS
 from megatron_sdc.verdict.suspects import Severity
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
@@ -38,28 +38,28 @@ class Calibration:
         rounds = ReplayRounds(audit, attempt).run()
         # One device is most devices, so for it a difference of unknown size is not enough.
         is_alone = audit.peers.layout.replicas == 1
-        if not rounds.noisy_points(counting_originals=False) or (is_alone and not rounds.usual_distances()):
+        if not rounds.noisy_points(include_originals=False) or (is_alone and not rounds.usual_distances()):
             rounds.look_for_rare_noise(attempt.facts.non_finite_ranks)
         found = rounds.attributions()
-        if any(a.size != Severity.LARGE for a in found):
+        if any(a.severity != Severity.LARGE for a in found):
             audit.alert_until = step + RECENT_STEPS
         # Until this work has passed once, a replay that misses the original may just be unfaithful.
-        noisy = rounds.noisy_points(counting_originals=not rounds.has_passed)
+        noisy = rounds.noisy_points(include_originals=not rounds.has_passed)
         if self._context.failures.report(audit, step):
             return self._after_failure(step, found, is_noisy=bool(noisy), has_passed=rounds.has_passed)
         usual = rounds.usual_distances()
         if not noisy:
             return self._attribute_fault(rounds, usual, attempt)
         # The originals may have had one-off faults, and so may a lone device's replays.
-        may_be_faults = not rounds.noisy_points(counting_originals=False)
-        if is_alone and (not usual or any(a.size == Severity.LARGE for a in found)):
+        may_be_faults = not rounds.noisy_points(include_originals=False)
+        if is_alone and (not usual or any(a.severity == Severity.LARGE for a in found)):
             may_be_faults = True
         if may_be_faults and self._context.can_retry and audit.pending is None:
             # Another attempt tells which.
             audit.pending = audit.dated(found)
         elif math.inf in usual.values():
             audit.pending = None
-            return Resolution([judge.not_finite_on_most(audit.name, noisy[0])])
+            return Resolution([vote_rules.attribute_widespread_non_finite(audit.name, noisy[0])])
         elif self._learn_noise(rounds, noisy, usual, step):
             audit.pending = []
         else:
@@ -71,9 +71,9 @@ class Calibration:
     ) -> Resolution:
         """Decides on replays that some devices have missed because of an error."""
         is_trusted = has_passed or any(a.verdict is Verdict.HARDWARE for a in found)
-        is_small = bool(found) and all(a.size.is_small for a in found)
+        is_small = bool(found) and all(a.severity.is_small for a in found)
         if is_trusted and not (is_noisy or is_small):
-            return Resolution(judge.judge_cut_short(self._audit.name, found))
+            return Resolution(vote_rules.attribute_incomplete_vote(self._audit.name, found))
         # The audit itself is in doubt, and it cannot learn from replays that are missing.
         return self._retry(step, may_switch_off=True)
 
@@ -94,7 +94,9 @@ class Calibration:
                 self._context.reporter.demoted(step, audit.name, point, is_cut_short=is_cut_short)
         return bool(new) or has_widened
 
-    def _attribute_fault(self, rounds: ReplayRounds, usual: Mapping[str, float], attempt: Attempt) -> Resolution:
+    def _attribute_fault(
+        self, rounds: ReplayRounds, usual: Mapping[str, float], attempt: Attempt
+    ) -> Resolution:
         audit, tolerances = self._audit, self._audit.tolerances
         has_widened = tolerances.widen({p: gap for p, gap in usual.items() if gap <= tolerances.tolerance(p)})
         if has_widened:
@@ -103,7 +105,9 @@ class Calibration:
             # What an earlier attempt at this step has taught any audit may explain this finding too.
             if any(other.calibration.retries_in_step for other in self._all_audits()):
                 return self._retry(attempt.step, may_switch_off=has_widened)
-            return Resolution([] if has_widened or audit.is_calibrating else [judge.unexplained(audit.name)])
+            return Resolution(
+                [] if has_widened or audit.is_calibrating else [vote_rules.attribute_unexplained(audit.name)]
+            )
         found = self._context.kernel_tests.refine(found, attempt, audit)
         if faults := [a for a in found if a.proposed_action is not Action.NONE]:
             return Resolution(faults)
@@ -111,11 +115,15 @@ class Calibration:
 
     def _tolerate_ranks(self, rounds: ReplayRounds, found: Sequence[Attribution], step: int) -> Resolution:
         """Accepts that some healthy ranks round in their own way. That is reported once for each."""
-        audit, tolerances, shards = self._audit, self._audit.tolerances, self._context.kernel_tests.shard_audit
+        audit, tolerances, shards = (
+            self._audit,
+            self._audit.tolerances,
+            self._context.kernel_tests.shard_audit,
+        )
         news = [a for a in found if not tolerances.tolerant_ranks.issuperset(a.parties)]
         for other in self._all_audits():
             other.tolerances.tolerant_ranks.update(rank for a in found for rank in a.parties)
-        tolerances.widen_for_a_few(rounds.widest_distances())
+        tolerances.widen_capped(rounds.widest_distances())
         if tolerances.kernels.routers and not shards.interval and audit is not shards:
             shards.interval = audit.interval
             self._context.reporter.notice(step, shards.name, _PAST_THE_ROUTER)
@@ -130,7 +138,9 @@ class Calibration:
         if may_switch_off:
             self._audit.switch_off(step, why)
             return Resolution(retry=True)
-        attribution = Attribution(verdict=Verdict.SOFTWARE, check=self._audit.name, reason=f"On some devices, {why}.")
+        attribution = Attribution(
+            verdict=Verdict.SOFTWARE, check=self._audit.name, reason=f"On some devices, {why}."
+        )
         return Resolution([attribution], retry=True)
 
     def _all_audits(self) -> list["Audit"]:

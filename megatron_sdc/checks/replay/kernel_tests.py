@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.attribution import ReplayRounds
 from megatron_sdc.checks.replay.audit import Audit
-from megatron_sdc.checks.replay.known_answers import INTEGERS, KnownAnswer, tests_of
+from megatron_sdc.checks.replay.known_answers import INTEGERS, KnownAnswer, known_answer_tests
 from megatron_sdc.checks.shard_audit import ShardAudit, linears_in
 from megatron_sdc.interfaces import Attention, Linear
 from megatron_sdc.kernels.fingerprint import derive_key
-from megatron_sdc.verdict import appeal
+from megatron_sdc.verdict import refinement
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 from megatron_sdc.verdict.votes import is_majority
 
@@ -31,31 +31,39 @@ class KernelTests:
         self._peers = shard_audit.peers
         self._layout = shard_audit.peers.layout
 
-    def refine(self, attributions: Sequence[Attribution], attempt: Attempt, audit: Audit | None) -> list[Attribution]:
+    def refine(
+        self, attributions: Sequence[Attribution], attempt: Attempt, audit: Audit | None
+    ) -> list[Attribution]:
         """Returns the attributions, with tests run for those that name no rank or may rest on rounding."""
-        if not any(map(appeal.is_open, attributions)):
+        if not any(map(refinement.needs_kernel_tests, attributions)):
             return list(attributions)
-        unnamed = [a for a in attributions if appeal.names_no_rank(a)]
+        unnamed = [a for a in attributions if refinement.names_no_rank(a)]
         if unnamed and audit and audit is not self.shard_audit and self._layout.mp_group_size > 1:
             of_shards = self._replay_shards(next(iter(self._parts(unnamed)), ""), attempt, audit)
-            attributions = [new for a in attributions for new in appeal.after_shard_replay(a, of_shards)]
-        parts = self._parts(filter(appeal.is_open, attributions))
+            attributions = [
+                new for a in attributions for new in refinement.refine_by_shard_replay(a, of_shards)
+            ]
+        parts = self._parts(filter(refinement.needs_kernel_tests, attributions))
         linears = [linear for part in parts for linear in linears_in(self._model, part).values()]
         attentions = [self._model.attentions[part] for part in parts if part in self._model.attentions]
-        failed = self._failing(tests_of(linears, attentions), _ROUNDS, attempt)
+        failed = self._failing(known_answer_tests(linears, attentions), _ROUNDS, attempt)
         # With two replicas of single ranks no second kind of proof is to be had, so no node is drained.
         may_name = self._layout.mp_group_size > 1 or self._layout.replicas > 2
         decided = []
         for attribution in attributions:
-            if appeal.is_open(attribution):
-                decided += appeal.after_known_answers(attribution, failed[self._stage(attribution)], may_name=may_name)
+            if refinement.needs_kernel_tests(attribution):
+                decided += refinement.refine_by_known_answers(
+                    attribution, failed[self._stage(attribution)], may_name=may_name
+                )
             else:
                 decided.append(attribution)
         return list(dict.fromkeys(decided))
 
     def refine_whole_step(self, attributions: Sequence[Attribution], attempt: Attempt) -> list[Attribution]:
         """Before a NaN or a spike stops the job with no rank named, tests whether one rank's linears are wrong."""
-        stopping = [a for a in attributions if a.proposed_action is Action.STOP and a.verdict is not Verdict.HARDWARE]
+        stopping = [
+            a for a in attributions if a.proposed_action is Action.STOP and a.verdict is not Verdict.HARDWARE
+        ]
         if stopping and (named := self.test_all_linears(stopping[0], attempt)):
             return named
         return list(attributions)
@@ -66,10 +74,10 @@ class KernelTests:
             return []
         failed = self._failing({INTEGERS: self._model.linears.values()}, _ROUNDS_FOR_ALL_LINEARS, attempt)
         ranks = {rank: fault for stage in failed for rank, fault in stage.items()}
-        return appeal.after_known_answers(attribution, ranks, may_name=True) if ranks else []
+        return refinement.refine_by_known_answers(attribution, ranks, may_name=True) if ranks else []
 
     def _stage(self, attribution: Attribution) -> int:
-        return self._layout.places[attribution.parties[0]][0]
+        return self._layout.stage_and_replica[attribution.parties[0]][0]
 
     def _parts(self, attributions: Iterable[Attribution]) -> list[str]:
         """Returns the layers of this stage, or its linears outside the layers, that hold the named tensors."""
@@ -101,11 +109,15 @@ class KernelTests:
     ) -> list[dict[int, str]]:
         """Returns for each stage what each failing rank does wrong."""
         seeds = [derive_key(attempt.key, number) for number in range(rounds)]
-        results = self._peers.world.gather([test.passes(self._model, kernels, seeds) for test, kernels in tests.items()])
+        results = self._peers.world.gather(
+            [test.passes(self._model, kernels, seeds) for test, kernels in tests.items()]
+        )
         failed: list[dict[int, str]] = [{} for _ in self._layout.stages]
         for stage, faults in enumerate(failed):
             for number, test in enumerate(tests):
-                tested = [rank for rank in self._layout.stage_ranks(stage) if results[rank][number] is not None]
+                tested = [
+                    rank for rank in self._layout.stage_ranks(stage) if results[rank][number] is not None
+                ]
                 failing = [rank for rank in tested if not results[rank][number]]
                 # A test that most ranks fail does not hold for their kernels.
                 if not is_majority(len(failing), len(tested)):

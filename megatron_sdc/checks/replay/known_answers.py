@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_sdc.checks.replay.known_attention import attends_rightly
+from megatron_sdc.checks.replay.known_attention import attends_correctly
 from megatron_sdc.checks.replay.known_matmuls import copies_exactly, multiplies_exactly
 from megatron_sdc.interfaces import Attention, Linear, ModelAdapter
 
@@ -51,11 +51,11 @@ COPIES = KnownAnswer(
     "the copy test", "changes bits that a matmul should only copy", copies_exactly, most_seeds=2
 )
 ATTENTION = KnownAnswer(
-    "the attention test", "gets a known answer of attention wrong", attends_rightly, most_seeds=2
+    "the attention test", "gets a known answer of attention wrong", attends_correctly, most_seeds=2
 )
 
 
-def tests_of(
+def known_answer_tests(
     linears: Collection[Linear], attentions: Collection[Attention]
 ) -> dict[KnownAnswer, Collection[Linear | Attention]]:
     """Returns each test with the kernels that it is to run on."""

@@ -32,7 +32,7 @@ _MAX_BITS = 11
 _TOLERANCE = 2**-4
 
 
-def attends_rightly(model: ModelAdapter, attention: Attention, seed: int) -> bool | None:
+def attends_correctly(model: ModelAdapter, attention: Attention, seed: int) -> bool | None:
     """Runs the attention test, and returns whether all results are right.
 
     Returns None if a head has too few features: the positions' labels may take three quarters of them.

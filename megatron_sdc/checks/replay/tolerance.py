@@ -30,7 +30,7 @@ class Tolerances:
         """The points that vary too much for any useful tolerance. A trace ends at the first of them."""
         self.tolerant_ranks: set[int] = set()
         """Healthy ranks that round in their own way. All of their points are compared with a tolerance."""
-        self.unsteady: dict[str, set[int]] = defaultdict(set)
+        self.nondeterministic_ranks: dict[str, set[int]] = defaultdict(set)
         """For each point that may be nondeterministic only rarely, the ranks that failed to repeat it."""
         self._learned: dict[str, float] = {}
         # At a distance of 1, a difference is about as large as the values themselves.
@@ -44,7 +44,7 @@ class Tolerances:
         """Returns whether the point is a router's output, where any difference may reroute tokens."""
         return point.endswith(tuple(self.kernels.routers))
 
-    def is_routers_backward(self, point: str) -> bool:
+    def is_router_gradient(self, point: str) -> bool:
         """Returns whether the point is one of a router's gradients."""
         modules = (router.removesuffix("output") for router in self.kernels.routers)
         return "grad" in point and any(module in point for module in modules)
@@ -72,6 +72,6 @@ class Tolerances:
                     self.uncomparable.add(point)
         return has_grown
 
-    def widen_for_a_few(self, distances: Mapping[str, float]) -> None:
+    def widen_capped(self, distances: Mapping[str, float]) -> None:
         """Raises tolerances for distances that only some devices show, but makes no point uncomparable."""
         self.widen({point: min(gap, self._max_tolerance / MARGIN) for point, gap in distances.items()})

@@ -55,7 +55,7 @@ class TensorTrace:
         points, fingerprints, sketches = tree
         return cls([TracePoint(*row) for row in points], fingerprints, sketches)
 
-    def on_host(self) -> "TensorTrace":
+    def to_cpu(self) -> "TensorTrace":
         """Returns the trace with its tensors on the CPU."""
         fingerprints = self.fingerprints.cpu()
         sketches = {name: sketch.cpu() for name, sketch in self.sketches.items()}
@@ -64,7 +64,7 @@ class TensorTrace:
     def fingerprints_by_name(self) -> dict[str, int]:
         return dict(zip((point.name for point in self.points), self.fingerprints.tolist(), strict=True))
 
-    def lacks(self, other: "TensorTrace", routed: Sequence[str] = ()) -> str | None:
+    def first_missing_point(self, other: "TensorTrace", routed: Sequence[str] = ()) -> str | None:
         """Returns the first point of `other` that this run did not compute, or None if it has them all.
 
         `routed` holds parts of the names of the experts' points. Those may be absent, and so may collectives

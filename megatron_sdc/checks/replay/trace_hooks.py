@@ -58,7 +58,7 @@ class TraceHooks:
         self._error: Exception | None = None
 
     @contextlib.contextmanager
-    def on(self, root: nn.Module) -> Iterator[None]:
+    def attached_to(self, root: nn.Module) -> Iterator[None]:
         """Attaches the hooks to a layer or a model chunk for the duration of the context."""
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(self._model.watching_collectives(self._on_collective))
@@ -81,7 +81,7 @@ class TraceHooks:
         self._follows_noise |= self._add_point(name, tensor, is_shared=crossed_ranks or self._follows_sum)
         self._follows_sum = False
 
-    def readings(self) -> TensorTrace:
+    def get_trace(self) -> TensorTrace:
         """Returns the trace, once the run is over. Raises any error that a hook had to hold back."""
         if self._error:
             raise self._error

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Check, Contribution
-from megatron_sdc.comm.packing import SEAL_BYTES, pack_with_host_part, unpack
+from megatron_sdc.comm.packing import CHECKSUM_BYTES, pack_with_cpu_part, unpack
 from megatron_sdc.interfaces import Tree
 
 type Unpack = Callable[[], Tree]
@@ -31,7 +31,9 @@ class PeerTransfer:
         self._alike_in_a_row = 0
         self._wrong_guesses = 0
 
-    def send_and_compare(self, tree: Tree, offset: int, compare: Compare, *, is_whole: bool = True) -> Contribution:
+    def send_and_compare(
+        self, tree: Tree, offset: int, compare: Compare, *, is_whole: bool = True
+    ) -> Contribution:
         """Sends `tree` to the peer `offset` ahead, and runs `compare` on that of the peer as far behind.
 
         All ranks call it together, also one whose tree is not whole. Returns the check's contribution.
@@ -39,7 +41,7 @@ class PeerTransfer:
         check, packed = self._check, None
         if is_whole:
             with check.failing_softly():
-                packed = pack_with_host_part(tree, check.model.device)
+                packed = pack_with_cpu_part(tree, check.model.device)
         with_wait = functools.partial(self._with_wait, packed, offset, compare)
         if self._alike_in_a_row < 2 ** min(max(self._wrong_guesses - 1, 0), _MOST_DOUBLINGS):
             return with_wait()
@@ -61,7 +63,7 @@ class PeerTransfer:
         def evaluate(totals: Tensor) -> bool | Contribution:
             findings, unusable, damaged = totals.tolist()
             if damaged:
-                check.ring.note_damage(offset, is_damaged)
+                check.ring.record_damaged_links(offset, is_damaged)
             elif unusable:
                 self._alike_in_a_row = 0
                 self._wrong_guesses += 1
@@ -72,7 +74,9 @@ class PeerTransfer:
     def _with_wait(self, packed: tuple[Tensor, Tensor] | None, offset: int, compare: Compare) -> Contribution:
         received = self._check.ring.send_recv(packed[0] if packed else None, offset, self._channel)
         finding = compare(None if received is None else functools.partial(unpack, received))
-        is_alike = _starts_alike(received, *packed) if packed and received is not None else torch.zeros_like(finding)
+        is_alike = (
+            _starts_alike(received, *packed) if packed and received is not None else torch.zeros_like(finding)
+        )
 
         def evaluate(totals: Tensor) -> bool:
             findings, unlike = totals.tolist()
@@ -85,4 +89,4 @@ class PeerTransfer:
 def _starts_alike(received: Tensor, own: Tensor, host_part: Tensor) -> Tensor:
     if len(received) < len(own):
         return torch.zeros((), dtype=torch.bool, device=own.device)
-    return torch.eq(received[SEAL_BYTES : len(host_part)], own[SEAL_BYTES : len(host_part)]).all()
+    return torch.eq(received[CHECKSUM_BYTES : len(host_part)], own[CHECKSUM_BYTES : len(host_part)]).all()

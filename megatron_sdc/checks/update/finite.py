@@ -12,7 +12,7 @@ from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.update.spikes import UpdateCheck
 from megatron_sdc.interfaces import Workload
 from megatron_sdc.state.finite import are_finite, first_non_finite
-from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Attribution, Resolution
 
@@ -63,15 +63,34 @@ class FiniteUpdateCheck(Check):
             # What is left in the state is found again on every step, and is reported once.
             if self._times_found > 1:
                 return Resolution(retry=True)
-            return Resolution([state.non_finite_update(self.name, self._suspects(), "is applied")])
+            return Resolution(
+                [state_rules.attribute_non_finite_update(self.name, self._suspects(), "is applied")]
+            )
         suspects = self._suspects()
         if not self.context.rollback.can_undo:
-            return Resolution([state.non_finite_update(self.name, suspects, "cannot be undone without a snapshot")])
+            return Resolution(
+                [
+                    state_rules.attribute_non_finite_update(
+                        self.name, suspects, "cannot be undone without a snapshot"
+                    )
+                ]
+            )
         if self.pending is not None:
-            attribution = state.non_finite_update(self.name, suspects, "is the same when it is recomputed")
-            return Resolution([state.made_by_the_formula(attribution) if self._is_formula(suspects) else attribution])
+            attribution = state_rules.attribute_non_finite_update(
+                self.name, suspects, "is the same when it is recomputed"
+            )
+            return Resolution(
+                [
+                    state_rules.reattribute_to_optimizer_settings(attribution)
+                    if self._is_formula(suspects)
+                    else attribution
+                ]
+            )
         last_pass = self._dating_check.last_pass("")
-        self.pending = [replace(a, last_pass=last_pass) for a in judge.wrong_once(self.name, suspects, "the update")]
+        self.pending = [
+            replace(a, last_pass=last_pass)
+            for a in vote_rules.attribute_one_off(self.name, suspects, "the update")
+        ]
         self._optimizer.request_slice(self.context.rollback.update_stats.first_non_finite_place())
         return Resolution(retry=True)
 

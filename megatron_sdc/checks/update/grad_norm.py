@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution
 from megatron_sdc.interfaces import Update, Workload
 from megatron_sdc.kernels.transfers import upload
-from megatron_sdc.verdict import judge
+from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import is_majority
@@ -71,7 +71,9 @@ class GradNormCheck(Check):
         if all(0 <= norm < math.inf for norm in norms.values()) and not (self._has_agreed or has_majority):
             self._compares = False
             part = "the comparison of the ranks' gradient norms"
-            self.context.reporter.switched_off(attempt.step, self.name, "they differ from the start", part=part)
+            self.context.reporter.switched_off(
+                attempt.step, self.name, "they differ from the start", part=part
+            )
             return Resolution(retry=True)
         ranks = tuple(rank for rank, norm in norms.items() if not (has_majority and _are_alike(norm, usual)))
         attribution = Attribution(
@@ -106,7 +108,7 @@ class GradNormCheck(Check):
         else:
             self._own_norm = own = _norm_of(update)
             ends = torch.tensor([own, own if own == _NO_NORM else -own], dtype=torch.float64)
-            highest, minus_lowest = self.peers.world.maximum(ends).tolist()
+            highest, minus_lowest = self.peers.world.all_reduce_max(ends).tolist()
             lowest = -minus_lowest
         if highest == _NO_NORM:
             return update
@@ -114,7 +116,7 @@ class GradNormCheck(Check):
             return None
         if ranks := tuple(rank for rank, norm in self._disputed.items() if not _are_alike(norm, highest)):
             suspects = Suspects(ranks, _TENSOR, is_certain=len(ranks) == 1)
-            self.pending = judge.wrong_once(self.name, suspects, "the gradient norm")
+            self.pending = vote_rules.attribute_one_off(self.name, suspects, "the gradient norm")
         self._disputed = {}
         self._has_agreed = True
         return replace(update, is_applied=lowest != _OVERFLOW, gradient_norm=highest)
@@ -129,7 +131,9 @@ def _norm_of(update: Update) -> float:
     return math.inf if math.isnan(update.gradient_norm) else float(update.gradient_norm)
 
 
-def _common_norm(finite: float, not_finite: float, overflows: float, total: float, squares: float) -> float | None:
+def _common_norm(
+    finite: float, not_finite: float, overflows: float, total: float, squares: float
+) -> float | None:
     """Returns the norm that all ranks have, if the totals prove that they are alike."""
     if sum(map(bool, (finite, not_finite, overflows))) > 1:
         return None

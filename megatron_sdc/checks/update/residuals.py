@@ -5,7 +5,7 @@ from dataclasses import replace
 from megatron_sdc.checks.base import Check
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.state.update_stats import Place
-from megatron_sdc.verdict import judge, state
+from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Resolution
 
@@ -49,7 +49,7 @@ class ResidualAttribution:
         found = [
             attribution
             for rank, (name, _) in places.items()
-            for attribution in judge.wrong_once(
+            for attribution in vote_rules.attribute_one_off(
                 check.name, Suspects((rank,), f"{name}.master"), "the optimizer's kernel"
             )
         ]
@@ -66,7 +66,9 @@ class ResidualAttribution:
         check, name = self._check, next(iter(places.values()))[0]
         has_hooks = any(check.peers.world.gather(check.model.optimizer.has_step_hooks()).values())
         if not (has_hooks or self._context.find(OptimizerCheck).last_passed_slice == step):
-            return Resolution([state.unexplained_masters(check.name, Suspects(tuple(places), f"{name}.master"))])
+            return Resolution(
+                [state_rules.attribute_update_residual(check.name, Suspects(tuple(places), f"{name}.master"))]
+            )
         self._stats.excuse_residuals()
         self._context.reporter.notice(
             step, check.name, f"{_OTHER_FORMULA} in the tensors that differ, such as {name}."

@@ -14,9 +14,9 @@ from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
 from megatron_sdc.checks.update.residuals import ResidualAttribution
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Observers, Tree, Workload
-from megatron_sdc.verdict import judge
 from megatron_sdc.verdict import update_rules as rules
-from megatron_sdc.verdict.spikes import OUT_OF_TRIES, Run, Sizes, SpikeJudge, SpikeWatch
+from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict.spikes import OUT_OF_TRIES_NOTICE, PassNorms, SpikeAttributor, SpikeTracker, StepRun
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 
@@ -43,7 +43,7 @@ class UpdateCheck(Check):
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
         is_published = context.config.update_rule == "published"
-        self._rule: rules.Rule = (
+        self._rule: rules.SpikeRule = (
             rules.PublishedRule(self.model.warm_up_steps) if is_published else rules.ScaleFreeRule()
         )
         self._decides_early = not (context.rollback.can_undo or is_published)
@@ -52,10 +52,10 @@ class UpdateCheck(Check):
         self.uses_gradient_buffer = True
         self._stats = context.rollback.update_stats
         self._stats.is_tracking = bool(interval) and not self._decides_early
-        self._watch = SpikeWatch()
+        self._watch = SpikeTracker()
         self._residuals = ResidualAttribution(self)
         replicas = list(zip(*self.peers.layout.stages, strict=True))
-        self._judge = SpikeJudge(self.name, replicas, self.model.infects_whole_mp_group)
+        self._attributor = SpikeAttributor(self.name, replicas, self.model.infects_whole_mp_group)
         self._signals: rules.Signals = {}
         self._excess: dict[str, float] = {}
         """The signals that stand out in the current attempt, as multiples of the usual. All ranks agree on it."""
@@ -66,7 +66,9 @@ class UpdateCheck(Check):
         return cost_of_reading(workload.state_bytes or workload.gradient_bytes, workload)
 
     @classmethod
-    def blind_spots(cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str) -> Iterator[str]:
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
         if not intervals[cls.name]:
             yield "A finite one-off fault between audits is applied, however large it is."
         elif why_no_snapshot:
@@ -127,7 +129,9 @@ class UpdateCheck(Check):
             self.pending = None
             return self._real_spike(attempt)
         if not (self.context.can_retry or self._decides_early):
-            self.context.reporter.notice(attempt.step, self.name, f"{self._what()} Protect mode would look into it.")
+            self.context.reporter.notice(
+                attempt.step, self.name, f"{self._what()} Protect mode would look into it."
+            )
             self._note_real(attempt.step)
             return Resolution()
         return self._replay_step(attempt)
@@ -141,7 +145,7 @@ class UpdateCheck(Check):
         is_other = not math.isclose(self._own_update_size, self._stats.own_size(), rel_tol=_ALIKE)
         ranks = tuple(rank for rank, has_changed in self.peers.world.gather(is_other).items() if has_changed)
         suspects = Suspects(ranks or tuple(self.peers.world.ranks), is_certain=len(ranks) == 1)
-        return [*confirmed, *self.dated(judge.wrong_once(self.name, suspects, "the update"))]
+        return [*confirmed, *self.dated(vote_rules.attribute_one_off(self.name, suspects, "the update"))]
 
     def end_step(self, *, is_committed: bool) -> None:
         if is_committed and self._signals and all(map(math.isfinite, self._signals.values())):
@@ -166,7 +170,11 @@ class UpdateCheck(Check):
 
     def _stands_out(self, of_the_pass: Tensor, signals: rules.Signals) -> bool:
         loss, microbatches, powers = of_the_pass.tolist()
-        self._signals = {rules.LOSS: loss / max(microbatches, 1), rules.LOGIT: powers ** (1 / _POWER), **signals}
+        self._signals = {
+            rules.LOSS: loss / max(microbatches, 1),
+            rules.LOGIT: powers ** (1 / _POWER),
+            **signals,
+        }
         self._excess = self._rule.excess(self._signals)
         return self._watch.is_worth_a_recompute(self._excess) or self._skips_this_step()
 
@@ -189,12 +197,18 @@ class UpdateCheck(Check):
         runs.append(self._replay(0, recording, attempt))
         self.pending = None
         # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
-        if self._rounds == 1 and self.context.can_retry and (found := self._judge.wrong_when_redone(*runs)):
+        if (
+            self._rounds == 1
+            and self.context.can_retry
+            and (found := self._attributor.attribute_recompute(*runs))
+        ):
             self.pending = self._explained(found)
             return Resolution(retry=True)
-        found = self.context.kernel_tests.refine_whole_step(self._replay_on_peers(runs, recording, attempt), attempt)
+        found = self.context.kernel_tests.refine_whole_step(
+            self._replay_on_peers(runs, recording, attempt), attempt
+        )
         if not (found or self._peers_that_replayed):
-            found = self._judge.wrong_when_redone(*runs, by_far=True)
+            found = self._attributor.attribute_recompute(*runs, large_changes_only=True)
         if found:
             return Resolution(self._explained(found), retry=True)
         self._cleared = dict(self._excess)
@@ -202,7 +216,7 @@ class UpdateCheck(Check):
             return Resolution(retry=True)
         return replace(self._real_spike(attempt), retry=True)
 
-    def _replay_on_peers(self, runs: list[Run], recording: Tree, attempt: Attempt) -> list[Attribution]:
+    def _replay_on_peers(self, runs: list[StepRun], recording: Tree, attempt: Attempt) -> list[Attribution]:
         buffer, found = None, list[Attribution]()
         with contextlib.suppress(TypeError, torch.OutOfMemoryError):
             buffer = pack(recording, self.model.device)
@@ -211,25 +225,29 @@ class UpdateCheck(Check):
                 break
             runs.append(self._replay(offset, unpack(received), attempt))
             # A whole step is costly, so more peers replay it only if the first disagrees.
-            if not (found := self._judge.outvoted(runs)):
+            if not (found := self._attributor.attribute_peer_runs(runs)):
                 break
         self._peers_that_replayed = len(runs) - 2
         return found
 
-    def _replay(self, offset: int, recording: Tree, attempt: Attempt) -> Run:
+    def _replay(self, offset: int, recording: Tree, attempt: Attempt) -> StepRun:
         observers = Observers()
         sizes = OwnSizes(self.model, observers)
         attempt.work.replay_step(recording, observers, 1)
         return self._gather_run(offset, sizes.read(attempt.work.losses, was_reduced=False))
 
-    def _gather_run(self, offset: int, own: Sizes) -> Run:
-        return Run(offset, {rank: Sizes(*sizes) for rank, sizes in self.peers.world.gather(own).items()})
+    def _gather_run(self, offset: int, own: PassNorms) -> StepRun:
+        return StepRun(
+            offset, {rank: PassNorms(*sizes) for rank, sizes in self.peers.world.gather(own).items()}
+        )
 
     def _real_spike(self, attempt: Attempt) -> Resolution:
         action, has_peers = self.context.on_reproducible.on_spike, self._peers_that_replayed > 0
         where = "on other devices too" if has_peers else "again on the same devices; no others could try"
         reason = f"{self._what()} The same batches give it {where}."
-        attribution = Attribution(verdict=Verdict.REPRODUCIBLE, check=self.name, reason=reason, proposed_action=action)
+        attribution = Attribution(
+            verdict=Verdict.REPRODUCIBLE, check=self.name, reason=reason, proposed_action=action
+        )
         if not has_peers and (faults := self.context.kernel_tests.test_all_linears(attribution, attempt)):
             return Resolution(faults)
         is_news = action is Action.STOP or not self._watch.is_in_spike
@@ -239,13 +257,16 @@ class UpdateCheck(Check):
 
     def _note_real(self, step: int) -> None:
         had_tries = self._watch.has_tries
-        self._watch.proved_real(self._excess)
+        self._watch.record_real_spike(self._excess)
         if had_tries and not self._watch.has_tries:
-            self.context.reporter.notice(step, self.name, OUT_OF_TRIES)
+            self.context.reporter.notice(step, self.name, OUT_OF_TRIES_NOTICE)
 
     def _what(self) -> str:
         name, times = max(self._excess.items(), key=lambda item: item[1])
         return f"The {name} is {times:.3g} times what is usual."
 
     def _explained(self, attributions: Sequence[Attribution]) -> list[Attribution]:
-        return [replace(a, reason=f"{self._what()} {a.reason}", last_pass=self.last_pass("")) for a in attributions]
+        return [
+            replace(a, reason=f"{self._what()} {a.reason}", last_pass=self.last_pass(""))
+            for a in attributions
+        ]

@@ -22,8 +22,6 @@ class Choice:
     non_persistent_record: JsonObject | None = None
     """The record of the latest non-persistent checkpoint, in case the trainer takes that one."""
     non_persistent_caveat: str = ""
-    is_non_persistent: bool = False
-    """The trainer has taken a newer non-persistent checkpoint."""
     inherited_caveat: str = ""
     """The caveat of the checkpoint, if `record` does not hold it."""
     damage: str = ""
@@ -61,7 +59,7 @@ def local_resume_step(catalog: Catalog) -> int | None:
     return step
 
 
-def or_from_the_nodes(catalog: Catalog) -> str:
+def local_checkpoint_clause(catalog: Catalog) -> str:
     """Returns the end of a sentence on where a restart resumes. It is empty without a local checkpoint."""
     if step := local_resume_step(catalog):
         return f"; if its nodes still have the local checkpoint of step {step}, it resumes from that"
@@ -72,7 +70,7 @@ def _regular_resume_point(catalog: Catalog) -> Checkpoint | None:
     return catalog.newest_usable() if catalog.has_latest and catalog.latest != 0 else None
 
 
-def without_a_checkpoint(catalog: Catalog) -> str:
+def fallback_clause(catalog: Catalog) -> str:
     """Returns what a restart does if it has no resume point, as words that follow "it" in a message."""
     if catalog.latest == 0:
         return "loads the release checkpoint"

@@ -28,7 +28,7 @@ class Retention:
         """The steps to which a fault that is found from now on may reach back, if it lasts or has strikes."""
         self.latest_save = 0
 
-    def guarding(self, delete: Callable[..., None]) -> Callable[..., None]:
+    def wrap_delete(self, delete: Callable[..., None]) -> Callable[..., None]:
         """Wraps a function that deletes a folder, so that it spares the checkpoints that are needed.
 
         The trainer may call the wrapper in a thread or a forked process.

@@ -46,7 +46,7 @@ def compare_hashes(
                 call()
             clock.mark()
             seconds[name] += mean_over_ranks(world, [clock.laps()[0] / times])
-        is_late = not effort.rounds and world.maximum(torch.tensor(int(time.monotonic() >= deadline)))
+        is_late = not effort.rounds and world.all_reduce_max(torch.tensor(int(time.monotonic() >= deadline)))
         if rounds >= _LEAST_ROUNDS and (is_late or rounds >= (effort.rounds or _MOST_ROUNDS)):
             break
 

@@ -49,7 +49,7 @@ def levels(device: torch.device) -> dict[str, int | None]:
 
 
 @contextlib.contextmanager
-def _on_host() -> Iterator[MemoryUse]:
+def _to_cpu() -> Iterator[MemoryUse]:
     use = MemoryUse()
     start = resident_bytes()
     peak_field = "VmRSS"
@@ -143,18 +143,18 @@ def one_layer(arm: Arm, meter: TensorMeter) -> int:
 def start_and_measure(arm: Arm, meter: TensorMeter) -> dict[str, int]:
     """Attaches the arm. Returns its peaks, above what a plain model and optimizer hold between steps."""
     earlier = meter.host_blocks()
-    with _on_host() as host_at_start, meter.measuring() as start:
+    with _to_cpu() as host_at_start, meter.measuring() as start:
         arm.attach()
     if arm.plan:
         # On CPU the snapshots are tensors like any other.
         sizes = [size for key, size in meter.host_blocks().items() if key not in earlier]
         start.kept -= sum(sorted(sizes, reverse=True)[: arm.plan.host_copies])
     with arm.turn():
-        with _on_host() as host_at_first, meter.measuring() as first:
+        with _to_cpu() as host_at_first, meter.measuring() as first:
             arm.step(arm.steps.following())
         with meter.measuring() as busiest:
             arm.step(arm.steps.busiest())
-        with _on_host() as host:
+        with _to_cpu() as host:
             arm.step(arm.steps.busiest())
         arm.drain()
     return {

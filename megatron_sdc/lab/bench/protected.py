@@ -10,6 +10,7 @@ from megatron.training import get_train_state, training
 from megatron.training.callbacks import CallbackManager
 from torch import Tensor, nn
 
+from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.core.startup_block import Plan
@@ -20,9 +21,9 @@ from megatron_sdc.lab.bench.trainer import BenchTrainer
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
 
-_OF_EVERY_CHECK = ("inspect", "before_kernels", "inspect_update", "release")
-# These are the optimizer check's part of the update and of the commit.
-_OF_SOME_CHECKS = ("seal", "note_weights", "note_gathered", "note_step_start")
+_OF_EVERY_CHECK = ("after_backward", "before_update", "after_update", "release")
+# The rollback takes these fingerprints for the optimizer check.
+_OF_THE_FINGERPRINTS = ("take", "before_gather", "after_update", "before_step")
 
 
 class ProtectedArm(Arm):
@@ -52,7 +53,7 @@ class ProtectedArm(Arm):
                 self._callback_manager.trigger(event)
             self._train_step = training.train_step
         assert self.plan
-        self._manager = self._callback._manager
+        self._manager = self._callback.hooks.manager
         self.steps = StepNumbers(check.interval for check in self.plan.checks)
 
     def step(self, number: int) -> None:
@@ -93,10 +94,13 @@ class ProtectedArm(Arm):
                 timed = {name: sections.timed(section, getattr(target, name)) for name in methods}
                 stack.enter_context(patched(target, **timed))
 
-            for check in (check for check in self._manager._checks if check.interval):
-                prepare = functools.partial(_prepare, sections, check.name, check.prepare)
-                stack.enter_context(patched(check, prepare=prepare))
-                time(check.name, check, *_OF_EVERY_CHECK, *(n for n in _OF_SOME_CHECKS if hasattr(check, n)))
+            for check in self._manager.runner.checks:
+                if check.interval and not check.is_part:
+                    timed = functools.partial(_before_forward, sections, check.name, check.before_forward)
+                    stack.enter_context(patched(check, before_forward=timed))
+                    time(check.name, check, *_OF_EVERY_CHECK)
+            if rollback.fingerprints.are_checked:
+                time(OptimizerCheck.name, rollback.fingerprints, *_OF_THE_FINGERPRINTS)
             time(SNAPSHOT, rollback, "commit", "wait_for_copies")
             stack.enter_context(_timing_hooks(sections))
             yield
@@ -106,10 +110,10 @@ class ProtectedArm(Arm):
         return patched(training, train_step=self.trainer.train_step, save_checkpoint=training.save_checkpoint)
 
 
-def _prepare(sections: Sections, name: str, prepare: Callable[[Any], None], attempt: Any) -> None:
-    """Calls a check's `prepare`, and charges the check for the observers that it adds to the real pass."""
+def _before_forward(sections: Sections, name: str, hook: Callable[[Any], None], attempt: Any) -> None:
+    """Calls a check's `before_forward`, and charges the check for the observers that it adds to the real pass."""
     earlier = {key: len(given) for key, given in vars(attempt.observers).items() if isinstance(given, list)}
-    sections.timed(name, prepare)(attempt)
+    sections.timed(name, hook)(attempt)
     for key, length in earlier.items():
         observers = getattr(attempt.observers, key)
         for index, observer in enumerate(observers[length:], length):

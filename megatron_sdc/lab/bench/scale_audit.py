@@ -18,8 +18,8 @@ from megatron_sdc.checks.replay.attribution import REPEATS, ReplayRounds
 from megatron_sdc.checks.replay.kernel_tests import KernelTests
 from megatron_sdc.checks.replay.known_answers import INTEGERS
 from megatron_sdc.comm.ring import Ring
-from megatron_sdc.comm.topology import Team
-from megatron_sdc.lab.bench.scale_cluster import Cluster, Fault
+from megatron_sdc.comm.topology import MPGroup
+from megatron_sdc.lab.bench.scale_cluster import Cluster, FaultKind
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.suspects import FirstMismatch
@@ -55,7 +55,7 @@ class _Result:
     of_rank: int
     points = (SimpleNamespace(name=_FIRST_POINT),)
 
-    def on_host(self) -> "_Result":
+    def to_cpu(self) -> "_Result":
         return self
 
 
@@ -84,7 +84,7 @@ class _SimulatedRounds(ReplayRounds):
             last_passes={_LAYER: 1},
             model=SimpleNamespace(layers_span_replicas=False),
             peers=SimpleNamespace(world=world),
-            tolerances=SimpleNamespace(unsteady={}),
+            tolerances=SimpleNamespace(nondeterministic_ranks={}),
             ring=ring,
             offset=ring.audit_offsets[0],
             original=results[0],
@@ -105,7 +105,9 @@ class _SimulatedRounds(ReplayRounds):
 class Simulation:
     """One finding in a simulated cluster. Every rank would read the evidence alike, so only rank 0 does."""
 
-    def __init__(self, cluster: Cluster, faults: Mapping[int, Fault], *, are_alike: bool, seed: int) -> None:
+    def __init__(
+        self, cluster: Cluster, faults: Mapping[int, FaultKind], *, are_alike: bool, seed: int
+    ) -> None:
         self._cluster, self._faults, self._are_alike = cluster, faults, are_alike
         self._chance = random.Random(seed)
         self._is_over = False
@@ -121,7 +123,7 @@ class Simulation:
         rounds = self.replay_rounds(cluster.peers.replicas)
         self._is_over = True
         # Faults that were taken for noise would be attributed to nobody.
-        attributions = [] if rounds.noisy_points(counting_originals=False) else rounds.attributions()
+        attributions = [] if rounds.noisy_points(include_originals=False) else rounds.attributions()
         audit: Any = SimpleNamespace()
         attributions = _SimulatedKernelTests(self, cluster).refine(attributions, audit, audit)
         retry_policy = RetryPolicy(2, Strikes(cluster.ranks, cluster.nodes))
@@ -139,7 +141,9 @@ class Simulation:
 
     def test_on_integers(self) -> None:
         ranks = range(self._cluster.ranks)
-        self.world.answers = [json.dumps([self._faults.get(rank) is not Fault.PERMANENT]) for rank in ranks]
+        self.world.answers = [
+            json.dumps([self._faults.get(rank) is not FaultKind.PERMANENT]) for rank in ranks
+        ]
 
     def _diffs_by_rank(self, ring: Ring) -> tuple[list[str], Sequence[_Result]]:
         alone = SimpleNamespace(offsets=ring.offsets, audit_offsets=ring.audit_offsets, replica_rings=())
@@ -164,17 +168,19 @@ class Simulation:
         # The gather ignores what rank 0 says now: its diffs are among the others'.
         return answers, list(map(_Result, healthy, healthy))
 
-    def _run(self, mp_group: Team, *, is_original: bool) -> tuple[int, ...]:
+    def _run(self, mp_group: MPGroup, *, is_original: bool) -> tuple[int, ...]:
         """Returns each rank's result, where 0 is the right one."""
         wrong = {rank for rank in mp_group if self._is_wrong(self._faults.get(rank), is_original)}
         self.struck |= wrong
         errors = {rank: 1 if self._are_alike else 1 + rank for rank in wrong}
         return tuple(errors.get(rank, 0) for rank in mp_group)
 
-    def _is_wrong(self, fault: Fault | None, is_original: bool) -> bool:
-        if fault is Fault.INTERMITTENT:
+    def _is_wrong(self, fault: FaultKind | None, is_original: bool) -> bool:
+        if fault is FaultKind.INTERMITTENT:
             return self._chance.random() < 0.5
-        return fault is Fault.PERMANENT or (fault is Fault.ONE_OFF and is_original and not self._is_over)
+        return fault is FaultKind.PERMANENT or (
+            fault is FaultKind.ONE_OFF and is_original and not self._is_over
+        )
 
 
 def _numbered(values: Sequence[object]) -> tuple[int, ...]:

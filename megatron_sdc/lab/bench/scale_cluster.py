@@ -16,7 +16,7 @@ RANKS_PER_NODE = 8
 _NODES_IN_A_RACK = 5
 
 
-class Fault(Enum):
+class FaultKind(Enum):
     PERMANENT = auto()
     INTERMITTENT = auto()
     """The device is wrong on half of its runs."""
@@ -87,7 +87,7 @@ def ring_neighbours(cluster: Cluster, most: int, chance: random.Random) -> list[
     offsets = cluster.peers.replicas.offsets
     chosen = []
     for rank in scattered(cluster, most // len(offsets), chance):
-        stage, replica = cluster.layout.places[rank]
+        stage, replica = cluster.layout.stage_and_replica[rank]
         mp_groups = cluster.layout.stages[stage]
         chosen += [
             cluster.layout.counterpart(rank, mp_groups[(replica + o) % len(mp_groups)][0]) for o in offsets
@@ -99,21 +99,21 @@ def ring_neighbours(cluster: Cluster, most: int, chance: random.Random) -> list[
 class Scenario:
     name: str
     place: Placement
-    kinds: tuple[Fault, ...] = (Fault.PERMANENT,)
+    kinds: tuple[FaultKind, ...] = (FaultKind.PERMANENT,)
     are_alike: bool = False
     """All faulty devices give the same wrong answer."""
 
-    def faults(self, cluster: Cluster, share: float, seed: int) -> Mapping[int, Fault]:
+    def faults(self, cluster: Cluster, share: float, seed: int) -> Mapping[int, FaultKind]:
         chosen = self.place(cluster, int(share * cluster.ranks), random.Random(seed))
         return {rank: self.kinds[index % len(self.kinds)] for index, rank in enumerate(chosen)}
 
 
 SCENARIOS = (
     Scenario("scattered, permanent", scattered),
-    Scenario("scattered, one-off", scattered, (Fault.ONE_OFF,)),
-    Scenario("scattered, all kinds", scattered, tuple(Fault)),
+    Scenario("scattered, one-off", scattered, (FaultKind.ONE_OFF,)),
+    Scenario("scattered, all kinds", scattered, tuple(FaultKind)),
     Scenario("whole nodes, alike", whole_nodes, are_alike=True),
     Scenario("five nodes in a row", racks),
     Scenario("ring neighbours, alike", ring_neighbours, are_alike=True),
-    Scenario("the same, intermittent", ring_neighbours, (Fault.INTERMITTENT,), are_alike=True),
+    Scenario("the same, intermittent", ring_neighbours, (FaultKind.INTERMITTENT,), are_alike=True),
 )

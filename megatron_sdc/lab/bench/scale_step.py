@@ -29,7 +29,7 @@ from megatron_sdc.core.device_history import DeviceHistory
 from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.interfaces import Observers, Reduction
-from megatron_sdc.kernels.checksum import BANDS, COLUMNS
+from megatron_sdc.kernels.checksum import COLUMNS, ROW_BUCKETS
 from megatron_sdc.lab.bench.scale_cluster import Cluster
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.strikes import Strike, Strikes
@@ -127,7 +127,9 @@ class HealthySteps:
             observer(reduction)
         offsets = self._audit.ring.audit_offsets
         evidence: dict[Check, Contribution] = {
-            self._audit: self._transfer.send_and_compare(self._recording, offsets[self._step % len(offsets)], _only_unpack),
+            self._audit: self._transfer.send_and_compare(
+                self._recording, offsets[self._step % len(offsets)], _only_unpack
+            ),
             **{check: check.after_backward(attempt) for check in (self._collective, self._weights)},
         }
         flags, failed = self._runner.agree(evidence)
@@ -141,7 +143,7 @@ class HealthySteps:
         incidents = retry_policy.incidents()
         self._history.note(self._strikes.take_new(), incidents)
         self._reporter.incidents(incidents)
-        self._strikes.tally(lambda rank: self._devices[rank].place)
+        self._strikes.count_by_device(lambda rank: self._devices[rank].place)
 
 
 def _only_unpack(unpack: Unpack | None) -> torch.Tensor:
@@ -150,4 +152,4 @@ def _only_unpack(unpack: Unpack | None) -> torch.Tensor:
 
 def _column_sums(rows: torch.Tensor) -> torch.Tensor:
     """Leaves out the reading of the gradient, which depends on the model's size alone."""
-    return torch.ones(2, min(len(rows), BANDS), COLUMNS, dtype=torch.float64)
+    return torch.ones(2, min(len(rows), ROW_BUCKETS), COLUMNS, dtype=torch.float64)

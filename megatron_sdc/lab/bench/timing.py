@@ -50,12 +50,12 @@ class Clock:
 def barrier(world: Group) -> None:
     """Returns when every rank has called it and its device is idle."""
     torch.cuda.synchronize()
-    world.maximum(torch.zeros(1)).tolist()
+    world.all_reduce_max(torch.zeros(1)).tolist()
 
 
 def mean_over_ranks(world: Group, values: Sequence[float]) -> list[float]:
     """Returns the mean of each value. All ranks call it together."""
-    return list((world.total(torch.tensor(values, dtype=torch.float64)) / len(world)).tolist())
+    return list((world.all_reduce_sum(torch.tensor(values, dtype=torch.float64)) / len(world)).tolist())
 
 
 def _turn(arm: Arm, round_: int, block: int, world: Group) -> list[tuple[int, float]]:
@@ -106,7 +106,7 @@ class TimedRounds:
             if self.rounds % 2:
                 # An order needs its reverse, which comes next.
                 continue
-            if self._world.maximum(torch.tensor(int(self._is_done(effort, deadline)))):
+            if self._world.all_reduce_max(torch.tensor(int(self._is_done(effort, deadline)))):
                 return
 
     def metrics(self, arm: Arm) -> Record:

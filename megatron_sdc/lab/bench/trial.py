@@ -107,7 +107,7 @@ def _start(arms: Sequence[Arm], world: Group, *, measures_memory: bool) -> Recor
         return None
 
     def largest(size: int) -> int:
-        return int(world.maximum(torch.tensor(size)))
+        return int(world.all_reduce_max(torch.tensor(size)))
 
     meter = memory.TensorMeter(world.device)
     layer = largest(memory.one_layer(arms[1], meter))

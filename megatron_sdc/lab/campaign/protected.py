@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from megatron.core.rerun_state_machine import RerunMode, RerunValidationStatus, 
 from megatron.core.utils import check_param_hashes_across_dp_replicas
 from megatron.training import get_run_config, training
 
-from megatron_sdc.formats.events import Event, latest_events
+from megatron_sdc.formats.events import latest_events
+from megatron_sdc.formats.io import JsonObject
 from megatron_sdc.lab.campaign.protections import NO_PROTECTION, Protection
 from megatron_sdc.lab.campaign.scoring import Alarm
 from megatron_sdc.lab.campaign.trainer import CampaignTrainer, StepOutput
@@ -111,7 +111,7 @@ class ProtectedRun:
         incidents = []
         if self._ours:
             world = self._trainer().world
-            own = latest_events(self._folder, ["incident"], sys.maxsize) if world.rank == 0 else []
+            own = latest_events(self._folder, ["incident"]) if world.rank == 0 else []
             incidents = world.gather(own)[0]
         # A spike that is found to be real and is applied is no finding of a fault.
         ours = [
@@ -169,10 +169,12 @@ class ProtectedRun:
         update = float(torch.stack(sizes).amax()) if sizes else 0.0
         norm = math.inf if result.is_skipped or result.gradient_norm is None else result.gradient_norm
         own = torch.tensor([update, norm], dtype=torch.float64).nan_to_num(math.inf, math.inf)
-        return dict(zip((PUBLISHED_UPDATE, GRADIENT), trainer.world.maximum(own).tolist(), strict=True))
+        return dict(
+            zip((PUBLISHED_UPDATE, GRADIENT), trainer.world.all_reduce_max(own).tolist(), strict=True)
+        )
 
 
-def _alarm_of(incident: Event) -> Alarm:
+def _alarm_of(incident: JsonObject) -> Alarm:
     step = incident["step"]
     ranks = () if incident["verdict"] == Verdict.INCONCLUSIVE else tuple(incident["ranks"])
     verified_step = None

@@ -208,8 +208,8 @@ def _site(name: str, chosen: Point, precision: str, draws: random.Random, folder
         raise SDCError(
             f"pattern: in {precision}, the {field} of what {fault.phase} writes has bits 0 to {width - 1}"
         )
-    if misfit := fault.pattern.misfit(target):
-        raise SDCError(f"pattern: in {precision}, {misfit}")
+    if unsupported_reason := fault.pattern.unsupported_reason(target):
+        raise SDCError(f"pattern: in {precision}, {unsupported_reason}")
     return FaultSite(
         id=name,
         spec=spec,

@@ -109,7 +109,7 @@ class CampaignTrainer:
     def take_rank_0s_state(self) -> None:
         """Copies rank 0's state, as a restart from its checkpoint would. All ranks call it together."""
         for tensor in self._replicated():
-            self.world.copy_from(0, tensor.data)
+            self.world.broadcast_tensor(0, tensor.data)
 
     @contextlib.contextmanager
     def injecting(self, spec: str) -> Iterator[Injector]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats.events import EVENTS_FILE, Event, latest_events
+from megatron_sdc.formats.events import EVENTS_FILE, latest_events
+from megatron_sdc.formats.io import JsonObject
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.lab.launcher import log_folder
 
@@ -25,7 +26,7 @@ class _Job:
     exit_code: int
     log: Path
     weights: str | None
-    incidents: list[Event]
+    incidents: list[JsonObject]
 
     def ended_as(self, *expected: tuple[int, str, list[int]]) -> bool:
         return [(i["step"], i["verdict"], i["ranks"]) for i in self.incidents] == list(expected)
@@ -66,7 +67,7 @@ def _train(folder: Path, fault: str | None = None) -> _Job:
     # Rank 0 and the faulty rank both print the injector's warning.
     print(*dict.fromkeys(line for line in lines if not line.endswith("!!")), sep="\n")
     weights = re.search(r"final weights: sha256 (\w+)", text)
-    incidents = latest_events(folder, ["incident"], sys.maxsize) if (folder / EVENTS_FILE).exists() else []
+    incidents = latest_events(folder, ["incident"]) if (folder / EVENTS_FILE).exists() else []
     return _Job(exit_code, log, weights[1] if weights else None, incidents)
 
 

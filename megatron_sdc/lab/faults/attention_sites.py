@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.lab.faults.injector import Site, visit_all
 from megatron_sdc.lab.faults.spec import CONTEXT, SCORES, Fault
-from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.patch import attached, patched
 
 
 class FirstResult(TorchFunctionMode):
@@ -101,5 +101,5 @@ def armed(sites: Mapping[Any, Sequence[Site]]) -> Iterator[None]:
             forward = functools.partialmethod(_faulty_forward, kind.forward)
             stack.enter_context(patched(kind, forward=forward))
         for module, own in sites.items():
-            stack.enter_context(patched(module, fault_sites=own))
+            stack.enter_context(attached(module, fault_sites=own))
         yield

@@ -115,7 +115,7 @@ def _check_reach(fault: Fault, module: Any, chunk: Any) -> None:
 
 
 def _check_format(fault: Fault, dtype: torch.dtype) -> None:
-    if reason := fault.pattern.misfit(format_of(dtype)):
+    if reason := fault.pattern.unsupported_reason(format_of(dtype)):
         raise bad_spec(fault.spec, reason)
 
 

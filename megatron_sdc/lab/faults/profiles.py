@@ -41,7 +41,7 @@ class Profile:
     weight: float = 1.0
     """The odds of this profile among the variants of a signature."""
 
-    def misfit(self, target: Format) -> str | None:
+    def unsupported_reason(self, target: Format) -> str | None:
         """Return why this profile has no bits in the format, or None."""
         if target.name in dict(self.masks):
             return None
@@ -57,7 +57,7 @@ class Profile:
 
     def mask(self, target: Format, seed: int) -> int:
         """Return the bits to change in the format, or 0 if this profile has none there."""
-        if self.field is None or target.name in dict(self.masks) or self.misfit(target):
+        if self.field is None or target.name in dict(self.masks) or self.unsupported_reason(target):
             return dict(self.masks).get(target.name, 0)
         bits = target.bits_of(self.field)
         if self.bit is not None:

@@ -65,11 +65,11 @@ class Pattern:
     def works_on_bits(self) -> bool:
         return self.kind in INTEGER_PATTERNS or bool(self.profiles)
 
-    def misfit(self, target: Format) -> str | None:
+    def unsupported_reason(self, target: Format) -> str | None:
         """Return why the pattern, or any of its variants, does not fit the format, or None."""
         if self.bits >> target.width:
             return f"{self.bits:#x} does not fit in {target.width}-bit values"
-        return next(filter(None, (profile.misfit(target) for profile in self.profiles)), None)
+        return next(filter(None, (profile.unsupported_reason(target) for profile in self.profiles)), None)
 
 
 @dataclass(frozen=True, kw_only=True)

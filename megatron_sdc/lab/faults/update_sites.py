@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import bad_spec
-from megatron_sdc.mcore.data_parallel.ddp import Buffers
+from megatron_sdc.mcore.data_parallel.ddp import DDP
 from megatron_sdc.mcore.patch import patched
 
 PLACES = {
@@ -37,7 +37,7 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
 
     def after_reduction(*args: Any, **kwargs: Any) -> None:
         finish_grad_sync(*args, **kwargs)
-        site.visit(Buffers([ddp]).reduced_gradients()[0])
+        site.visit(DDP([ddp]).reduced_gradients()[0])
 
     def after_kernel(any_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = step(any_optimizer, *args, **kwargs)

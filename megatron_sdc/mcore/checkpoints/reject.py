@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.formats.checkpoints.choice import or_from_the_nodes, resume_point
+from megatron_sdc.formats.checkpoints.choice import local_checkpoint_clause, resume_point
 from megatron_sdc.formats.checkpoints.marks import DAMAGED, Mark
 from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
 from megatron_sdc.mcore.checkpoints.steer import Source
@@ -106,7 +106,7 @@ def _report(
     if not older:
         how = "there is no checkpoint to resume from"
     elif is_marked:
-        how = f"a restart resumes from step {older.step}{or_from_the_nodes(catalog)}"
+        how = f"a restart resumes from step {older.step}{local_checkpoint_clause(catalog)}"
     elif source.non_persistent:
         how = f"to resume from step {older.step}, move the non-persistent checkpoints away"
     else:

@@ -24,32 +24,9 @@ from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stor
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patch_permanently, patched
-from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 
 type Write = Callable[[Callable[[], None] | None], Any]
 """Makes the trainer save. The trainer calls the given function once the checkpoint is complete."""
-
-
-def rescue_hindrance(storage: TrainerCheckpoints | None) -> str:
-    """Returns why a stop cannot save a rescue checkpoint with this trainer, or an empty string."""
-    if not storage:
-        return "the loop saves its own checkpoints"
-    if storage.has_own_layout():
-        return "the script has a checkpoint manager of its own"
-    return why_no_rescue(
-        storage.settings.save, MultiStorageClientFeature.is_enabled(), storage.saves_data_loader()
-    )
-
-
-def why_no_rescue(save: str | None, has_storage_client: bool, saves_data_loader: bool) -> str:
-    """Returns why a stop cannot save a rescue checkpoint with these settings, or an empty string."""
-    if not save:
-        return "there is no --save"
-    if "://" in save and not has_storage_client:
-        return "--save is not a local folder"
-    if saves_data_loader:
-        return "the data loader's state cannot be taken back"
-    return ""
 
 
 class UnsafeStateError(Exception):
@@ -79,11 +56,11 @@ class Saves:
         if self._folder:
             self._retention = Retention(self._folder, folders.records, folders.reporter.say)
             # Every trainer and release deletes in its own way, but all through these two names.
-            with_ours = vars(shutil) | {"rmtree": self._retention.guarding(shutil.rmtree)}
+            with_ours = vars(shutil) | {"rmtree": self._retention.wrap_delete(shutil.rmtree)}
             patch_permanently(self._storage.module, shutil=types.SimpleNamespace(**with_ours))
             if MultiStorageClientFeature.is_enabled():
                 client = MultiStorageClientFeature.import_package()
-                patch_permanently(client, delete=self._retention.guarding(client.delete))
+                patch_permanently(client, delete=self._retention.wrap_delete(client.delete))
 
     def save(
         self, step: int, write: Write, *, is_regular: bool, rescued: CheckpointTrust | None = None
@@ -148,7 +125,7 @@ class Saves:
 
     def _record_fields(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:
         """Returns the fields of the checkpoint's record that are known before it is written."""
-        key = self._world.share(derive_key(uuid.uuid4().hex))
+        key = self._world.broadcast_json(derive_key(uuid.uuid4().hex))
         optimizer = self._model.optimizer if self._storage.saves_optimizer() else None
         own = {
             name: stored_fingerprint(tensors, key)
@@ -166,7 +143,7 @@ class Saves:
             "is_rescue": rescued is not None,
             "is_drill": self._folders.is_drill,
             "origin": self._origin,
-            **asdict(rescued or self._manager.standing()),
+            **asdict(rescued or self._manager.checkpoint_trust()),
         }
 
     def _write_record(self, folder: Path, fields: dict[str, Any]) -> None:

@@ -71,7 +71,7 @@ class Steering:
         with on_all_ranks_or_none(self._world):
             if self._world.rank == 0 and folder:
                 choice = self._choose_on_rank_0(folder, named_step, is_pretrained=is_pretrained)
-        choice = Choice(**self._world.share(asdict(choice)))
+        choice = Choice(**self._world.broadcast_json(asdict(choice)))
         if choice.doubt or choice.record or not is_pretrained:
             for notice in choice.notices:
                 self._folders.reporter.notice(choice.step or 0, CHECK, notice)
@@ -87,7 +87,7 @@ class Steering:
         """Returns whether the trainer finds a checkpoint in `load`. If not, it takes the pretrained one."""
         exists = self._storage.module.checkpoint_exists
         load = self._storage.settings.load
-        return bool(self._world.share(self._world.rank == 0 and bool(load and exists(load))))
+        return bool(self._world.broadcast_json(self._world.rank == 0 and bool(load and exists(load))))
 
     @contextlib.contextmanager
     def steering(self, source: Source, marked: Sequence[int], *, hides_load: bool) -> Iterator[None]:
@@ -152,7 +152,7 @@ class Steering:
             with contextlib.suppress(OSError):
                 found = Catalog(checkpoint.folder).checkpoint(checkpoint.step).record
                 record = asdict(found) if found else None
-        can_be_marked, record, caveat = self._world.share([can_be_marked, record, caveat])
+        can_be_marked, record, caveat = self._world.broadcast_json([can_be_marked, record, caveat])
         if not can_be_marked:
             return source
         if not (caveat or record):

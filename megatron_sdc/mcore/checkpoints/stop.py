@@ -10,9 +10,8 @@ from megatron.core.rerun_state_machine import RerunState, get_rerun_state_machin
 from torch.distributed.checkpoint.api import CheckpointException
 
 from megatron_sdc.core.manager import CheckpointTrust, SDCManager
-from megatron_sdc.core.rollback import Rescue
 from megatron_sdc.formats.checkpoints.catalog import Catalog, Checkpoint
-from megatron_sdc.formats.checkpoints.choice import or_from_the_nodes, resume_point, without_a_checkpoint
+from megatron_sdc.formats.checkpoints.choice import fallback_clause, local_checkpoint_clause, resume_point
 from megatron_sdc.formats.checkpoints.marks import SUSPECT, Mark
 from megatron_sdc.interfaces import Tree
 from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
@@ -21,6 +20,7 @@ from megatron_sdc.mcore.checkpoints.save import Saves, UnsafeStateError
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.base import Progress
+from megatron_sdc.state.rollback import Rescue
 from megatron_sdc.verdict.types import Incident, Verdict
 
 _NO_CHECKPOINT = "there is no checkpoint to resume from"
@@ -57,7 +57,7 @@ class Stopping:
         self._storage = folders.storage
         self._world = folders.world
         self._reporter = folders.reporter
-        self._first_step = model.host.steps_done() + 1
+        self._first_step = model.trainer.steps_done() + 1
         loaded = loads.resumed_from
         self._earlier = loaded if loaded and not folders.is_save_folder(loaded) else None
         """This is the folder that the launch resumed from, unless it is the save folder."""
@@ -130,7 +130,7 @@ class Stopping:
         newest = self._first(incident, functools.partial(self._newest_good, incident))
         rescue = self._manager.rollback.rescue_before(incident.suspect_from or incident.step)
         if rescue:
-            newest_step = self._world.share(newest.step if newest else 0)
+            newest_step = self._world.broadcast_json(newest.step if newest else 0)
             if rescue.step > max(newest_step, self._first_step - 1):
                 self._write_rescue(rescue, incident.step)
                 newest = self._first(incident, functools.partial(self._newest_good, incident))
@@ -141,7 +141,7 @@ class Stopping:
                 if catalog:
                     catalog.note_spared(newest.step, self._parties(incident))
         advice = self._first(incident, functools.partial(self._restart_advice, newest))
-        local = self._first(incident, or_from_the_nodes) or ""
+        local = self._first(incident, local_checkpoint_clause) or ""
         self._reporter.resume_point(newest.step if newest else None, (advice or _NO_CHECKPOINT) + local)
 
     def _own_folders(self) -> list[Path]:
@@ -173,7 +173,7 @@ class Stopping:
             steps = (step for step in reversed(catalog.steps) if start <= step < self._first_step)
             return next((step for step in steps if catalog.checkpoint(step).was_spared_for(parties)), None)
 
-        if not (newest := self._world.share(self._first(incident, newest_spared))):
+        if not (newest := self._world.broadcast_json(self._first(incident, newest_spared))):
             return incident
         attributions = []
         for attribution in incident.attributions:
@@ -210,7 +210,7 @@ class Stopping:
         is_read = self._loads.reads(catalog.folder)
         by_itself = resume_point(catalog)
         if not good:
-            ending = f"so a restart {without_a_checkpoint(catalog)}"
+            ending = f"so a restart {fallback_clause(catalog)}"
             return f"{_NO_CHECKPOINT}, {ending}" if is_read and not by_itself else None
         if good.path.parent not in (catalog.folder, non_persistent_folder):
             return None

@@ -8,7 +8,6 @@ from typing import Any
 
 from megatron.core.utils import unwrap_model
 
-from megatron_sdc.checks.finite import first_non_finite
 from megatron_sdc.comm.group import Group
 from megatron_sdc.core.checkpoint_contents import BrokenFileError, list_files, read_files, total
 from megatron_sdc.formats.checkpoints.catalog import path_of
@@ -19,7 +18,8 @@ from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stor
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.checkpoints.steer import Source
 from megatron_sdc.mcore.models import names
-from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, hindrance_of
+from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, why_state_is_unsupported
+from megatron_sdc.state.finite import first_non_finite
 
 _PARTS = {"weights": "weights", "optimizer state": "masters or moments"}
 
@@ -54,7 +54,7 @@ def verify(
             matches[part] = stored_fingerprint(tensors, record.key) == record.fingerprints[name]
         else:
             matches[part] = None
-    if hindrance_of(settings):
+    if why_state_is_unsupported(settings):
         # The record has no fingerprint of such an optimizer's state, nor of quantized weights.
         matches["optimizer state"] = None
     rows = folders.world.gather(matches)
@@ -144,7 +144,7 @@ def _read_own_files(world: Group, checkpoint: Path, key: int, *, only_objects: b
     if world.position == 0:
         with contextlib.suppress(BrokenFileError, UnreadableError):
             files = list_files(checkpoint, only_objects=only_objects)
-    readers = world.share(len(world) if files is None else len(files))
+    readers = world.broadcast_json(len(world) if files is None else len(files))
     if world.position >= readers:
         return Contents(0, 0)
     try:

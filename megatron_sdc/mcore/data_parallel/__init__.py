@@ -5,9 +5,9 @@ from typing import Any
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.mcore.data_parallel.base import DataParallel
-from megatron_sdc.mcore.data_parallel.ddp import Buffers
+from megatron_sdc.mcore.data_parallel.ddp import DDP
 
-KINDS: list[type[DataParallel]] = [Buffers]
+KINDS: list[type[DataParallel]] = [DDP]
 
 
 def data_parallel_of(chunks: Sequence[Any]) -> DataParallel:

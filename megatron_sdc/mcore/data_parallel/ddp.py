@@ -21,7 +21,7 @@ def _bucket_groups(ddp: Any) -> list[Any]:
     return [*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups]
 
 
-class Buffers(DataParallel):
+class DDP(DataParallel):
     """Each chunk keeps its gradients in flat buffers, which it reduces one group of buckets at a time."""
 
     wrapper_class = DistributedDataParallel

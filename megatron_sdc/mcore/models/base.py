@@ -17,7 +17,7 @@ from megatron_sdc.checks.hooks import before_each_backward, first_tensor
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
 from megatron_sdc.mcore import replay_state, te
-from megatron_sdc.mcore.collective_hooks import Exchanges
+from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, has_fused
 from megatron_sdc.mcore.models import FAMILIES, family_of, names
@@ -36,20 +36,17 @@ class MegatronModel:
     model that cannot be protected. `chunks` have Megatron's wrappers, and `models` are the same without.
     """
 
-    # A layer that is rebuilt from evidence has no model around it, and is always GPT's.
-    family: ModelFamily = FAMILIES[-1]
-
     def __init__(
         self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, device: torch.device, trainer: Trainer
     ) -> None:
         self.device = device
-        self.host = trainer
+        self.trainer = trainer
         self.chunks = chunks
         self.models = [unwrap_model(chunk) for chunk in chunks]
         self.family = family = _require_family(self.models[0])
         self.config = config = self.models[0].config
         check_options(config)
-        self.buffers = data_parallel_of(chunks)
+        self.data_parallel = data_parallel_of(chunks)
         self.root = nn.ModuleList(self.models)
         self.groups = groups = self.models[0].pg_collection
         args = trainer.settings
@@ -74,7 +71,7 @@ class MegatronModel:
         self.model_parallel_groups: list[ProcessGroup] = [groups.tp, groups.cp]
         if has_experts:
             self.model_parallel_groups += [groups.ep, groups.expt_tp, groups.tp_ep]
-        self._collectives = Exchanges(self.model_parallel_groups)
+        self._collectives = CollectiveHooks(self.model_parallel_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
         self._attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
         self.kernels = describe_kernels(self.settings, device, is_fused=has_fused(self._attention))
@@ -88,7 +85,7 @@ class MegatronModel:
     @property
     def settings(self) -> Settings:
         """The job's options by name. The model's config comes first, because a script may have changed it."""
-        return Settings(self.config, self.host.settings)
+        return Settings(self.config, self.trainer.settings)
 
     def state(self, layer: nn.Module) -> Tree:
         return self._states(layer).save()
@@ -108,7 +105,7 @@ class MegatronModel:
 
     def mark_statistics(self) -> Callable[[], None]:
         """Returns a function that takes the sums that the trainer logs back to what they are now."""
-        return mark_statistics(*self.host.statistics())
+        return mark_statistics(*self.trainer.statistics())
 
     def portable(self, argument: Any) -> Tree:
         return replay_state.portable(argument)
@@ -119,7 +116,7 @@ class MegatronModel:
         own = self.state(root)
         rewind_statistics = self.mark_statistics()
         try:
-            with self.buffers.without_sync(), torch.enable_grad():
+            with self.data_parallel.without_sync(), torch.enable_grad():
                 yield
         finally:
             self.set_state(root, own)
@@ -172,11 +169,11 @@ class MegatronModel:
 
     def weights(self) -> Sequence[ReplicatedWeights]:
         return [
-            self._weights(self.buffers.dense_group, is_expert=False),
-            self._weights(self.buffers.expert_group, is_expert=True),
+            self._weights(self.data_parallel.dense_group, is_expert=False),
+            self._weights(self.data_parallel.expert_group, is_expert=True),
         ]
 
-    def twins(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
+    def tied_weights(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
         dense = {n: p for n, p in self.parameters.items() if not (names.is_expert(p) or names.is_split(p))}
         tied = [(self.groups.tp, {name: te.stored_values(p) for name, p in dense.items()})]
         ends = [
@@ -199,17 +196,17 @@ class MegatronModel:
             return True
         parameter = self.parameters[weight_name]
         return not parameter.requires_grad or (
-            parameter.dtype == torch.float32 and not self.buffers.is_sharded
+            parameter.dtype == torch.float32 and not self.data_parallel.is_sharded
         )
 
     def gradients(self) -> Mapping[str, Tensor]:
         return {name: p.main_grad for name, p in self.parameters.items() if hasattr(p, "main_grad")}
 
     def reduced_gradients(self) -> Sequence[Tensor]:
-        return self.buffers.reduced_gradients()
+        return self.data_parallel.reduced_gradients()
 
     def parked_gradients(self) -> AbstractContextManager[None]:
-        return self.buffers.parked_gradients()
+        return self.data_parallel.parked_gradients()
 
     def _scaled_modules(self, root: nn.Module) -> dict[str, nn.Module]:
         """Returns the modules below `root` that may hold delayed FP8 scales."""
@@ -220,7 +217,7 @@ class MegatronModel:
         parameters = {n: p for n, p in self.parameters.items() if names.is_expert(p) == is_expert}
         tensors = {name: te.stored_values(parameter) for name, parameter in parameters.items()}
         optimizers = []
-        if not self.buffers.is_sharded:
+        if not self.data_parallel.is_sharded:
             masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
             tensors |= {
                 name + names.MASTER: master.data for name, master in masters.items() if master is not None

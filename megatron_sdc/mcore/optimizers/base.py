@@ -78,7 +78,7 @@ def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in values.items() if k != "params"}
 
 
-def hindrance_of(settings: object) -> str:
+def why_state_is_unsupported(settings: object) -> str:
     """Returns why the optimizer's state cannot be fingerprinted or restored, or an empty string."""
     return features.unsupported(settings).get(Capability.OPTIMIZER_STATE, "")
 
@@ -96,7 +96,7 @@ class MegatronOptimizer:
         self._parameters = parameters_of(unwrap_model(list(chunks)))
         self.is_sharded = self._data_parallel.is_sharded
         self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))
-        self.unsupported_reason = hindrance_of(args)
+        self.unsupported_reason = why_state_is_unsupported(args)
         algorithm = algorithm_named(args.optimizer)
         self._entries = {} if self.unsupported_reason else self._find_entries(algorithm)
         self.state_bytes = algorithm.state_bytes(sum(entry.master.nbytes for entry in self._entries.values()))
@@ -110,7 +110,7 @@ class MegatronOptimizer:
         """
         dense = [name for name, parameter in self._parameters.items() if not is_expert(parameter)]
         experts = [name for name, parameter in self._parameters.items() if is_expert(parameter)]
-        most_dense, most_experts = world.maximum(torch.tensor([len(dense), len(experts)])).tolist()
+        most_dense, most_experts = world.all_reduce_max(torch.tensor([len(dense), len(experts)])).tolist()
         per_stage = most_dense + most_experts * self._groups.ep.size()
         start = per_stage * self._groups.pp.rank()
         self._slots = {name: start + index for index, name in enumerate(dense)}

@@ -8,7 +8,7 @@ from torch import nn
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class TransformerEngine:
     """The classes that the adapter starts from, under Transformer Engine's names."""
 
     Linear: Any
@@ -22,12 +22,12 @@ class Engine:
         return self.Linear, self.LayerNormLinear, self.GroupedLinear
 
 
-stand_in: Engine | None = None
+stand_in: TransformerEngine | None = None
 """CPU mode sets this to its emulation of Transformer Engine."""
 
 
 @functools.cache
-def _transformer_engine() -> Engine | None:
+def _transformer_engine() -> TransformerEngine | None:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     if not HAVE_TE:
@@ -36,7 +36,7 @@ def _transformer_engine() -> Engine | None:
     from transformer_engine.pytorch.distributed import activation_recompute_forward
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-    return Engine(
+    return TransformerEngine(
         Linear=Linear,
         LayerNormLinear=LayerNormLinear,
         GroupedLinear=GroupedLinear,
@@ -45,7 +45,7 @@ def _transformer_engine() -> Engine | None:
     )
 
 
-def installed() -> Engine | None:
+def installed() -> TransformerEngine | None:
     """Returns the stand-in if there is one, or else Transformer Engine if Megatron has found it."""
     return stand_in or _transformer_engine()
 

@@ -8,7 +8,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Linear, Tree
-from megatron_sdc.mcore.te.api import Engine, installed, linear_class, weight_names
+from megatron_sdc.mcore.te.api import TransformerEngine, installed, linear_class, weight_names
 from megatron_sdc.mcore.te.replay import autocast, replaying, scales, set_scales
 
 _NO_COLLECTIVES = {
@@ -49,7 +49,7 @@ def plain_copy(parameter: Tensor) -> Tensor:
 class _TELinear:
     """Implements `Linear`."""
 
-    def __init__(self, te: Engine, module: nn.Module, config: Any, layer_number: int) -> None:
+    def __init__(self, te: TransformerEngine, module: nn.Module, config: Any, layer_number: int) -> None:
         self.module = module
         self.weight: Tensor = getattr(module, weight_names(module)[0])
         self.is_fp8 = bool(config.fp8)

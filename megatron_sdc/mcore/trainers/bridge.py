@@ -203,10 +203,11 @@ class BridgeProtection:
             return _RESULT_OF_A_STOP
 
     def _log(self, training_log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        monitoring = self.hooks._monitoring
         if self._trainer.steps_done() % self._trainer.state.cfg.logger.tensorboard_log_interval == 0:
-            monitoring.log_to_boards()
-        return extending_log_line(training_log, train_utils, monitoring.log_fragment)(*args, **kwargs)
+            self.hooks.log_to_boards()
+        return extending_log_line(training_log, train_utils, self.hooks.monitoring.log_fragment)(
+            *args, **kwargs
+        )
 
 
 def wrap_pretrain(

@@ -18,10 +18,7 @@ from megatron.training import (
 )
 
 from megatron_sdc.config import SDCConfig
-from megatron_sdc.core.manager import SDCManager
-from megatron_sdc.core.monitoring import Monitoring
 from megatron_sdc.errors import EXIT_STOPPED
-from megatron_sdc.mcore.checkpoints.stop import Stopping
 from megatron_sdc.mcore.compat import events, state
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
 from megatron_sdc.mcore.patch import patch_permanently, patched
@@ -125,22 +122,9 @@ class ProtectionCallback:
     """Calls `TrainerHooks` from Megatron-LM's events, and from patches of its load, step and save."""
 
     def __init__(self, config: SDCConfig) -> None:
-        self._host = MegatronLM()
-        self.hooks = TrainerHooks(config, self._host)
+        self._trainer = MegatronLM()
+        self.hooks = TrainerHooks(config, self._trainer)
         self._load_patch = contextlib.ExitStack()
-
-    # The benchmark and the tests' scripts reach these parts of the hooks through the callback.
-    @property
-    def _manager(self) -> SDCManager:
-        return self.hooks._manager
-
-    @property
-    def _monitoring(self) -> Monitoring:
-        return self.hooks._monitoring
-
-    @property
-    def _stopping(self) -> Stopping | None:
-        return self.hooks._stopping
 
     def on_setup_start(self, context: Any) -> None:
         self.hooks.set_up()
@@ -151,12 +135,12 @@ class ProtectionCallback:
         self._load_patch.close()
 
     def on_train_start(self, context: Any) -> None:
-        self._host.storage.start(context.model, context.optimizer, context.scheduler)
+        self._trainer.storage.start(context.model, context.optimizer, context.scheduler)
         self.hooks.start(context.model, context.optimizer, context.scheduler)
         self._train_step = training.train_step
         # The patch of the save is never undone, because a save follows the end of training.
         patch_permanently(training, train_step=self._protected_step, save_checkpoint=self._protected_save)
-        events.add_board_event(self._monitoring.log_to_boards)
+        events.add_board_event(self.hooks.log_to_boards)
 
     def on_train_step_start(self, context: Any) -> None:
         self.hooks.on_train_step_start(context)
@@ -165,10 +149,10 @@ class ProtectionCallback:
         self.hooks.on_train_step_end(context)
 
     def on_log(self, context: Any) -> None:
-        context.log_fragments.append(self._monitoring.log_fragment())
+        context.log_fragments.append(self.hooks.monitoring.log_fragment())
 
     def on_tensorboard_log(self, context: Any) -> None:
-        self._monitoring.log_to_boards()
+        self.hooks.log_to_boards()
 
     def on_train_end(self, context: Any) -> None:
         patch_permanently(training, train_step=self._train_step)
@@ -190,5 +174,5 @@ class ProtectionCallback:
     def _protected_save(self, *args: Any, **kwargs: Any) -> Any:
         call = _SAVE_SIGNATURE.bind(*args, **kwargs)
         is_regular = not any(map(call.arguments.get, ("non_persistent_ckpt", "release", "save")))
-        write = functools.partial(self._host.storage.write, call)
+        write = functools.partial(self._trainer.storage.write, call)
         return self.hooks.save(call.arguments["iteration"], write, is_regular=is_regular)

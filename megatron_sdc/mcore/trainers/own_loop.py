@@ -88,7 +88,7 @@ class LoopProtection:
         if self.is_running:
             self.is_running = False
             self.hooks.end()
-            self.hooks._watches.close()
+            self.hooks.watches.close()
 
     def train_step(self, schedule: Callable[..., Any]) -> StepValues:
         """Runs one step under the checks. Raises StopError on every rank if training must stop."""
@@ -100,14 +100,14 @@ class LoopProtection:
         """Returns whether the weights and the optimizer state are intact, or have been repaired."""
         # With an overlapped gather, the replicas' weights are stale until the next forward.
         if self._trainer.chunks[0].ddp_config.overlap_param_gather:
-            self.hooks._job.buffers.gather_weights_again()
-        return self.hooks._manager.check_before_save(self._trainer.steps_done())
+            self.hooks.model.data_parallel.gather_weights_again()
+        return self.hooks.manager.check_before_save(self._trainer.steps_done())
 
     @contextlib.contextmanager
     def changing_state(self) -> Iterator[None]:
-        self.hooks._manager.rollback.wait_for_copies()
+        self.hooks.manager.rollback.wait_for_copies()
         yield
-        self.hooks._manager.rollback.commit()
+        self.hooks.manager.rollback.commit()
 
 
 class LoopDriver:

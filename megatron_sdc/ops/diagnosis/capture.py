@@ -40,7 +40,7 @@ class Capture:
         """Return the disputed work itself, or None if it cannot be recorded. This runs collectives."""
         check = self.check
         part = self.part
-        if self._on_any_rank(bool(part) and part not in check.job.layers):
+        if self._on_any_rank(bool(part) and part not in check.model.layers):
             return None
         if isinstance(check, ShardAudit):
             if part and (part in self.ends or part != check.subject or not check.recording):
@@ -58,7 +58,7 @@ class Capture:
 
     def matmuls_on_noise(self) -> Repro | None:
         """Return matmuls of the real shapes, with none of the job's data or weights, or None on an error."""
-        model = self.check.job
+        model = self.check.model
         operands = {}
         with contextlib.suppress(Exception):
             generator = self._generator()
@@ -71,10 +71,10 @@ class Capture:
         return None
 
     def _on_any_rank(self, condition: bool) -> bool:
-        return bool(self.check.peers.world.maximum(torch.tensor([int(condition)])))
+        return bool(self.check.peers.world.all_reduce_max(torch.tensor([int(condition)])))
 
     def _generator(self) -> torch.Generator:
-        return torch.Generator(self.check.job.device).manual_seed(self.attempt.step)
+        return torch.Generator(self.check.model.device).manual_seed(self.attempt.step)
 
     def _layer_recording(self) -> Tree:
         """Return the part's recording as a layer audit makes it, or None.
@@ -85,13 +85,13 @@ class Capture:
         attempt = self.attempt
         if isinstance(check, LayerAudit):
             return check.recording if check.subject == self.part else None
-        recorder = LayerAudit(check.job, check.peers, 0)
+        recorder = LayerAudit(check.context, 0)
         record = recorder.choose(attempt, self.part)
         if isinstance(check, MicrobatchAudit):
             # What goes wrong here must not switch the audit off.
             failure = check.failure
-            with record(check.job.layers[self.part]) if self.part else contextlib.nullcontext():
-                check.replay(attempt, check.send(0, recording=True, readings=False))
+            with record(check.model.layers[self.part]) if self.part else contextlib.nullcontext():
+                check.replay(attempt, check.send_recording(0))
             check.failure = failure
         elif _can_replay_step(check):
             with recorder.failing_softly():
@@ -136,9 +136,9 @@ class Capture:
 
     def _linears_of(self, layer: Repro) -> Repro | None:
         """Replay the layer in its model-parallel group, and return the operands of this rank's linears."""
-        model = self.check.job
-        replayer = LayerAudit(model, self.check.peers, 0)
-        recorder = ShardAudit(model, self.check.peers, 0)
+        model = self.check.model
+        replayer = LayerAudit(self.check.context, 0)
+        recorder = ShardAudit(self.check.context, 0)
         replayer.subject = self.part
         recorder.choose(self.part)
         buffer = None
@@ -158,11 +158,13 @@ def first_non_finite(check: Check, attempt: Attempt) -> str | None:
     """
     if not _can_replay_step(check):
         return None
-    tracer = TraceHooks(check.job, attempt.key, Tolerances(check.job.kernels), sketch_all=True)
+    tracer = TraceHooks(check.model, attempt.key, Tolerances(check.model.kernels), sketch_all=True)
     found = None
     with contextlib.suppress(Exception):
-        attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[tracer.on]), 1)
-        sketches = tracer.readings().sketches
+        attempt.work.replay_step(
+            attempt.work.whole_step(), Observers(first_microbatch=[tracer.attached_to]), 1
+        )
+        sketches = tracer.get_trace().sketches
         found = next((name for name, sums in sketches.items() if not sums[0].isfinite().all()), None)
     return next(filter(None, check.peers.world.gather(found).values()), None)
 
@@ -170,7 +172,7 @@ def first_non_finite(check: Check, attempt: Attempt) -> str | None:
 def _can_replay_step(check: Check) -> bool:
     """Return whether this is the gradient check, in a job where no rank waits for another's replay."""
     layout = check.peers.layout
-    is_alone = layout.mp_group_size == len(layout.stages) == 1 and not check.job.layers_span_replicas
+    is_alone = layout.mp_group_size == len(layout.stages) == 1 and not check.model.layers_span_replicas
     return isinstance(check, GradientCheck) and is_alone
 
 

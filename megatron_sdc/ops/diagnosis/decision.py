@@ -27,8 +27,8 @@ class MismatchCounts:
     @classmethod
     def of(cls, mismatches: Sequence[FirstMismatch | None]) -> Self:
         """Count the first mismatch of each run. None stands for a run that matches."""
-        found = [mismatch for mismatch in mismatches if mismatch and mismatch.size != Severity.NOISE]
-        wrong = [mismatch for mismatch in found if not mismatch.size.is_small]
+        found = [mismatch for mismatch in mismatches if mismatch and mismatch.severity != Severity.NOISE]
+        wrong = [mismatch for mismatch in found if not mismatch.severity.is_small]
         first = next((mismatch.tensor for mismatch in (*wrong, *found)), None)
         return cls(len(mismatches), len(wrong), len(found) - len(wrong), first)
 
@@ -141,18 +141,20 @@ def _attribute_rank(
 ) -> Attribution | None:
     """Return `hardware` for a rank that made several mistakes, `transient` for one, and None for none."""
     differing = [vote for vote in votes if rank in vote.differing]
-    outvoted = [
+    attribute_peer_runs = [
         vote.differing[rank] for vote in differing if vote.has_majority and vote.differing[rank].wrong
     ]
-    wrong = sum(own.wrong for own in outvoted)
+    wrong = sum(own.wrong for own in attribute_peer_runs)
     mistakes = wrong + sum(failures.values())
     if not mistakes:
         return None
     reasons = []
-    if outvoted:
-        reasons.append(f"Rank {rank} was outvoted on {wrong} of {sum(own.runs for own in outvoted)} runs.")
+    if attribute_peer_runs:
+        reasons.append(
+            f"Rank {rank} was outvoted on {wrong} of {sum(own.runs for own in attribute_peer_runs)} runs."
+        )
     reasons += [f"Rank {rank} gave {n} wrong answer(s) in {test}." for test, n in failures.items()]
-    seen = outvoted or [vote.differing[rank] for vote in differing]
+    seen = attribute_peer_runs or [vote.differing[rank] for vote in differing]
     return Attribution(
         verdict=Verdict.HARDWARE if mistakes > 1 else Verdict.TRANSIENT,
         check=check,

@@ -68,10 +68,10 @@ class DeviceSet:
         buffer = torch.empty(0, dtype=torch.uint8)
         if self.rank == source:
             buffer = pack(tree, torch.device("cpu"))
-        size = int(self.world.maximum(torch.tensor([len(buffer)])))
+        size = int(self.world.all_reduce_max(torch.tensor([len(buffer)])))
         if self.rank != source:
             buffer = torch.empty(size, dtype=torch.uint8)
-        self.world.copy_from(source, buffer)
+        self.world.broadcast_tensor(source, buffer)
         digests = self.world.gather(hashlib.sha256(buffer.numpy()).hexdigest()[:16])
         with on_all_ranks_or_none(self.world):
             if digests[self.rank] != digests[source]:

@@ -108,7 +108,7 @@ class ExerciseSuite:
         results = exercise.work()
         points = [TracePoint(name, collectives=0, is_shared=False, is_noisy=False) for name in results]
         sketches = {name: sketch(result) for name, result in results.items()}
-        return TensorTrace(points, fingerprints(list(results.values()), _KEY), sketches).on_host()
+        return TensorTrace(points, fingerprints(list(results.values()), _KEY), sketches).to_cpu()
 
     def wrong_answers(self, seed: int) -> Iterator[str]:
         """Run each known-answer test once, and yield the names of those that fail."""

@@ -16,10 +16,11 @@ from megatron.training.models.gpt import GPTModelConfig, default_layer_spec
 from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Tree
-from megatron_sdc.mcore.collective_hooks import Exchanges
+from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.features import describe_kernels, has_fused
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.models.gpt import GPT
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.replay_state import ModuleState, mark_statistics
@@ -54,6 +55,7 @@ class RebuiltModel(MegatronModel):
 
     def __init__(self, spec: LayerSpec, part: str, device: torch.device) -> None:
         self.device = device
+        self.family = GPT()
         self.token_shape = tuple(spec["token_shape"])
         self.config = config = config_of(spec)
         if (
@@ -90,7 +92,7 @@ class RebuiltModel(MegatronModel):
         self._parameters = {}
         self.parameters = {}
         self._states = functools.cache(ModuleState)
-        self._collectives = Exchanges([])
+        self._collectives = CollectiveHooks([])
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
 
     def mark_statistics(self) -> Callable[[], None]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from pathlib import Path
 
-from megatron_sdc.checks.replay.known_answers import tests_of
+from megatron_sdc.checks.replay.known_answers import known_answer_tests
 from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
@@ -152,7 +152,7 @@ def _replay(
         if not runs[0].points:
             raise SDCError(f"{about.part} has none of Megatron's own linears, so it cannot be rebuilt")
         seeds = [derive_key(evidence.digest, number) for number in range(_KNOWN_ANSWER_SEEDS)]
-        for test, kernels in tests_of(model.linears.values(), model.attentions.values()).items():
+        for test, kernels in known_answer_tests(model.linears.values(), model.attentions.values()).items():
             for seed in seeds[: test.most_seeds]:
                 if test.passes(model, kernels, [seed]) is False:
                     failures[test.name] += 1
@@ -172,7 +172,7 @@ def _evaluate_in_job_results(devices: DeviceSet, replay: _Replay, *, is_referenc
     for result in results:
         finding = ""
         if is_reference and result["kind"] == devices.identities[devices.rank].kind:
-            theirs = TensorTrace.from_tree(result["readings"]).on_host()
+            theirs = TensorTrace.from_tree(result["readings"]).to_cpu()
             _, finding = min(_agreement(run, theirs, replay.comparator) for run in replay.runs)
         own_findings.append(finding)
     all_findings = devices.world.gather(own_findings)
@@ -192,10 +192,10 @@ def _evaluate_in_job_results(devices: DeviceSet, replay: _Replay, *, is_referenc
 def _agreement(run: TensorTrace, theirs: TensorTrace, comparator: Comparator) -> tuple[int, str]:
     """Return how far apart two runs are, as a grade from 0 for no difference, and in words."""
     mismatch = comparator.mismatch(run, theirs)
-    if mismatch and mismatch.size == Severity.LARGE:
+    if mismatch and mismatch.severity == Severity.LARGE:
         return 3, f"contradicted from {mismatch.tensor}"
     # A training pass seldom leaves sketches, and other bits alone may be rounding.
-    own = run.by_name()
+    own = run.fingerprints_by_name()
     for point, fingerprint in zip(theirs.points, theirs.fingerprints.tolist(), strict=True):
         if point.name not in theirs.sketches and own.get(point.name, fingerprint) != fingerprint:
             return 2, f"not matched bit for bit from {comparator.prefix}{point.name}"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from megatron_sdc.core.reporter import say
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.formats.device_ledger import QUARANTINE, STRIKE, Entry, add_entry
-from megatron_sdc.formats.events import EventFiles, incident_fields, job_fields
-from megatron_sdc.formats.io import printable
+from megatron_sdc.formats.events import EventFiles, NoticeFields, incident_fields, job_fields
+from megatron_sdc.formats.io import printable, to_json
 from megatron_sdc.ops.diagnosis.decision import Decision
 from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
 
@@ -44,7 +44,9 @@ class DecisionReporter:
     def notice(self, text: str) -> None:
         if self.devices.rank == 0:
             say(f"{self.check}: {printable(text)}")
-            record = self.files.record("notice", self.step, {"check": self.check, "text": text})
+            record = self.files.record(
+                "notice", self.step, to_json(NoticeFields(check=self.check, text=text))
+            )
             _try_to_write("events.jsonl", lambda: self.files.append(record))
 
     def names(self, ranks: Sequence[int]) -> str:

@@ -56,9 +56,9 @@ def run(model: ModelAdapter, form: Form, part: str, operands: Tree, key: int) ->
     tracer = TraceHooks(model, key, Tolerances(model.kernels), sketch_all=True)
     if form == Form.LAYER:
         if part:
-            with tracer.on(model.layers[part]):
+            with tracer.attached_to(model.layers[part]):
                 model.replay_layer(model.layers[part], operands)
-        return tracer.readings().on_host()
+        return tracer.get_trace().to_cpu()
     for name, linear in model.linears.items():
         if name not in operands:
             continue
@@ -68,7 +68,7 @@ def run(model: ModelAdapter, form: Form, part: str, operands: Tree, key: int) ->
             results = dict(zip(_PRODUCTS, linear.multiply(*operands[name]), strict=True))
         for result, tensor in results.items():
             tracer.read(f"{name}.{result}".removeprefix(f"{part}."), tensor)
-    return tracer.readings().on_host()
+    return tracer.get_trace().to_cpu()
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult]
 
     All ranks call this together. All get None if any of them has no repro, or one that is too large.
     """
-    model = check.job
+    model = check.model
     ring = check.peers.shards
     buffer = None
     if repro:
         with contextlib.suppress(Exception):
             buffer = pack(repro.operands, model.device)
     own_size = bundle.MOST_BYTES + 1 if buffer is None else len(buffer)
-    size = int(check.peers.world.maximum(torch.tensor([own_size])))
+    size = int(check.peers.world.all_reduce_max(torch.tensor([own_size])))
     if size > bundle.MOST_BYTES or repro is None:
         return None
     try:
@@ -113,7 +113,7 @@ def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult]
         del received
         returned = ring.send_recv(answer, -offset, channel="evidence results")
         assert returned is not None
-        rank = ring.neighbour(offset)
+        rank = ring.peer_at(offset)
         results += [InJobResult(rank, TensorTrace.from_tree(tree)) for tree in unpack(returned)]
     return results
 

@@ -25,7 +25,7 @@ from megatron_sdc.mcore.te.linear import plain_copy
 from megatron_sdc.ops.diagnosis import bundle, layer_spec
 from megatron_sdc.ops.diagnosis.capture import Capture, first_non_finite
 from megatron_sdc.ops.diagnosis.repro import Form, InJobResult, Repro, results_differ, run_in_job
-from megatron_sdc.verdict.appeal import names_no_rank
+from megatron_sdc.verdict.refinement import names_no_rank
 from megatron_sdc.verdict.types import Action, Attribution
 
 # A launch tries this often for alarms that stop the job, or would, and as often for all others.
@@ -41,7 +41,7 @@ class _Alarm(NamedTuple):
     candidates: tuple[int, ...]
 
 
-class EvidenceKeeper:
+class EvidenceSaver:
     """Writes the bundles of `--sdc-evidence`. All ranks construct it together, at start-up."""
 
     def __init__(
@@ -58,13 +58,13 @@ class EvidenceKeeper:
         self._world = world
         self._devices = devices
         self._reporter = reporter
-        self._sdc_dir = Path(world.share(str(sdc_dir)))
+        self._sdc_dir = Path(world.broadcast_json(str(sdc_dir)))
         self._tried: set[tuple[_Alarm, str]] = set()
         """Each alarm for which saving was tried, with the name of the check that raised it."""
         self._documented: set[_Alarm] = set()
         """The alarms that have a bundle which shows the dispute."""
 
-    def keep(self, check: Check, attempt: Attempt, attributions: Sequence[Attribution]) -> None:
+    def save(self, check: Check, attempt: Attempt, attributions: Sequence[Attribution]) -> None:
         """Save a bundle if an attribution has candidates but names no rank, and report that in a notice.
 
         All ranks call this together, with the same attributions, after a check's finding has been attributed.
@@ -105,15 +105,15 @@ class EvidenceKeeper:
             return "no evidence was saved: the disputed work is too large to copy.", False
         is_same_work = repro.is_real and _FORM_OF_ORIGINAL.get(type(check)) is repro.form
         if isinstance(check, Audit) and check.original and repro.part and is_same_work:
-            results.append(InJobResult(world.rank, check.original.on_host(), is_original=True))
+            results.append(InJobResult(world.rank, check.original.to_cpu(), is_original=True))
 
-        tolerances = check.noise if isinstance(check, Audit) else Tolerances(self._model.kernels)
+        tolerances = check.tolerances if isinstance(check, Audit) else Tolerances(self._model.kernels)
         # A rank that has nothing to save gives None.
         differs = world.gather(results_differ(results, tolerances) if repro.part and results else None)
         holders = [rank for rank in differs if differs[rank] is not None]
         writers = sorted(holders, key=lambda rank: (not differs[rank], rank not in attribution.parties))
         writers = writers[: bundle.MOST_FILES]
-        name = world.share(bundle.bundle_name(f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}", attempt.step))
+        name = world.broadcast_json(bundle.bundle_name(f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}", attempt.step))
         folder = self._sdc_dir / bundle.FOLDER / name
         problem = None
         if world.rank in writers:
@@ -139,7 +139,7 @@ class EvidenceKeeper:
         part = next((name for name in parts if (attribution.tensor or "").startswith(f"{name}.")), "")
         # The embedding and the loss work on tokens. A layer of the same devices is the next best thing.
         if not any(self._world.gather(part).values()):
-            disputed_stage = layout.places[attribution.parties[0]][0]
+            disputed_stage = layout.stage_and_replica[attribution.parties[0]][0]
             if parts and disputed_stage == check.peers.stage:
                 part = parts[0]
         is_alone = layout.mp_group_size == 1 and not model.layers_span_replicas
@@ -147,7 +147,10 @@ class EvidenceKeeper:
             check=check,
             attempt=attempt,
             part=part,
-            ends=("decoder.layers.0", f"decoder.layers.{model.config.num_layers - 1}"),
+            ends=(
+                f"{model.family.layers_path}.0",
+                f"{model.family.layers_path}.{model.config.num_layers - 1}",
+            ),
             whole_layers={
                 name for name, layer in model.layers.items() if is_alone and layer_spec.is_standard(layer)
             },

@@ -23,9 +23,9 @@ from torch.utils._pytree import tree_leaves
 from megatron_sdc.kernels import checksum, fingerprint_cpu, update_sums
 from megatron_sdc.mcore.compat.state import steps_done
 
-_NOT_THE_PLUGIN = ("/megatron/", "/torch/optim/", "/megatron_sdc/demo/", "/releases/gpt.py", "/emulation/")
+_NOT_THE_PLUGIN = ("/megatron/", "/torch/optim/", "/lab/demo/", "/emulation/")
 # They only pass on what their caller asked for.
-_WRAPPERS = ("cpu_mode.py", "exchanges.py")
+_WRAPPERS = ("mode.py", "collective_hooks.py")
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "barrier", "gather")
 _NO_WORK = (
     "empty",

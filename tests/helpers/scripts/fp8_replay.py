@@ -24,11 +24,11 @@ def replay_first_layer(model):
     def replay(module, args, kwargs):
         if not layer.mlp.linear_fc1.is_first_microbatch:
             return
-        saved, generators = te.scales(layer), replay_state.full_state()
+        saved, generators = te.scales(layer), replay_state.rng_state()
         with te.replaying(layer), torch.enable_grad(), te.autocast(config, 1):
             outputs.append(layer.forward(*args, **kwargs)[0])
         te.set_scales(layer, saved)
-        replay_state.set_full_state(generators)
+        replay_state.set_rng_state(generators)
 
     def compare(module, args, output):
         if outputs:

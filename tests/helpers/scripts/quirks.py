@@ -17,7 +17,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
 
 from megatron_sdc.lab.demo import train_gpt
-from megatron_sdc.mcore import hooks, replay_state
+from megatron_sdc.mcore import launch, replay_state
 from megatron_sdc.mcore.compat.state import steps_done
 
 after_loss = []
@@ -394,7 +394,7 @@ def large_gradients_on_the_last_stage(model, ddp):
 
 
 def little_host_memory(model, ddp):
-    hooks.free_host_bytes = lambda: 2**20
+    launch.free_host_bytes = lambda: 2**20
 
 
 def rank_hangs(model, ddp):

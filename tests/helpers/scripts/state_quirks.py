@@ -108,14 +108,14 @@ def half_of_all_replays_are_infinite(context):
 
 
 def rank_1_cannot_read_its_own_pass(context):
-    readings = TraceHooks.readings
+    readings = TraceHooks.get_trace
 
     def failing(points):
         if dist.get_rank() == 1 and step() >= 3 and sys._getframe(1).f_code.co_name == "keep_original":
             raise torch.OutOfMemoryError("no memory left")
         return readings(points)
 
-    TraceHooks.readings = failing
+    TraceHooks.get_trace = failing
 
 
 def rank_3_can_never_replay(context):

@@ -76,7 +76,7 @@ def moment_and_snapshot_flipped(context):
     def flip(done):
         if (dist.get_rank(), done) == (1, 4):
             _flip(_first_moment(context))
-            rollback = training.train_step.__self__._manager.rollback
+            rollback = training.train_step.__self__.hooks.manager.rollback
             _flip(next(iter(rollback._latest.tensors.values())))
 
     after_step(context, flip)
@@ -157,7 +157,7 @@ def tracked_logits(context):
     def track(attention, inputs):
         is_wrong = (dist.get_rank(), step()) == (1, 14) and pending and not pending.pop()
         largest, before = torch.tensor([900.0 if is_wrong else 3.0]), attention.current_max_attn_logits
-        attention.current_max_attn_logits = largest if before is None else largest.maximum(before)
+        attention.current_max_attn_logits = largest if before is None else largest.all_reduce_max(before)
 
     context.model[0].config.log_max_attention_logit = True
     for layer in context.model[0].module.module.decoder.layers:
@@ -167,7 +167,7 @@ def tracked_logits(context):
 
 def saves_finish_two_steps_late(context):
     """As asynchronous saves do: the state has moved on when Megatron says that they are durable."""
-    saves, waiting = training.train_step.__self__._host.storage, []
+    saves, waiting = training.train_step.__self__._trainer.storage, []
     save = saves._save
     saves._save = lambda *args, on_saved, **kwargs: (
         save(*args, **kwargs),
@@ -183,7 +183,7 @@ def saves_finish_two_steps_late(context):
 
 def killed_at_a_write(context):
     """The rank is killed as it starts its KILL_AT-th change to the save folder, in a save or after a stop."""
-    changes, stopping = [], training.train_step.__self__._stopping
+    changes, stopping = [], training.train_step.__self__.hooks._stopping
 
     def on_event(event, arguments):
         if len(changes) >= int(os.environ["KILL_AT"]):
@@ -206,7 +206,7 @@ def full_disk_for_records(context):
     def fail(*args):
         raise OSError(28, "No space left on device")
 
-    catalog.Record.write = fail
+    catalog.CheckpointRecord.write = fail
 
 
 def _wrong_norm(context, times):

@@ -36,7 +36,7 @@ from megatron_sdc.lab.cpu.emulation.linear_wrappers import (
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.te import api
 
-ENGINE = api.Engine(
+ENGINE = api.TransformerEngine(
     Linear=EmulatedLinear,
     LayerNormLinear=EmulatedLayerNormLinear,
     GroupedLinear=EmulatedGroupedLinear,

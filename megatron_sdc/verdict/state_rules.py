@@ -17,7 +17,7 @@ from megatron_sdc.verdict.votes import is_majority
 _MAX_LISTED = 200
 
 
-def changed_in_memory(check: str, tensors: Mapping[int, str], lost: Sequence[int]) -> list[Attribution]:
+def attribute_memory_change(check: str, tensors: Mapping[int, str], lost: Sequence[int]) -> list[Attribution]:
     """Attributes state that no longer matches the fingerprint that was taken after the last update.
 
     `tensors` names the first changed tensor of each affected rank. `lost` are the ranks that have no good
@@ -42,7 +42,7 @@ def changed_in_memory(check: str, tensors: Mapping[int, str], lost: Sequence[int
     return attributions
 
 
-def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Attribution]:
+def attribute_lost_snapshot(check: str, ranks: Sequence[int]) -> list[Attribution]:
     """Attributes a rollback that failed because the snapshots of these ranks are damaged. The job stops."""
     return [
         Attribution(
@@ -56,7 +56,7 @@ def snapshot_lost(check: str, ranks: Sequence[int]) -> list[Attribution]:
     ]
 
 
-def non_finite_update(check: str, suspects: Suspects, ending: str) -> Attribution:
+def attribute_non_finite_update(check: str, suspects: Suspects, ending: str) -> Attribution:
     """Attributes an update that holds NaN or Inf and that no recompute has repaired. The job stops.
 
     `ending` completes the message's sentence with what became of the update.
@@ -71,13 +71,13 @@ def non_finite_update(check: str, suspects: Suspects, ending: str) -> Attributio
     )
 
 
-def made_by_the_formula(attribution: Attribution) -> Attribution:
+def reattribute_to_optimizer_settings(attribution: Attribution) -> Attribution:
     """Turns a non-finite update into a `software` verdict, once its gradients are known to be finite."""
     reason = "The optimizer makes it from finite gradients: look at its settings, such as --adam-eps."
     return replace(attribution, verdict=Verdict.SOFTWARE, ranks=(), reason=f"{attribution.reason} {reason}")
 
 
-def unexplained_masters(check: str, suspects: Suspects) -> Attribution:
+def attribute_update_residual(check: str, suspects: Suspects) -> Attribution:
     """Attributes masters that twice missed the optimizer's formula, with no peer to say who is right."""
     return Attribution(
         verdict=Verdict.INCONCLUSIVE,
@@ -89,7 +89,7 @@ def unexplained_masters(check: str, suspects: Suspects) -> Attribution:
     )
 
 
-def non_finite_weights(check: str, tensors: Mapping[int, str]) -> Attribution:
+def attribute_non_finite_weights(check: str, tensors: Mapping[int, str]) -> Attribution:
     """Attributes NaN or Inf in weights whose masters are finite, so that they can be made again.
 
     `tensors` names the first such weight of each affected rank.
@@ -104,7 +104,7 @@ def non_finite_weights(check: str, tensors: Mapping[int, str]) -> Attribution:
     )
 
 
-def non_finite_state(check: str, tensors: Mapping[int, str]) -> Attribution:
+def attribute_non_finite_state(check: str, tensors: Mapping[int, str]) -> Attribution:
     """Attributes NaN or Inf in state that cannot be restored. The job stops.
 
     `tensors` names the first such tensor of each affected rank.
@@ -119,7 +119,7 @@ def non_finite_state(check: str, tensors: Mapping[int, str]) -> Attribution:
     )
 
 
-def judge_gather(wrong_shards: Mapping[int, Sequence[Sequence[int]]]) -> list[Attribution]:
+def attribute_gathered_weights(wrong_shards: Mapping[int, Sequence[Sequence[int]]]) -> list[Attribution]:
     """Attributes weights that differ from what their owner wrote before the parameter all-gather.
 
     With the distributed optimizer, each shard of the weights is written by one rank, its owner. For each
@@ -161,7 +161,7 @@ def judge_gather(wrong_shards: Mapping[int, Sequence[Sequence[int]]]) -> list[At
     ]
 
 
-def drifted(check: str, names: Sequence[str]) -> list[Attribution]:
+def attribute_tied_weight_drift(check: str, names: Sequence[str]) -> list[Attribution]:
     """Attributes tied weights whose copies differ inside one replica.
 
     Nothing tells which copy is right, so none is overwritten and training goes on.
@@ -178,7 +178,7 @@ def drifted(check: str, names: Sequence[str]) -> list[Attribution]:
     ]
 
 
-def damaged_sum(check: str, receivers: Sequence[int], group: Sequence[int]) -> Attribution:
+def attribute_damaged_reduction(check: str, receivers: Sequence[int], group: Sequence[int]) -> Attribution:
     """Attributes a gradient reduction whose result, on the `receivers`, does not match its checksum.
 
     A sum passes through all ranks of its group, so all of them are candidates.

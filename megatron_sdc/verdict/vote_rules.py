@@ -29,7 +29,7 @@ def _recorded_suspects(run: ReplayResult, _: Sequence[ReplayResult]) -> Suspects
     return run.suspects or Suspects((run.device,), run.tensor)
 
 
-def judge_replays(
+def attribute_replays(
     check: str, results: Sequence[ReplayResult], find_suspects: SuspectFinder = _recorded_suspects
 ) -> list[Attribution]:
     """Attributes the differences between runs of work that its origin and its peers have replayed.
@@ -39,7 +39,7 @@ def judge_replays(
     return _attribute_vote(check, count_votes(results), results, find_suspects)
 
 
-def judge_non_finite(check: str, results: Sequence[ReplayResult]) -> list[Attribution]:
+def attribute_non_finite_runs(check: str, results: Sequence[ReplayResult]) -> list[Attribution]:
     """Attributes a NaN or Inf, given which runs of each piece of work were FINITE and which NON_FINITE.
 
     A finite result is never outvoted. Work that is not finite on any device is `reproducible`.
@@ -65,7 +65,7 @@ def judge_non_finite(check: str, results: Sequence[ReplayResult]) -> list[Attrib
     return attributions
 
 
-def judge_cut_short(check: str, attributions: Sequence[Attribution]) -> list[Attribution]:
+def attribute_incomplete_vote(check: str, attributions: Sequence[Attribution]) -> list[Attribution]:
     """Revises the attributions of a vote in which some replays could not run, so that the job stops.
 
     A device that was wrong once may not have been asked again, so its fault cannot be called transient.
@@ -85,7 +85,7 @@ def judge_cut_short(check: str, attributions: Sequence[Attribution]) -> list[Att
     ]
 
 
-def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
+def attribute_one_off(check: str, suspects: Suspects, work: str) -> list[Attribution]:
     """Attributes a result that was wrong once, and right when it was redone, as `transient`.
 
     Returns one attribution for each certain suspect, or else one that lists the candidates. `work` names what
@@ -100,7 +100,7 @@ def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
             ranks=ranks,
             candidates=candidates,
             tensor=suspects.tensor,
-            size=suspects.size,
+            severity=suspects.severity,
         )
 
     if suspects.is_certain:
@@ -108,13 +108,13 @@ def wrong_once(check: str, suspects: Suspects, work: str) -> list[Attribution]:
     return [transient(_one_of(suspects.ranks), candidates=suspects.ranks)]
 
 
-def unexplained(check: str) -> Attribution:
+def attribute_unexplained(check: str) -> Attribution:
     """Attributes to software a finding of which the replays show no trace."""
     reason = "The check failed, but no difference was left at the cross-examination."
     return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason)
 
 
-def not_finite_on_most(check: str, tensor: str | None) -> Attribution:
+def attribute_widespread_non_finite(check: str, tensor: str | None) -> Attribution:
     """Attributes to software a NaN or Inf that comes and goes on most devices. That is never noise."""
     reason = "On most devices, the same work gives NaN or Inf in one run and not in another."
     return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)
@@ -128,7 +128,7 @@ def majority_holder(digests: Mapping[int, int]) -> int | None:
     return min(rank for rank in digests if digests[rank] == digest)
 
 
-def judge_weights(
+def attribute_differing_weights(
     check: str, differing: Mapping[int, str], replicas: Sequence[int], agreed: bool
 ) -> list[Attribution]:
     """Attributes a difference between the weights of `replicas`, the ranks that must hold them alike.
@@ -171,12 +171,12 @@ def _attribute_vote(
     for run in sorted(vote.wrong, key=lambda run: (run.device, not run.is_original)):
         wrong_by_device[run.device].append(_WrongRun(run, find_suspects(run, right_runs[run.origin])))
 
-    outvoted, devices = len(wrong_by_device), len(run_counts)
-    if outvoted > 1 and is_majority(outvoted, devices):
+    attribute_peer_runs, devices = len(wrong_by_device), len(run_counts)
+    if attribute_peer_runs > 1 and is_majority(attribute_peer_runs, devices):
         all_suspects = [wrong.suspects for wrong_runs in wrong_by_device.values() for wrong in wrong_runs]
         # Small differences on most devices are left to the known-answer tests, since they may be rounding.
-        if not worst_severity(suspects.size for suspects in all_suspects).is_small:
-            reason = f"{outvoted} of {devices} devices gave a wrong result at once, too many for hardware."
+        if not worst_severity(suspects.severity for suspects in all_suspects).is_small:
+            reason = f"{attribute_peer_runs} of {devices} devices gave a wrong result at once, too many for hardware."
             tensor = all_suspects[0].tensor
             return [Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)]
 
@@ -204,7 +204,7 @@ def _attribute_device(
     named = sorted({rank for suspects in all_suspects if suspects.is_certain for rank in suspects.ranks})
     if not named:
         if len(wrong_runs) == 1:
-            return wrong_once(check, all_suspects[0], _describe_work(wrong_runs[0].run))
+            return attribute_one_off(check, all_suspects[0], _describe_work(wrong_runs[0].run))
         who = _one_of(all_suspects[0].ranks)
         reason = f"{who} was outvoted on {len(wrong_runs)} of {run_count} runs, or their link is bad."
         return [_inconclusive(check, all_suspects, reason)]
@@ -214,10 +214,10 @@ def _attribute_device(
         # Once a run has named a rank, the runs in which it is only a candidate count against it too.
         own = [wrong for wrong in wrong_runs if rank in wrong.suspects.ranks]
         tensor = next(wrong.suspects.tensor for wrong in own if wrong.suspects.is_certain)
-        worst = worst_severity(wrong.suspects.size for wrong in own)
+        worst = worst_severity(wrong.suspects.severity for wrong in own)
         if len(own) == 1:
-            suspects = Suspects((rank,), tensor, size=worst)
-            attributions += wrong_once(check, suspects, _describe_work(own[0].run))
+            suspects = Suspects((rank,), tensor, severity=worst)
+            attributions += attribute_one_off(check, suspects, _describe_work(own[0].run))
             continue
         reason = f"Rank {rank} was outvoted on {len(own)} of its {run_count} runs of the disputed work."
         attributions.append(
@@ -227,7 +227,7 @@ def _attribute_device(
                 reason=reason,
                 ranks=(rank,),
                 tensor=tensor,
-                size=worst,
+                severity=worst,
                 proposed_action=Action.STOP,
                 intermittent=was_ever_right,
             )
@@ -257,7 +257,7 @@ def _inconclusive(check: str, candidates: Sequence[Suspects], reason: str) -> At
         reason=reason,
         ranks=tuple(sorted({rank for suspects in candidates for rank in suspects.ranks})),
         tensor=next((suspects.tensor for suspects in candidates if suspects.tensor), None),
-        size=worst_severity(suspects.size for suspects in candidates),
+        severity=worst_severity(suspects.severity for suspects in candidates),
         proposed_action=Action.STOP,
     )
 

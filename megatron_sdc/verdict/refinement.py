@@ -19,12 +19,12 @@ def names_no_rank(attribution: Attribution) -> bool:
     return bool(attribution.candidates) or attribution.verdict is Verdict.INCONCLUSIVE
 
 
-def is_open(attribution: Attribution) -> bool:
+def needs_kernel_tests(attribution: Attribution) -> bool:
     """Returns whether running the kernels alone could change the attribution."""
-    return attribution.size.is_small or names_no_rank(attribution)
+    return attribution.severity.is_small or names_no_rank(attribution)
 
 
-def after_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution]) -> list[Attribution]:
+def refine_by_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution]) -> list[Attribution]:
     """Replaces an attribution that names no rank by those of the shard replay that name its candidates.
 
     `of_shards` are the shard replay's attributions. If none of them applies, the attribution stays as it is.
@@ -37,7 +37,7 @@ def after_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution
         if names_no_rank(of_shard) or candidates.isdisjoint(of_shard.ranks):
             continue
         # One rank's rounding does not explain a large difference.
-        if of_shard.size.is_small and not attribution.size.is_small:
+        if of_shard.severity.is_small and not attribution.severity.is_small:
             continue
         # The candidate has now been wrong twice, unless its group's result was a one-off fault.
         if attribution.verdict is Verdict.INCONCLUSIVE:
@@ -46,7 +46,7 @@ def after_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution
     return refined or [attribution]
 
 
-def after_known_answers(
+def refine_by_known_answers(
     attribution: Attribution, failed: Mapping[int, str], *, may_name: bool
 ) -> list[Attribution]:
     """Returns what becomes of an attribution after the known-answer tests, which may be nothing.
@@ -56,7 +56,7 @@ def after_known_answers(
     If no rank failed, a difference that may be rounding is taken to be harmless.
     """
     if not failed:
-        return _as_harmless(attribution) if attribution.size.is_small else [attribution]
+        return _as_harmless(attribution) if attribution.severity.is_small else [attribution]
     reasons = {rank: f"Rank {rank} {failed[rank]}." for rank in sorted(failed)}
     if attribution.verdict is Verdict.HARDWARE and attribution.ranks[0] in failed:
         return [replace(attribution, reason=f"{attribution.reason} {reasons[attribution.ranks[0]]}")]
@@ -69,7 +69,7 @@ def after_known_answers(
 def _as_harmless(attribution: Attribution) -> list[Attribution]:
     """Returns what is still reported of a small difference on devices that pass the known-answer tests."""
     # A nondeterministic tensor's spread depends on the batch, so one rank may well exceed it more than once.
-    if attribution.size == Severity.NOISE:
+    if attribution.severity == Severity.NOISE:
         return []
     if attribution.verdict is Verdict.TRANSIENT:
         return [replace(attribution, is_strike=False)]
