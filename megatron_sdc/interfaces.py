@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 type Tree = Any
-"""Tensors, bytes and plain values, nested in lists, tuples and dicts: what can be packed and sent to a peer."""
+"""Tensors, bytes and plain values, nested in lists, tuples and dicts. It can be packed and sent to a peer."""
 type MicrobatchContext = Callable[[nn.Module], AbstractContextManager[object]]
-"""Gets a model chunk, and returns a context that is entered around its forward, and again around its backward."""
+"""Gets a model chunk, and returns a context to enter around its forward, and again around its backward."""
 type OptimizerCounters = Any
 """An optimizer's step counts, rates and loss scaler, in a form that only its adapter reads."""
 type WeightObserver = Callable[[Mapping[str, Tensor]], None]
@@ -126,10 +126,10 @@ class ReplayableStep(Protocol):
         """Returns `losses` divided by their tokens, in FP64."""
 
     def samples(self, microbatches: Sequence[int]) -> list[int]:
-        """Returns the positions in the order of training of these microbatches' samples, or for none of all."""
+        """Returns the positions in training order of these microbatches' samples, or by default of all."""
 
     def first_microbatch(self) -> Tree:
-        """Returns what a peer needs to replay this stage's part of it. In a pipeline, `compute` fills that in."""
+        """Returns what a peer needs to replay this stage's part. In a pipeline, `compute` fills it in."""
 
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext, /) -> None:
         """Replays what `first_microbatch` gave. Outside a pipeline, it overwrites the gradient buffer."""
@@ -138,14 +138,14 @@ class ReplayableStep(Protocol):
         """Returns what a peer needs to replay all microbatches. Call it after `compute`."""
 
     def replay_step(self, recording: Tree, observers: Observers, loss_factor: float) -> None:
-        """Replays what `whole_step` gave, with no reduction. Only the gradient buffer shows that it has run."""
+        """Replays what `whole_step` gave, with no reduction. It changes only the gradient buffer."""
 
 
 # The optimizer.
 
 
 class Coefficients(NamedTuple):
-    """The latest update of a weight `w`, as `keep * w - rate * exp_avg / (sqrt(exp_avg_sq) * unbias + epsilon)`."""
+    """An update makes `w` into `keep * w - rate * exp_avg / (sqrt(exp_avg_sq) * unbias + epsilon)`."""
 
     keep: float
     rate: float
@@ -218,7 +218,7 @@ class OptimizerAdapter(Protocol):
         """Returns the masters and moments on this rank."""
 
     def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
-        """Returns the masters and moments for reading only, even if unsupported: all, or those on one device."""
+        """Returns all masters and moments, or those on one device, for reading only. It always works."""
 
     def counters(self) -> OptimizerCounters:
         """Returns a copy of the state that is not in `tensors`."""
@@ -229,7 +229,7 @@ class OptimizerAdapter(Protocol):
     def shards(self) -> Sequence[Shard]: ...
 
     def own_weights(self) -> Mapping[str, Tensor]:
-        """Returns the model's weights that this rank writes for all replicas, or of which it has the only copy."""
+        """Returns the weights that this rank writes for all replicas, or of which it has the only copy."""
 
     def gathered_weights(self) -> Sequence[GatheredWeights]: ...
 
@@ -291,11 +291,11 @@ class Linear(Protocol):
 
     module: nn.Module
     weight: Tensor
-    """The weight, for its dtype and its shape (outputs x inputs). For grouped experts it is the first one's."""
+    """The weight, for its dtype and shape (outputs x inputs). Grouped experts give their first."""
     is_fp8: bool
 
     def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
-        """Returns all that `run` needs, weights and scales too, from one real call of `module` and its backward.
+        """Returns all that `run` needs, weights and scales too, from a real call of `module`.
 
         A sequence shard is repeated to the gathered length, so that the kernels get their real shapes.
         """
@@ -306,14 +306,14 @@ class Linear(Protocol):
     def multiply(
         self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
     ) -> Sequence[Tensor]:
-        """Returns output, input gradient and weight gradient of the bare matmuls: no norm, no bias, unit scales.
+        """Returns the output and both gradients of the bare matmuls: no norm, no bias, unit scales.
 
         A kernel that adds the weight gradient to a buffer finds `accumulated` in it.
         """
 
 
 class Attention(Protocol):
-    """One rank's heads of a layer's causal attention, run alone: the real kernels, no dropout, no collective."""
+    """One rank's heads of a layer's causal attention, on the real kernels with no dropout or collective."""
 
     dtype: torch.dtype
     heads: int
@@ -357,7 +357,7 @@ class ModelAdapter(Protocol):
     def optimizer(self) -> OptimizerAdapter: ...
 
     def state(self, layer: nn.Module) -> Tree:
-        """Returns a copy of what the layer's forward reads and changes: random generators, buffers and scales."""
+        """Returns a copy of what the layer's forward reads and changes: RNG states, buffers and scales."""
 
     def noting_scales(self, layer: nn.Module, notes: dict[str, Tree]) -> AbstractContextManager[None]:
         """Notes the FP8 scales that each backward in `layer` gets. They change even within a microbatch."""
@@ -366,7 +366,7 @@ class ModelAdapter(Protocol):
         """Returns an argument of a layer in a form that lasts until the end of the step, and can be sent."""
 
     def replay_layer(self, layer: nn.Module, recording: Tree) -> None:
-        """Runs a layer's forward and backward, unnoticed by training. The model-parallel group calls it together.
+        """Runs a layer's forward and backward, unnoticed by training. All ranks that share it call this.
 
         The recording has `state`, `args`, `kwargs`, `scales` and, if there was a backward, `output_grad`.
         """
@@ -378,13 +378,13 @@ class ModelAdapter(Protocol):
         """Returns the parameters whose gradients an audit of `root` fingerprints."""
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
-        """Returns where a first microbatch's weight gradient is, when a hook on `parameter` gets `incoming`."""
+        """Returns where the first microbatch's gradient is, when a hook on `parameter` gets `incoming`."""
 
     def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
-        """Gives `observer` what this rank puts into each model-parallel collective, and whether it is summed."""
+        """Gives `observer` what this rank puts into each collective in a layer, and whether it is a sum."""
 
     def weights(self) -> Sequence[ReplicatedWeights]:
-        """Returns the dense weights and, if the model has any, the experts'. The length is the same on all ranks."""
+        """Returns the dense weights and any experts' weights, in a list of the same length on all ranks."""
 
     def tied_weights(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
         """Returns the weights that several ranks of one replica hold, under the same names on all of them.
@@ -396,7 +396,7 @@ class ModelAdapter(Protocol):
         """Returns the largest logit of this rank's latest pass, or zero unless Megatron tracks it."""
 
     def outlives_update(self, weight_name: str) -> bool:
-        """Returns whether damage to this weight survives an update, which rewrites copies from their masters."""
+        """Returns whether damage to this weight survives an update, which rewrites weights from masters."""
 
     def gradients(self) -> Mapping[str, Tensor]:
         """Returns the accumulated gradient of each parameter."""

@@ -17,8 +17,8 @@ from megatron_sdc.checks.update.grad_norm import GradNormCheck
 from megatron_sdc.checks.update.spikes import UpdateCheck
 from megatron_sdc.checks.weights import WeightsCheck
 
-# Findings are attributed in this order. The gradient norms come first, since they tell all ranks whether there
-# was an update. The shard audit precedes the audits whose attribution borrows it, and those precede the checks
+# Findings are attributed in this order. The gradient norms come first, since they tell all ranks whether
+# there was an update. The shard audit precedes the audits that borrow it, and those precede the checks
 # that replay the whole step.
 CHECKS: list[type[Check]] = [
     GradNormCheck,
@@ -36,7 +36,7 @@ CHECKS: list[type[Check]] = [
 
 
 def build_checks(context: CheckContext, intervals: Mapping[str, int], launch: Launch) -> list[Check]:
-    """Returns one of each kind in `CHECKS`, and completes `context` with them and the services that need them."""
+    """Returns one of each kind in `CHECKS`, and completes `context` with them and their services."""
     checks = []
     for kind in CHECKS:
         checks.append(kind(context, intervals.get(kind.name, 0)))

@@ -127,7 +127,7 @@ class Check(ABC):
     All ranks call every method together. On a step where the check is due, the order is:
 
     1. `before_forward`, then Megatron's forward and backward passes, then `after_backward`.
-    2. One all-reduce tells all ranks which checks have a finding. Those get `attribute`, the others `on_pass`.
+    2. One all-reduce tells all ranks which checks have a finding. Those get `attribute`, others `on_pass`.
     3. If the gradients may be applied: `before_update`, the optimizer's kernels, `after_update`, and 2 again.
 
     A check takes no action. It returns a `Resolution`, from which `RetryPolicy` chooses one.
@@ -227,7 +227,7 @@ class Check(ABC):
         return None
 
     def before_update(self, attempt: Attempt) -> None:  # noqa: B027
-        """Runs when the gradients are unscaled and clipped, and the optimizer's state is still the old one."""
+        """Runs when the gradients are unscaled and clipped, and the optimizer's state is not yet changed."""
 
     def after_update(self, attempt: Attempt) -> Evidence | None:
         """Returns this rank's evidence on the update, which is dropped if Megatron skipped an overflow."""
@@ -238,7 +238,7 @@ class Check(ABC):
         return None
 
     def confirm(self, attempt: Attempt) -> bool:
-        """Returns whether a finding on the pass needs attributing. No replay has run yet when it is called."""
+        """Returns whether a finding on the pass needs attributing. It is called before any replay."""
         return True
 
     @abstractmethod
@@ -264,7 +264,7 @@ class Check(ABC):
         """Runs when the checks are paused, and again when they go on."""
 
     def learned_state(self) -> dict[str, object]:
-        """Returns the JSON values that a checkpoint keeps for the check, under keys that no other check uses."""
+        """Returns the JSON values that a checkpoint keeps for the check, under keys of its own."""
         return {}
 
     def load_learned_state(self, state: Mapping[str, object]) -> None:  # noqa: B027

@@ -49,11 +49,11 @@ class _GroupChecksum(NamedTuple):
 class CollectiveCheck(Check):
     """Sums over the job what all ranks sent into the reductions, less what they received. That must be zero.
 
-    Each data-parallel group has a slot of its own in the step's all-reduce, of the same size for any number of
+    Each data-parallel group has its own slot in the step's all-reduce, of the same size for any number of
     replicas. With many groups a slot is coarse, so the groups take turns with a fine one. If a slot's sum is
     more than rounding explains, each group all-reduces its own checksums, which tell where the damage is.
 
-    The slots take at most 128 KiB, plus under 3 KiB for each group beyond 32. Where N shards share a bucket of
+    The slots take at most 128 KiB, plus under 3 KiB for each group beyond 32. Where N shards share a set of
     rows, the smallest visible error grows with the root of N.
     """
 
@@ -66,7 +66,7 @@ class CollectiveCheck(Check):
         self._tolerance_scales: dict[ProcessGroup, float] = defaultdict(lambda: 1.0)
         """The factor on each group's tolerance. It grows if healthy reductions round more than expected."""
         self._gaps: dict[ProcessGroup, Tensor] = {}
-        """After a finding: the error in this rank's result in each of its groups, in units of the tolerance."""
+        """After a finding, this rank's error in each of its groups, in units of the tolerance."""
         self.slots: dict[ProcessGroup, int] = {}
         self.slot_count = 0
 
@@ -142,7 +142,7 @@ class CollectiveCheck(Check):
         return Resolution()
 
     def _number_slots(self, groups: Sequence[ProcessGroup]) -> None:
-        """Gives each group a slot of its own. In a shared one, large gradients would hide another's errors."""
+        """Gives each group its own slot. In a shared one, large gradients would hide another's errors."""
         names = [(group.size(), *get_process_group_ranks(group)[:2]) for group in groups]
         known = sorted({tuple(name) for theirs in self.peers.world.gather(names).values() for name in theirs})
         self.slots = {group: known.index(name) for group, name in zip(groups, names, strict=True)}

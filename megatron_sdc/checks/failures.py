@@ -48,5 +48,5 @@ class Failures:
         return True
 
     def passes_in_part(self, check: Check) -> bool:
-        """Returns whether the run that was just reported counts, since each device was compared all the same."""
+        """Returns whether the run just reported still counts, because each device was compared."""
         return check in self._passing_in_part

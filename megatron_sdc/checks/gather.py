@@ -20,7 +20,7 @@ def gather_by_group[T](
 
     All ranks call it together. Each passes the ranks of each of its groups, with a JSON value or None.
     """
-    # A group travels as a number, and its members are those that sent it. Lists would grow with ranks squared.
+    # A group travels as a number, and its members are those that sent it. Lists would grow as ranks squared.
     gathered = world.gather([(hash(tuple(ranks)), ranks.index(world.rank), found) for ranks, found in own])
     members: dict[int, dict[int, int]] = defaultdict(dict)
     findings: dict[int, list[tuple[int, T]]] = defaultdict(list)

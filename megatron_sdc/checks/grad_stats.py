@@ -12,7 +12,7 @@ from megatron_sdc.verdict.spikes import PassNorms
 
 
 def norm(gradient: Tensor) -> Tensor:
-    """Returns the L2 norm, which is infinite also for values so large that the optimizer's own norm would overflow."""
+    """Returns the L2 norm. It is infinite for finite values too, if the optimizer's norm would overflow."""
     dtype = torch.float32 if gradient.dtype == torch.float16 else None
     result: Tensor = torch.linalg.vector_norm(gradient.detach(), dtype=dtype)
     return result

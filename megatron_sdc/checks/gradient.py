@@ -53,7 +53,10 @@ class GradientCheck(Check):
         cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
     ) -> Iterator[str]:
         if planning.workload.mp_group_size > 1:
-            yield "A one-off NaN between audits is recomputed, but often traced only to the ranks that share it."
+            yield (
+                "A one-off NaN between audits is recomputed, but often traced only to the ranks "
+                "that share it."
+            )
         if not intervals[cls.name]:
             yield "NaN and Inf are left to Megatron."
 
@@ -91,7 +94,7 @@ class GradientCheck(Check):
         return Resolution(found, retry=True)
 
     def _own_failure(self, losses: Sequence[Tensor]) -> str | None:
-        """Returns the name of what was not finite in this rank's own part of the pass, before the reduction."""
+        """Returns the name of what was not finite in this rank's part of the pass, before the reduction."""
         if not _any_non_finite([*losses, local_norm(self._summed, self.model.device)]):
             return None
         return _first_non_finite(self.model, losses) or "gradient norm"
@@ -101,7 +104,7 @@ class NonFinitePass:
     """Tells where a NaN or Inf came from, by running the whole step again.
 
     First each replica replays its own batches. If all come out finite, the fault was a one-off on the rank
-    where it first showed. If it comes back, peers replay the same batches: a NaN that stays with the device is
+    where it first showed. If it comes back, peers replay the same batches. A NaN that stays on a device is
     `hardware`, and one that follows the batches is `reproducible`. All ranks make each call together.
     """
 
@@ -215,7 +218,7 @@ class NonFinitePass:
         ]
 
     def _samples(self, origins: set[int]) -> tuple[int, ...]:
-        """Returns the samples of the microbatches whose loss is not finite; if only gradients are not, of all."""
+        """Returns the samples of the microbatches whose loss is not finite, or else those of all."""
         rank, places = self._world.rank, self._layout.stage_and_replica
         is_struck = rank in self.originals and places[rank][1] in {places[origin][1] for origin in origins}
         own = self._work.samples(self._microbatches) if is_struck else []
@@ -237,7 +240,7 @@ class NonFinitePass:
         return Attribution(
             verdict=Verdict.INCONCLUSIVE,
             check=self._check.name,
-            reason="The NaN or Inf repeats, and the batches cannot be sent to a witness.",
+            reason="The NaN or Inf repeats, and the batches cannot be sent to a peer.",
             ranks=tuple(sorted({rank for suspects in found for rank in suspects.ranks})),
             tensor=found[0].tensor,
             proposed_action=Action.STOP,
@@ -257,7 +260,7 @@ def _non_finite_loss(losses: Sequence[Tensor]) -> str | None:
 
 
 def _first_non_finite(model: ModelAdapter, losses: Sequence[Tensor]) -> str | None:
-    """Returns the name of the first loss or gradient that is not finite, in the order of the backward pass."""
+    """Returns the name of the first loss or gradient that is not finite, in the order of the backward."""
     if loss := _non_finite_loss(losses):
         return loss
     norms = {name: norm(gradient) for name, gradient in reversed(list(model.gradients().items()))}

@@ -18,7 +18,7 @@ _SURCHARGE = 1.4
 
 
 def layer_in_turn(model: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
-    """Returns the layer to audit, or an empty string on a stage with none, and a number that picks the peer."""
+    """Returns the layer to audit, which is empty on a stage with none, and a number that picks the peer."""
     layers = list(model.layers) or [""]
     # It goes by the step's number, so that the rotation goes on across restarts.
     cycle, index = divmod((step - 1) // interval, len(layers))
@@ -55,12 +55,17 @@ class LayerAudit(Audit):
         if not whole:
             yield "Embedding, head and loss are not audited."
         if replicas == 1 and round_of_shards:
-            yield "With one replica, a fault that repeats is seen only in the layers' linears: not in attention."
+            yield (
+                "With one replica, a fault that repeats is seen only in the layers' linears: "
+                "not in attention."
+            )
         elif replicas == 1:
             yield "With one replica, audits replay on the same device: they miss a fault that repeats."
         elif replicas == 2:
             where = " outside the linears" if workload.mp_group_size > 1 else ""
-            yield f"With two replicas, a permanent fault{where} stops the job but is not pinned on one of them."
+            yield (
+                f"With two replicas, a permanent fault{where} stops the job but is not pinned on one of them."
+            )
 
     def subjects(self) -> Iterable[str]:
         return self.model.layers or [""]
@@ -71,7 +76,7 @@ class LayerAudit(Audit):
             attempt.observers.first_microbatch.append(recording)
 
     def choose(self, attempt: Attempt, layer: str, turn: int = 0) -> MicrobatchContext:
-        """Makes `layer` the subject, and returns the context in which a microbatch's pass through it is recorded."""
+        """Makes `layer` the subject, and returns the context that records a microbatch's pass through it."""
         self.begin(turn)
         self.subject = layer
         self.recording = {}
@@ -97,7 +102,7 @@ class LayerAudit(Audit):
 
         def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if torch.is_grad_enabled():
-                # If the copies fail, this still lets the rank follow its model-parallel group through a replay.
+                # If the copies fail, this still lets the rank follow the rest of its group through a replay.
                 recording["args"] = tuple(map(_uncopied, args))
                 recording["kwargs"] = {name: _uncopied(value) for name, value in kwargs.items()}
             with self.failing_softly():

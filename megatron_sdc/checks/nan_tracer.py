@@ -34,7 +34,7 @@ class NaNTracer:
             observers.whole_pass.append(model.watching_collectives(self._on_collective))
 
     def first_non_finite(self, at_the_end: str | None, *, forward_only: bool) -> FirstMismatch | None:
-        """Returns the first thing that was not finite. `at_the_end` names the loss or gradient that was not."""
+        """Returns the first thing that was not finite. `at_the_end` names a loss or gradient that is not."""
         flags = torch.stack([p.largest for p in self._points]).isfinite().tolist() if self._points else []
         for order, (point, is_finite) in enumerate(zip(self._points, flags, strict=True)):
             if not is_finite and (point.is_forward or not forward_only):

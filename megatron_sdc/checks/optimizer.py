@@ -39,7 +39,9 @@ class OptimizerCheck(Check):
     """Compares the state with its committed fingerprints, and has a peer replay a slice of the update."""
 
     name = "optimizer"
-    purpose = f"its state is sealed between updates; every {STEPS_BETWEEN_SLICES} steps a peer redoes a slice"
+    purpose = (
+        f"its state must not change between updates; every {STEPS_BETWEEN_SLICES} steps a peer redoes a slice"
+    )
     requires = (Capability.OPTIMIZER_STATE,)
     uses_snapshot = True
     checks_the_pass = False

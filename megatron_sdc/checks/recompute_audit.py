@@ -1,4 +1,4 @@
-"""The `recompute_audit` check: under activation recomputation, a forward's two runs must give the same bits."""
+"""The `recompute_audit` check: under activation recomputation, a forward's two runs must be equal."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ class _Call:
     has_run_collective: bool = False
     follows_sum: bool = False
     results: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
-    """For each tensor that was read: its fingerprint, its sketch, and whether other ranks had a part in it."""
+    """The fingerprint and the sketch of each tensor, and whether other ranks had a part in it."""
     repeat: "_Call | None" = None
 
 

@@ -79,7 +79,7 @@ class ShardAudit(Audit):
         return before_each_backward(modules, keep, with_arguments=True)
 
     def run_original(self, attempt: Attempt, *, sketch_all: bool = False) -> None:
-        """Runs the recorded linears on this device. The real pass gives no trace of them without collectives."""
+        """Runs the recorded linears on this device, since in the real pass they hold collectives."""
         tracer = self.new_tracer(attempt, sketch_all=sketch_all)
         with self.failing_softly():
             self.run(attempt, self.recording, tracer)

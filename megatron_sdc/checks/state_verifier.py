@@ -19,7 +19,7 @@ _MOST_OWNERS = 200
 _STEPS_OF_A_REPEAT = 100
 _SCRIPT_CHANGES_STATE = (
     "Weights or optimizer state have changed outside Megatron's update and gather, on most ranks, so the "
-    "script must have done it. They are kept, and from now on sealed just before each step."
+    "script must have done it. They are kept, and from now on fingerprinted just before each step."
 )
 
 
@@ -32,7 +32,7 @@ class _Changes(NamedTuple):
 
 
 class StateVerifier:
-    """Compares the state with its committed fingerprints and with other replicas'. All ranks call it together."""
+    """Compares the state with its committed fingerprints and with other replicas'. All ranks call it."""
 
     def __init__(self, context: CheckContext) -> None:
         self._context = context
@@ -150,7 +150,7 @@ class StateVerifier:
         return state_rules.attribute_memory_change(self._optimizer.name, changed, lost)
 
     def _compare_with_owners(self, changed: dict[int, str]) -> list[Attribution]:
-        """Compares each gathered part of the weights with the fingerprint that the rank which wrote it took."""
+        """Compares each gathered part of the weights with the fingerprint that its owner took."""
         optimizer, committed = self._model.optimizer, self._rollback.fingerprints
         if not (committed.are_checked and optimizer.is_sharded):
             return state_rules.attribute_memory_change(self._optimizer.name, changed, lost=())

@@ -63,7 +63,7 @@ class SuspectWindows:
         return dated
 
     def doubt_from(self) -> int:
-        """Returns the earliest step at which any check could now open a window. All ranks call it together."""
+        """Returns the earliest step at which any check could now open a window. All ranks call it."""
         start = self._start(self._checks)
         if len(self._peers.layout.stages) == 1:
             return start

@@ -20,7 +20,7 @@ from megatron_sdc.verdict.types import Attribution, Resolution
 class WeightsCheck(Check):
     """Compares the fingerprints of all copies of the weights.
 
-    It runs after the backward pass, because between an update and the next forward, gathered weights are stale.
+    It runs after the backward pass, because gathered weights are stale until the forward.
     """
 
     name = "weights"
@@ -96,14 +96,14 @@ class WeightsCheck(Check):
 
 
 class WeightVote:
-    """Compares every replica's weights with the majority's. All ranks create it, and make each call, together."""
+    """Compares every replica's weights with the majority's. All ranks create it and call it together."""
 
     def __init__(self, check: WeightsCheck, key: int) -> None:
         self._check = check
         sets = [weights for weights in check.model.weights() if weights.tensors and weights.group.size() > 1]
         self._copies = [_Copies(check.model, weights, key) for weights in sets]
         self._first_differing: dict[tuple[tuple[int, ...], bool], dict[int, str]] = {}
-        """By group and by whether that has a majority: the first differing weight of each rank that has one."""
+        """Each rank's first differing weight, by its group and by whether that has a majority."""
         self.outlives_update = False
         """Whether any of the damage would survive the next update."""
         own = [(copies.group.ranks, copies.damage()) for copies in self._copies]
@@ -151,7 +151,7 @@ class _Copies:
         self._outlives_update = any(map(model.outlives_update, self._damaged))
 
     def damage(self) -> tuple[bool, str, bool] | None:
-        """Returns whether there is a majority, this rank's first differing weight, and whether damage lasts."""
+        """Returns whether there is a majority, this rank's first differing weight, and if damage lasts."""
         return (
             (self._holder is not None, self._differing[0], self._outlives_update) if self._differing else None
         )

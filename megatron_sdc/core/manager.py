@@ -185,7 +185,7 @@ class SDCManager:
         return self._strikes.count_by_device(lambda rank: self._history.devices[rank].place)
 
     def window_of_strikes(self) -> list[int]:
-        """Returns the first step in doubt if a device were convicted on its strikes, in a list of one or none."""
+        """Returns the first step in doubt if a device were convicted on its strikes, or an empty list."""
         ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
         return sorted(map(self._strikes.first_suspect_step, ranks))[:1]
 

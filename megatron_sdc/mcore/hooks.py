@@ -93,7 +93,7 @@ class TrainerHooks:
             self._loads = Loads(self._folders, settings, observe=self._config.mode == "observe")
 
     def load(self, load: Callable[[], Any], *parts: Any, is_elsewhere: bool = False) -> Any:
-        """Steers and verifies the trainer's `load`. `parts` are the model's chunks, optimizer and scheduler."""
+        """Steers and verifies the trainer's `load`. `parts` are the chunks, optimizer and scheduler."""
         assert self._loads
         return self._loads.load(load, *parts, is_elsewhere=is_elsewhere)
 
@@ -130,7 +130,7 @@ class TrainerHooks:
         self._step = self._trainer.steps_done() + 1
 
     def train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
-        """Runs the trainer's own `train_step` under the checks, and returns its result or raises StopError."""
+        """Runs the trainer's `train_step` under the checks, and returns its result or raises StopError."""
         self.monitoring.begin_step(self._step)
         is_stopped = False
         with self.manager.stopwatch.timing(is_ours=False):
@@ -172,7 +172,7 @@ class TrainerHooks:
     def _checked_train_step(
         self, train_step: Callable[..., Any], call: inspect.BoundArguments
     ) -> tuple[Any, bool]:
-        """Runs Megatron's step with our schedule and our update in it. Also returns whether the job must stop."""
+        """Runs Megatron's step with our schedule and update in it. Also returns whether to stop."""
         as_ours = functools.partial(self.manager.stopwatch.timing, is_ours=True)
         schedule = call.arguments["forward_backward_func"]
         call.arguments["forward_backward_func"] = as_ours()(

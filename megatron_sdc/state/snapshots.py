@@ -27,7 +27,7 @@ class Snapshot:
 
 
 class SnapshotPool:
-    """A few buffers that are allocated once, on the device or pinned on the host, and the copies into them."""
+    """A few buffers, allocated once on the device or pinned on the host, and the copies into them."""
 
     def __init__(self, buffers: int, size: int, place: torch.device, device: torch.device) -> None:
         self.place, self._is_pinned = place, place.type == "cpu" and device.type == "cuda"

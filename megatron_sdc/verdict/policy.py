@@ -33,7 +33,7 @@ class RetryPolicy:
         return Action.SKIP if resolution.skip and action is not Action.STOP else action
 
     def decide(self, attributions: Sequence[Attribution]) -> Action:
-        """Counts an attempt and its strikes, and returns the gravest action that its attributions call for."""
+        """Counts an attempt and its strikes, and returns the gravest action that is called for."""
         # An attempt that only showed a harmless difference does not use up one of the three.
         if not attributions or any(a.proposed_action is not Action.NONE for a in attributions):
             self._attempts += 1
@@ -87,7 +87,7 @@ class RetryPolicy:
             self._strikes.add(Strike(rank, self._step, last_pass))
 
     def _in_view_of_strikes(self, attribution: Attribution) -> Attribution:
-        """Returns the attribution with its suspect window, and as `hardware` if the rank's strikes convict it."""
+        """Returns the attribution with its suspect window, and as `hardware` if strikes convict the rank."""
         if attribution.verdict is Verdict.INCONCLUSIVE and attribution.proposed_action is Action.STOP:
             return replace(attribution, suspect_from=attribution.last_pass)
         if not _counts_against_a_rank(attribution):
@@ -121,7 +121,7 @@ class RetryPolicy:
 
 
 class ReproduciblePolicy:
-    """What `--sdc-on-reproducible` makes of a step that is just as bad on other devices. It lasts for the run."""
+    """Applies `--sdc-on-reproducible` to the steps of a run that are just as bad on other devices."""
 
     def __init__(self, setting: str) -> None:
         self._setting = setting

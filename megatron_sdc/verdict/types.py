@@ -93,7 +93,7 @@ class Resolution:
     repair: Callable[[], None] | None = None
     """Puts the weights right. All ranks call it, if the policy chooses `REPAIR`."""
     explains_others: bool = False
-    """Whether the state itself is damaged, so that the attempt's other findings say nothing about a device."""
+    """Whether the state itself is damaged, so that other findings say nothing about a device."""
 
     def __add__(self, later: "Resolution") -> "Resolution":
         return Resolution(

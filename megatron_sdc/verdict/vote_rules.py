@@ -110,7 +110,7 @@ def attribute_one_off(check: str, suspects: Suspects, work: str) -> list[Attribu
 
 def attribute_unexplained(check: str) -> Attribution:
     """Attributes to software a finding of which the replays show no trace."""
-    reason = "The check failed, but no difference was left at the cross-examination."
+    reason = "The check failed, but no difference was left in the replays."
     return Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason)
 
 
@@ -171,12 +171,12 @@ def _attribute_vote(
     for run in sorted(vote.wrong, key=lambda run: (run.device, not run.is_original)):
         wrong_by_device[run.device].append(_WrongRun(run, find_suspects(run, right_runs[run.origin])))
 
-    attribute_peer_runs, devices = len(wrong_by_device), len(run_counts)
-    if attribute_peer_runs > 1 and is_majority(attribute_peer_runs, devices):
+    outvoted, devices = len(wrong_by_device), len(run_counts)
+    if outvoted > 1 and is_majority(outvoted, devices):
         all_suspects = [wrong.suspects for wrong_runs in wrong_by_device.values() for wrong in wrong_runs]
         # Small differences on most devices are left to the known-answer tests, since they may be rounding.
         if not worst_severity(suspects.severity for suspects in all_suspects).is_small:
-            reason = f"{attribute_peer_runs} of {devices} devices gave a wrong result at once, too many for hardware."
+            reason = f"{outvoted} of {devices} devices gave a wrong result at once, too many for hardware."
             tensor = all_suspects[0].tensor
             return [Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)]
 

@@ -180,9 +180,9 @@ def _doubtful_wins(disputed: _ResultsByOrigin, winners: Mapping[int, int | None]
     def is_doubtful(origin: int) -> bool:
         devices = {run.device for run in disputed[origin]}
         won = {run.device for run in disputed[origin] if run.result == winners[origin]}
-        attribute_peer_runs = devices - won
+        outvoted = devices - won
         if won <= nondeterministic:
-            return bool(attribute_peer_runs if most_repeat else attribute_peer_runs - nondeterministic)
+            return bool(outvoted if most_repeat else outvoted - nondeterministic)
         credible = {device for device in devices - nondeterministic if lost_origins[device] <= {origin}}
         return bool(credible) and credible.isdisjoint(won)
 

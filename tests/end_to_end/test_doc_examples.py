@@ -1,6 +1,5 @@
 """The docs' examples run."""
 
-import functools
 import os
 import re
 import sys
@@ -10,7 +9,7 @@ import pytest
 
 from helpers import ROOT, jobs
 from helpers.docs import DOCS, blocks, page
-from helpers.processes import ENVIRONMENT, fork, run_command
+from helpers.processes import ENVIRONMENT, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -39,25 +38,31 @@ def test_a_block_that_needs_no_gpu_runs(name, tmp_path, port, request):
             assert f"**{cost}**" in page("results.md")
 
 
-def test_the_contributors_example_is_a_working_check(train, clean, tmp_path):
-    (example,) = blocks(page("contributing.md"), "python")
-    listing = """
-from megatron_sdc import checks
-place = checks.CHECKS.index(LayerAudit) + 1
-checks.CHECKS = (*checks.CHECKS[:place], LastLayerAudit, *checks.CHECKS[place:])
-import megatron_sdc, train
+LISTING_THE_CHECK = """
+import sys
+from megatron_sdc import checks, config
+checks.CHECKS.insert(checks.CHECKS.index(checks.GradientCheck), LossSignCheck)
+config.CHECK_NAMES += (LossSignCheck.name,)
+import megatron_sdc, quirks, train
 megatron_sdc.install()
 train.adapt_to_flags()
-train.train_gpt.main([train.History()])
+struck = []
+
+def flip_the_sign_once(loss):
+    if (torch.distributed.get_rank(), quirks.step()) == (1, 3) and not struck:
+        struck.append(loss.data.neg_())
+        print("the fault struck")
+
+quirks.after_loss.append(flip_the_sign_once)
+train.train_gpt.main([train.History()], quirks.forward_step)
 """
-    (script := tmp_path / "script.py").write_text(example + listing)
-    fault = "rank=1,layer=1,step=3,pattern=bits:0x8"
-    # The usual fork server has imported the modules that read the list.
-    start = functools.partial(fork, preload="megatron_sdc.lab.cpu.preload")
-    job = train(
-        f"{jobs.PLAIN} {jobs.protect()}", faults=[fault], script=script, with_plugin=False, start=start
-    )
-    assert job.first_strikes == [(1, 3)]
+
+
+def test_the_contributors_example_is_a_working_check(train, clean, tmp_path):
+    (example,) = blocks(page("contributing.md"), "python")
+    (script := tmp_path / "script.py").write_text(example + LISTING_THE_CHECK)
+    job = train(f"{jobs.PLAIN} {jobs.protect()} --sdc-checks loss_sign", script=script, with_plugin=False)
+    assert "the fault struck" in job.log
     assert job.outcomes == [(3, "transient", [1], "recompute")]
-    assert job.incidents[0]["check"] == "last_layer_audit"
+    assert (job.incidents[0]["check"], job.checks["loss_sign"]) == ("loss_sign", 7)
     job.assert_same_as(clean(jobs.PLAIN), 6)

@@ -170,7 +170,7 @@ def test_multiply_is_exact(emulated, kind, recipe):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("recipe", "fused"), [("delayed", True), ("mxfp8", False)])
 def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(emulated, kind, recipe, fused):
-    module, peer_at, config = build(kind, fused), build(kind, fused), fp8_config(recipe)
+    module, neighbour, config = build(kind, fused), build(kind, fused), fp8_config(recipe)
     train_once(module, config)
     args, gradient = arguments(module), random(TOKENS, OUTPUTS)
     linear = te.linear_of(module, config, 1)
@@ -178,11 +178,11 @@ def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(emulated, kin
     real = both_passes(module, config, args, gradient)
 
     module.register_forward_hook(lambda *_: pytest.fail("a hook fired"))
-    before = everything_about(module), everything_about(peer_at), bits(operands)
+    before = everything_about(module), everything_about(neighbour), bits(operands)
     with torch.no_grad():
         results = linear.run(operands)
-    assert bits(te.linear_of(peer_at, config, 1).run(travelled(operands))) == bits(results)
-    assert (everything_about(module), everything_about(peer_at), bits(operands)) == before
+    assert bits(te.linear_of(neighbour, config, 1).run(travelled(operands))) == bits(results)
+    assert (everything_about(module), everything_about(neighbour), bits(operands)) == before
     assert bits((results["output"], results["input_grad"])) == bits(real)
     assert set(results) == {
         "output",

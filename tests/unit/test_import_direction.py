@@ -12,6 +12,7 @@ LAYERS = [
     {"errors"},
     {"config", "interfaces", "verdict", "formats", "kernels"},
     {"comm"},
+    {"state"},
     {"checks"},
     {"core"},
     {"mcore"},
@@ -19,7 +20,7 @@ LAYERS = [
     {"lab"},
     {"cli", "__init__", "__main__"},
 ]
-HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in sorted(names)}
 # Inside a function, for a flag or a command that asks for it.
 ON_REQUEST = {"config": {"lab"}, "mcore": {"ops", "lab"}, "api": {"lab"}, "ops": {"lab"}}
 

@@ -37,7 +37,7 @@ class ReplayRounds:
         self._attempt = attempt
         self._world = audit.peers.world
         self._runs = [(0, audit.original and audit.original.to_cpu())]
-        """Each run of this rank's work, with the offset of the peer that ran it. The first is the original."""
+        """Each run of this rank's work, with the offset of the peer that ran it. The original is first."""
         self._pairs: dict[tuple[int, int], Comparison] = {}
         self._votes: list[ReplayVote] = []
         self.has_passed = False

@@ -92,7 +92,7 @@ class Audit(Check):
     def new_tracer(
         self, attempt: Attempt, *, sketch_all: bool = False, reference: TensorTrace | None = None
     ) -> TraceHooks:
-        """Returns hooks that fingerprint a run, and sketch it wherever the size of a difference may matter."""
+        """Returns hooks that fingerprint a run, and sketch it where the size of a difference may matter."""
         sketch_all |= (
             self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
         )
@@ -146,13 +146,13 @@ class Audit(Check):
         return None if buffer is None else self._replay(attempt, lambda: unpack(buffer), tracer)
 
     def may_abandon_replay(self, place: str) -> bool:
-        """Returns whether all ranks that share a replay's collectives failed in this place. Else they would hang."""
+        """Returns whether all ranks that share a replay's collectives failed here, so that none hangs."""
         mp_groups = self.ring.replica_ring if self.model.layers_span_replicas else (self.ring.mp_group,)
         ranks = len(mp_groups) * len(mp_groups[0])
         return ranks == 1 or timed_barrier(f"{place} {mp_groups[0][0]}", ranks, _SECONDS_TO_FAIL_TOGETHER)
 
     def comparison(self, one: TensorTrace, other: TensorTrace, offsets: tuple[int, int]) -> Comparison:
-        """Returns the comparison of two runs, by the model-parallel groups that are so far ahead of this one."""
+        """Returns the comparison of two runs, by the peers that are `offsets` ahead of this rank."""
         ranks = {rank for offset in offsets for rank in self.ring.mp_group_at(offset)}
         is_tolerant = offsets[0] != offsets[1] and not self.tolerances.tolerant_ranks.isdisjoint(ranks)
         return Comparison(
@@ -188,7 +188,7 @@ class Audit(Check):
 
     def _differs(self, attempt: Attempt, theirs: TensorTrace | None) -> Tensor:
         flags = [torch.zeros((), dtype=torch.bool, device=self.model.device)]
-        # On the first run, a difference near its tolerance is a finding too, so that the tolerance is learned.
+        # On the first run, a difference near its tolerance is a finding too, so that it is learned.
         strictness = MARGIN if self.is_calibrating else 1
         if theirs and (replayed := self.if_complete(self.replayed, theirs)):
             flags.append(self.comparison(theirs, replayed, (-self.offset, 0)).differs(strictness))

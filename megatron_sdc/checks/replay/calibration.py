@@ -1,4 +1,4 @@
-"""Tells an audit's finding from rounding noise. Noise is learned and tolerated; anything else is attributed."""
+"""Tells an audit's finding from rounding noise, which is learned and tolerated."""
 
 import math
 from collections.abc import Mapping, Sequence

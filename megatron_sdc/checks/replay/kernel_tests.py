@@ -20,7 +20,7 @@ _ROUNDS_FOR_ALL_LINEARS = 2
 
 
 class KernelTests:
-    """Runs linears on their real operands across ranks, and linears and attention on operands with known answers.
+    """Runs linears on their real operands across ranks, and linears and attention on known answers.
 
     All ranks make each call together.
     """
@@ -60,7 +60,7 @@ class KernelTests:
         return list(dict.fromkeys(decided))
 
     def refine_whole_step(self, attributions: Sequence[Attribution], attempt: Attempt) -> list[Attribution]:
-        """Before a NaN or a spike stops the job with no rank named, tests whether one rank's linears are wrong."""
+        """Tests all ranks' linears, if a NaN or a spike is about to stop the job with no rank named."""
         stopping = [
             a for a in attributions if a.proposed_action is Action.STOP and a.verdict is not Verdict.HARDWARE
         ]
@@ -80,7 +80,7 @@ class KernelTests:
         return self._layout.stage_and_replica[attribution.parties[0]][0]
 
     def _parts(self, attributions: Iterable[Attribution]) -> list[str]:
-        """Returns the layers of this stage, or its linears outside the layers, that hold the named tensors."""
+        """Returns the layers of this stage, or its linears outside the layers, that hold those tensors."""
         tensors = [a.tensor or "" for a in attributions if self._stage(a) == self._peers.stage]
         return list(dict.fromkeys(filter(None, map(self._part_of, tensors))))
 

@@ -1,8 +1,8 @@
 """Gets a recording to the peer that will replay it, if possible without making the host wait.
 
-To unpack a buffer, the host must read its metadata, and all ranks must know that theirs arrived whole. That is
+To unpack a buffer, the host must read its metadata, and all ranks must know that theirs came whole. That is
 a wait and a collective. But peers mostly record the same shapes and the same random state. So once that has
-been seen, a rank reads its peer's tensors by its own metadata, and the device checks that guess. If any rank's
+been seen, a rank reads its peer's tensors by its own metadata, and the device checks the guess. If any rank's
 guess is wrong or its buffer damaged, the step's all-reduce says so, and all ranks do it again with the wait.
 """
 

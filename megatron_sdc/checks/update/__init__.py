@@ -1,1 +1,1 @@
-"""The `update` check. `spikes` is its main part; `grad_norm` and `finite` hold the two that guard every update."""
+"""The `update` check. `spikes` is its main part, and `grad_norm` and `finite` guard every update."""

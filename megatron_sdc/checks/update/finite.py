@@ -105,6 +105,6 @@ class FiniteUpdateCheck(Check):
         return Suspects(tuple(struck or gathered), next(iter(struck.values()), _NORM), is_certain=is_certain)
 
     def _is_formula(self, suspects: Suspects) -> bool:
-        """Returns whether each struck rank had finite gradients in the slice that a peer has just not disputed."""
+        """Returns whether each struck rank had finite gradients in the slice that a peer has replayed."""
         gathered = self.peers.world.gather(self._optimizer.has_finite_gradient_in_slice())
         return suspects.tensor != _NORM and all(gathered[rank] for rank in suspects.ranks)

@@ -11,7 +11,7 @@ from megatron_sdc.verdict.types import Resolution
 
 _OTHER_FORMULA = (
     "The optimizer steadily writes other masters than Adam's or SGD's formula gives. "
-    "The update guard no longer compares the two"
+    "The update check no longer compares the two"
 )
 
 

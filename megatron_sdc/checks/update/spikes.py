@@ -47,7 +47,7 @@ class UpdateCheck(Check):
             rules.PublishedRule(self.model.warm_up_steps) if is_published else rules.ScaleFreeRule()
         )
         self._decides_early = not (context.rollback.can_undo or is_published)
-        """Whether it decides before the update, for lack of a snapshot. The update itself then goes unseen."""
+        """Whether it decides before the update, for lack of a snapshot. The update then goes unseen."""
         self.is_last_resort = self._decides_early
         self.uses_gradient_buffer = True
         self._stats = context.rollback.update_stats
@@ -58,7 +58,7 @@ class UpdateCheck(Check):
         self._attributor = SpikeAttributor(self.name, replicas, self.model.infects_whole_mp_group)
         self._signals: rules.Signals = {}
         self._excess: dict[str, float] = {}
-        """The signals that stand out in the current attempt, as multiples of the usual. All ranks agree on it."""
+        """The signals that stand out in this attempt, as multiples of the usual. All ranks agree on it."""
         self.begin_step()
 
     @staticmethod
@@ -72,7 +72,7 @@ class UpdateCheck(Check):
         if not intervals[cls.name]:
             yield "A finite one-off fault between audits is applied, however large it is."
         elif why_no_snapshot:
-            yield f"The update guard decides early, and does not see what is written: {why_no_snapshot}."
+            yield f"The update check decides early, and does not see what is written: {why_no_snapshot}."
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -186,7 +186,7 @@ class UpdateCheck(Check):
         return any(math.isclose(before[name], now[name], rel_tol=_ALIKE) for name in before.keys() & now)
 
     def _replay_step(self, attempt: Attempt) -> Resolution:
-        """Replays the step on its own devices, and on peers if the spike repeats. The gradients are then gone."""
+        """Replays the step on its own devices, and on peers if the spike repeats."""
         self._rounds += 1
         self._cleared = None
         self._own_update_size = self._stats.own_size()

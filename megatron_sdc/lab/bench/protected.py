@@ -111,7 +111,7 @@ class ProtectedArm(Arm):
 
 
 def _before_forward(sections: Sections, name: str, hook: Callable[[Any], None], attempt: Any) -> None:
-    """Calls a check's `before_forward`, and charges the check for the observers that it adds to the real pass."""
+    """Calls a check's `before_forward`, and charges the check for the observers that it adds."""
     earlier = {key: len(given) for key, given in vars(attempt.observers).items() if isinstance(given, list)}
     sections.timed(name, hook)(attempt)
     for key, length in earlier.items():

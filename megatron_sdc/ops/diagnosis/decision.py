@@ -141,20 +141,18 @@ def _attribute_rank(
 ) -> Attribution | None:
     """Return `hardware` for a rank that made several mistakes, `transient` for one, and None for none."""
     differing = [vote for vote in votes if rank in vote.differing]
-    attribute_peer_runs = [
+    outvoted = [
         vote.differing[rank] for vote in differing if vote.has_majority and vote.differing[rank].wrong
     ]
-    wrong = sum(own.wrong for own in attribute_peer_runs)
+    wrong = sum(own.wrong for own in outvoted)
     mistakes = wrong + sum(failures.values())
     if not mistakes:
         return None
     reasons = []
-    if attribute_peer_runs:
-        reasons.append(
-            f"Rank {rank} was outvoted on {wrong} of {sum(own.runs for own in attribute_peer_runs)} runs."
-        )
+    if outvoted:
+        reasons.append(f"Rank {rank} was outvoted on {wrong} of {sum(own.runs for own in outvoted)} runs.")
     reasons += [f"Rank {rank} gave {n} wrong answer(s) in {test}." for test, n in failures.items()]
-    seen = attribute_peer_runs or [vote.differing[rank] for vote in differing]
+    seen = outvoted or [vote.differing[rank] for vote in differing]
     return Attribution(
         verdict=Verdict.HARDWARE if mistakes > 1 else Verdict.TRANSIENT,
         check=check,

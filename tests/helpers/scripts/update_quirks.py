@@ -157,7 +157,7 @@ def tracked_logits(context):
     def track(attention, inputs):
         is_wrong = (dist.get_rank(), step()) == (1, 14) and pending and not pending.pop()
         largest, before = torch.tensor([900.0 if is_wrong else 3.0]), attention.current_max_attn_logits
-        attention.current_max_attn_logits = largest if before is None else largest.all_reduce_max(before)
+        attention.current_max_attn_logits = largest if before is None else largest.maximum(before)
 
     context.model[0].config.log_max_attention_logit = True
     for layer in context.model[0].module.module.decoder.layers:
