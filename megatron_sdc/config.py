@@ -120,7 +120,7 @@ class SDCConfig:
     )
     update_rule: str = _flag(
         "scale-free",
-        "The rule by which the `update` check finds a spike. `published` needs a snapshot, except in `observe` mode.",
+        "How the `update` check finds a spike. `published` needs a snapshot, except in `observe` mode.",
         choices=("scale-free", "published"),
     )
     ledger: str | None = _flag(

@@ -138,7 +138,7 @@ class ReplayableStep(Protocol):
         """Returns what a peer needs to replay all microbatches. Call it after `compute`."""
 
     def replay_step(self, recording: Tree, observers: Observers, loss_factor: float) -> None:
-        """Replays what `whole_step` gave, with no reduction. It changes only the gradient buffer."""
+        """Replays what `whole_step` gave, with no reduction. It changes only the gradients and `losses`."""
 
 
 # The optimizer.

@@ -37,7 +37,7 @@ class Facts:
     update: Update | None = None
     """This rank's update, until the ranks have agreed on one. It is None if they have seen different ones."""
     is_update_finite: bool = True
-    is_pass_finite: bool = True
+    are_gradients_finite: bool = True
     non_finite_ranks: frozenset[int] = frozenset()
     """The ranks whose own pass gave NaN or Inf, unless that was a routine FP16 overflow."""
 
@@ -152,7 +152,7 @@ class Check(ABC):
 
     is_audit: ClassVar[bool] = False
     """Whether it replays work of the forward and backward passes, and so sees even the smallest fault."""
-    checks_the_pass: ClassVar[bool] = True
+    checks_forward_backward: ClassVar[bool] = True
     """Whether it checks the forward and backward passes, which a passed audit verifies as well."""
     sees_only_gross_faults: ClassVar[bool] = False
     """Whether a mild fault would pass it, so that a pass says little about when a lasting fault began."""
@@ -237,8 +237,11 @@ class Check(ABC):
         """Returns this rank's evidence on the state that is about to be saved."""
         return None
 
-    def confirm(self, attempt: Attempt) -> bool:
-        """Returns whether a finding on the pass needs attributing. It is called before any replay."""
+    def gather_finding(self, attempt: Attempt) -> bool:
+        """Gathers what a replay would overwrite, and returns False if the finding needs no attribution.
+
+        It is called for each finding of `after_backward`, before any check replays anything.
+        """
         return True
 
     @abstractmethod

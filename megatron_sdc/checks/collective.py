@@ -59,7 +59,7 @@ class CollectiveCheck(Check):
 
     name = "collective"
     purpose = "a checksum goes through the gradient reduction"
-    checks_the_pass = False
+    checks_forward_backward = False
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

@@ -34,6 +34,8 @@ class GradientCheck(Check):
     name = "gradient"
     purpose = "NaN, Inf or overflow in the loss and gradients, before and after the reduction"
     sees_only_gross_faults = True
+    _tracer: NaNTracer
+    _pass: "NonFinitePass"
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
@@ -70,9 +72,9 @@ class GradientCheck(Check):
             [*attempt.work.losses, local_norm(self._summed, self.model.device), *reduced_norms]
         )
 
-    def confirm(self, attempt: Attempt) -> bool:
+    def gather_finding(self, attempt: Attempt) -> bool:
         """Notes on which ranks the pass was not finite, and lets a routine FP16 overflow go."""
-        attempt.facts.is_pass_finite = False
+        attempt.facts.are_gradients_finite = False
         self._pass = NonFinitePass(self, attempt, self._tracer, self._own_failure(attempt.work.losses))
         if attempt.step == self._left_to_scaler or self._pass.is_routine_overflow(self._overflows):
             return False
@@ -94,7 +96,10 @@ class GradientCheck(Check):
         return Resolution(found, retry=True)
 
     def _own_failure(self, losses: Sequence[Tensor]) -> str | None:
-        """Returns the name of what was not finite in this rank's part of the pass, before the reduction."""
+        """Returns a name for the NaN or Inf, if this rank's loss or gradient had one before the reduction.
+
+        The name is that of the first gradient that holds one now, which is after the reduction.
+        """
         if not _any_non_finite([*losses, local_norm(self._summed, self.model.device)]):
             return None
         return _first_non_finite(self.model, losses) or "gradient norm"
@@ -190,8 +195,8 @@ class NonFinitePass:
     def _results(
         self, offset: int, found: Mapping[int, FirstMismatch], is_original: bool = False
     ) -> list[ReplayResult]:
-        """Returns a result for each replica, which goes by its first rank."""
-        replicas, results = list(zip(*self._layout.stages, strict=True)), []
+        """Returns a result for each replica. The vote takes a replica for one device, its first rank."""
+        replicas, results = self._layout.by_replica(), []
         for position, mp_groups in enumerate(replicas):
             origin = replicas[(position - offset) % len(replicas)][0][0]
             suspects = suspects_in_replica(found, mp_groups)

@@ -44,7 +44,7 @@ class OptimizerCheck(Check):
     )
     requires = (Capability.OPTIMIZER_STATE,)
     uses_snapshot = True
-    checks_the_pass = False
+    checks_forward_backward = False
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

@@ -81,7 +81,9 @@ class SuspectWindows:
         peers = self._peers
         starts = [0] * len(peers.layout.stages)
         if len(starts) > 1 and peers.world.rank == peers.layout.stages[peers.stage][0][0]:
-            starts[peers.stage] = self._start(check for check in self._checks if check.checks_the_pass)
+            starts[peers.stage] = self._start(
+                check for check in self._checks if check.checks_forward_backward
+            )
         return starts
 
     def _last_audit_of_all_layers(self, layers: Iterable[str]) -> int | None:
@@ -89,6 +91,6 @@ class SuspectWindows:
 
     def _last_pass(self, check: Check, subject: str) -> int | None:
         verifying = [check]
-        if check.checks_the_pass:
+        if check.checks_forward_backward:
             verifying += [audit for audit in self._audits if audit.verifies_other_checks()]
         return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)

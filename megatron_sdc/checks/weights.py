@@ -26,7 +26,7 @@ class WeightsCheck(Check):
     name = "weights"
     purpose = "all copies of each weight are compared, and of each master that is not sharded"
     budget_share = 0.1
-    checks_the_pass = False
+    checks_forward_backward = False
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

@@ -70,6 +70,10 @@ class Layout:
             for rank in mp_group
         }
 
+    def by_replica(self) -> list[tuple[MPGroup, ...]]:
+        """Returns for each replica its model-parallel group in each pipeline stage."""
+        return list(zip(*self.stages, strict=True))
+
     def counterpart(self, rank: int, other: int) -> int:
         """Returns the rank that does the same part of the work as `rank`, in the replica of `other`."""
         stage, replica = self.stage_and_replica[rank]

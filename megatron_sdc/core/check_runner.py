@@ -66,9 +66,11 @@ class CheckRunner:
         """Checks the pass, and returns what the attempt has come to."""
         evidence = self._collect(lambda check: check.after_backward(attempt))
         findings = self._findings(attempt, *self.agree(evidence))
-        findings = [check for check in findings if check.confirm(attempt)]
-        if findings and not self._is_explained_by_state(findings, attempt):
-            self._attribute_pass(findings, attempt)
+        findings = [check for check in findings if check.gather_finding(attempt)]
+        if findings:
+            self._verify_state(findings, attempt)
+            if not self._resolution.explains_others:
+                self._attribute_backward(findings, attempt)
         for check in self._due:
             check.release()
         self._running = [check for check in self._running if check.interval]
@@ -119,6 +121,7 @@ class CheckRunner:
         `until` is false. A check that is not reached, or whose link is down, has no flag.
         """
         all_reduce = FusedAllReduce(self._context.peers.world)
+        # The total of a flag is the number of ranks that have raised it.
         contributions = {
             check: own if isinstance(own, Contribution) else Contribution(own, bool)
             for check, own in evidence.items()
@@ -139,6 +142,7 @@ class CheckRunner:
                 answers[check] = own.evaluate(all_reduce[numbers[check]])
             if until():
                 break
+        # Checks that took a closer look need another all-reduce. With none of those, this returns at once.
         later, failed_later = self.agree({c: a for c, a in answers.items() if not isinstance(a, bool)})
         settled = {check: later.get(check, answer) for check, answer in answers.items()}
         return {c: flag for c, flag in settled.items() if isinstance(flag, bool)}, [*failed, *failed_later]
@@ -174,20 +178,20 @@ class CheckRunner:
             if may_pass and not has_found:
                 check.last_passes[check.subject] = attempt.step
         for check, has_found in flags.items():
-            if may_pass and not has_found and (confirmed := check.on_pass()):
+            # A part compares the ranks with each other, which NaN or Inf on all of them does not spoil.
+            if (may_pass or check.is_part) and not has_found and (confirmed := check.on_pass()):
                 # This attempt was their recompute.
                 self._resolution += Resolution([replace(a, is_already_fixed=True) for a in confirmed])
         # A check that raised an error on one rank may still have found something on another.
         return [check for check, has_found in flags.items() if has_found]
 
-    def _is_explained_by_state(self, findings: Sequence[Check], attempt: Attempt) -> bool:
+    def _verify_state(self, findings: Sequence[Check], attempt: Attempt) -> None:
         # Damaged weights explain any other finding, and would make a healthy device lose the vote.
         self._resolution += self._verifier.compare(findings, attempt)
-        if not (self._resolution.explains_others or attempt.facts.is_pass_finite):
+        if not (self._resolution.explains_others or attempt.facts.are_gradients_finite):
             self._resolution += self._verifier.look_for_non_finite()
-        return self._resolution.explains_others
 
-    def _attribute_pass(self, findings: Sequence[Check], attempt: Attempt) -> None:
+    def _attribute_backward(self, findings: Sequence[Check], attempt: Attempt) -> None:
         with contextlib.ExitStack() as stack:
             # A step that can be retried is recomputed instead, so its gradients need not survive.
             if not self._context.can_retry and any(check.uses_gradient_buffer for check in findings):

@@ -197,7 +197,7 @@ class SDCManager:
     def _close_step(self) -> None:
         if self.step:
             self.step.decide()
-            self.recomputes += max(self.step.passes - 1, 0)
+            self.recomputes += max(self.step.computes - 1, 0)
             self._report(self.step.policy)
             self.step = None
 

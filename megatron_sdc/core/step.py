@@ -3,6 +3,7 @@
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.stopwatch import Stopwatch
+from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import ReplayableStep, Update
 from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict.policy import RetryPolicy
@@ -14,6 +15,9 @@ class Step:
 
     Megatron does work of its own between the backward pass and the update, so the loop is two calls:
     `compute` in place of Megatron's schedule, and `update` in place of its optimizer's `step`.
+
+    An attempt whose resolution cannot be committed is followed by another, which is the recompute. Before
+    that, the policy may have the weights repaired, or abandon the step by a skip or a stop.
     """
 
     latest_update: Update
@@ -36,7 +40,8 @@ class Step:
         self._can_retry = can_retry
         self.action = Action.NONE
         """The policy's action on the latest attempt. In `observe` mode it stays `NONE`."""
-        self.passes = 0
+        self.computes = 0
+        """How often the real forward and backward passes have run. Replays by a check do not count."""
         self._updates = 0
         self._attempt: Attempt | None = None
         """The attempt on which the policy has yet to decide."""
@@ -51,9 +56,9 @@ class Step:
         while not self.is_abandoned:
             is_after_repair = self._resolution.repair is not None
             self._attempt = attempt = self._checks.before_forward(self._work, is_after_repair=is_after_repair)
-            with self._stopwatch.timing(is_ours=self.passes > 0):
+            with self._stopwatch.timing(is_ours=self.computes > 0):
                 self._work.compute(attempt.observers)
-            self.passes += 1
+            self.computes += 1
             self._resolution = self._checks.after_backward(attempt)
             if self._is_accepted():
                 return
@@ -62,7 +67,8 @@ class Step:
     def update(self) -> None:
         """Applies the gradients until an update can be committed, or the step is abandoned."""
         while not self.is_abandoned:
-            assert self._attempt
+            if self._attempt is None:
+                raise SDCError("--sdc does not support a script that calls the optimizer twice in one step")
             self._rollback.wait_for_copies()
             with self._stopwatch.timing(is_ours=self._updates > 0):
                 self.latest_update = self._rollback.update(self._before_kernels)

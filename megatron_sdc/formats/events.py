@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.identity import Identity
-from megatron_sdc.formats.io import JsonObject, append_line, now, to_json, write_atomically
+from megatron_sdc.formats.io import JsonObject, Lenient, append_line, now, to_json, write_atomically
 from megatron_sdc.verdict.types import Action, Incident
 
 SCHEMA = 1
@@ -96,13 +96,16 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class IncidentFields:
-    """An incident as it is stored. Verdicts and actions are text, since a later release may add some."""
+    """An incident as it is stored. Verdicts and actions are text, since a later release may add some.
+
+    The fields that are only shown are lenient, so that damage to one does not keep a bad node in service.
+    """
 
     verdict: str
     check: str
     ranks: list[int]
     """The ranks that are held responsible. For `inconclusive` they are the candidates."""
-    candidates: list[int] = field(default_factory=list)
+    candidates: Annotated[list[int], Lenient()] = field(default_factory=list)
     """The ranks that the fault may have started on, if `ranks` is empty."""
     nodes: list[str]
     """The nodes of `ranks`, each once."""
@@ -111,15 +114,15 @@ class IncidentFields:
     action: str = ""
     protect_action: str = ""
     """What `protect` mode does, or would have done."""
-    tensor: str | None = None
-    links: list[Link] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)
+    tensor: Annotated[str | None, Lenient()] = None
+    links: Annotated[list[Link], Lenient()] = field(default_factory=list)
+    samples: Annotated[list[int], Lenient()] = field(default_factory=list)
     moment: str = ""
-    attempts: int = 0
+    attempts: Annotated[int, Lenient()] = 0
     suspect_from: int | None = None
     """The first earlier step whose update is in doubt, if there is one."""
     may_predate_launch: bool = False
-    evidence: list[Evidence] = field(default_factory=list)
+    evidence: Annotated[list[Evidence], Lenient()] = field(default_factory=list)
 
 
 def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe: bool) -> JsonObject:

@@ -53,6 +53,7 @@ class MegatronStep:
         self._arguments = arguments
         self._batches = [None if iterator is None else StepBatches(iterator) for iterator in iterators]
         self._initial_state = model.state(model.root)
+        """The RNG states, module buffers and FP8 scales that each attempt begins with, but no weights."""
         self._rewind_statistics = model.mark_statistics()
         self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False
@@ -144,7 +145,8 @@ class MegatronStep:
     def keep(self) -> Any:
         """Hands the latest real pass to Megatron as if it had been the only one, and returns its result.
 
-        All ranks call it once the checks have accepted the pass. Megatron's own validations run here.
+        All ranks call it once the checks have accepted the pass or skipped the step. Megatron's own
+        validations run here.
         """
         for validate in self._validations:
             validate()

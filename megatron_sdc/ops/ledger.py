@@ -29,6 +29,10 @@ def main(options: argparse.Namespace) -> int:
     folder = options.dir
     with contextlib.suppress(SDCError):
         folder = run_folder(folder) / "ledger"
+    if any(folder.glob("iter_[0-9]*")):
+        raise SDCError(
+            f"{str(folder)!r} is a save folder without records; give the job's --sdc-ledger or --sdc-dir"
+        )
     if not folder.exists():
         raise SDCError(f"there is no ledger at {str(folder)!r}; a job with --sdc makes it")
     ledger = DeviceLedger(folder)

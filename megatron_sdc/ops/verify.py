@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.checkpoints.catalog import (
+    LATEST_STEP,
     Catalog,
     is_rewritten,
     is_url,
@@ -32,6 +33,9 @@ def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
         folder = folder.parent if wanted else folder
         mirror = Mirror(str(folder).replace(":/", "://", 1), mirror_of(folder, records))
         mirror.synchronize()
+    elif (wanted := step_of(folder.resolve())) and (folder.resolve().parent / LATEST_STEP).exists():
+        # It is one checkpoint of a save folder, whose trackers may name it.
+        folder = folder.resolve().parent
     catalog = Catalog(folder, records)
     steps: dict[Path, int | None] = {
         path_of(catalog.folder, step): step for step in catalog.steps if wanted in (None, step)

@@ -14,7 +14,7 @@ _MOST_SKIPS_IN_A_ROW = 10
 class RetryPolicy:
     """Chooses the action on each attempt at one step, and turns the step's attributions into incidents.
 
-    It is pure, and all ranks give it the same input, so they choose alike without communicating.
+    It is deterministic, and all ranks give it the same input, so they choose alike without communicating.
     """
 
     def __init__(self, step: int, strikes: Strikes, moment: Moment = Moment.STEP) -> None:
@@ -34,7 +34,7 @@ class RetryPolicy:
 
     def decide(self, attributions: Sequence[Attribution]) -> Action:
         """Counts an attempt and its strikes, and returns the gravest action that is called for."""
-        # An attempt that only showed a harmless difference does not use up one of the three.
+        # An attempt that only showed a harmless difference does not count towards MAX_ATTEMPTS.
         if not attributions or any(a.proposed_action is not Action.NONE for a in attributions):
             self._attempts += 1
         # What is already fixed was found in an earlier attempt, which was not counted then.

@@ -38,7 +38,7 @@ class FirstMismatch:
     """The first tensor at which one rank's part of a run differs from another run, or is not finite."""
 
     collectives: int
-    """The number of the model-parallel group's collectives that came before the tensor."""
+    """How many collectives came before the tensor. For a NaN, pipeline transfers count too."""
     tensor: str
     """The tensor's name, as messages give it."""
     is_shared: bool = False

@@ -87,7 +87,7 @@ class Resolution:
 
     attributions: Sequence[Attribution] = ()
     retry: bool = False
-    """Asks for another attempt. With no attribution, this one does not count as one of the three."""
+    """Asks for another attempt. With no attribution, this one does not count towards `MAX_ATTEMPTS`."""
     skip: bool = False
     """Asks to drop the step, whatever the attributions propose short of a stop."""
     repair: Callable[[], None] | None = None

@@ -166,6 +166,11 @@ def test_verify_finds_one_wrong_bit_and_marks_that_checkpoint(saved, tmp_path, c
     assert (saved / "latest_checkpointed_iteration.txt").read_text() == "2"
 
 
+def test_verify_of_one_checkpoint_takes_the_tracker_off_it(saved, capsys):
+    assert verified(saved / "iter_0000004", capsys) == (1, ["damaged"])
+    assert (saved / "latest_checkpointed_iteration.txt").read_text() == "2"
+
+
 def test_verify_takes_one_checkpoint_under_any_name(saved, tmp_path, capsys):
     # As `cp -r` leaves it: with new times, in any order.
     best = shutil.copytree(saved / "iter_0000002", tmp_path / "our best", copy_function=shutil.copy)

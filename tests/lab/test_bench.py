@@ -38,7 +38,7 @@ class Machine:
     def __len__(self):
         return 1
 
-    maximum = total = staticmethod(lambda values: values)
+    all_reduce_max = all_reduce_sum = staticmethod(lambda values: values)
 
     def arm(self, name, costs):
         def step(number):

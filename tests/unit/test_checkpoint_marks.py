@@ -2,7 +2,9 @@
 
 import errno
 import json
+import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -153,6 +155,45 @@ def test_a_newer_non_persistent_checkpoint_counts_unless_it_is_marked(folder, ca
     assert listing(folder, capsys)["resume_from"] == saved_step(folder) == 33
     Catalog(folder).mark({33: SUSPECT})
     assert listing(folder, capsys)["resume_from"] == saved_step(folder) == 30
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(folder, monkeypatch):
+    assert choose(folder / "none yet", None, None, observe=False).is_empty
+    monkeypatch.setattr(type(folder), "iterdir", mock.Mock(side_effect=OSError(errno.ESTALE, "Stale handle")))
+    with pytest.raises(SDCError, match="Stale handle"):
+        choose(folder, None, None, observe=False)
+    assert "Stale handle" in choose(folder, None, None, observe=True).doubt
+
+
+def test_a_mark_that_the_storage_does_not_answer_for_leaves_a_caveat(folder, monkeypatch):
+    stat = os.stat
+
+    def failing(path, **options):
+        if str(path).endswith("30/sdc_mark.json"):
+            raise OSError(errno.EIO, "Input/output error")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", failing)
+    assert (status(folder, 20), status(folder, 30)) == ("safe", "unverified")
+    assert "Input/output error" in choose(folder, None, None, observe=False).inherited_caveat
+
+
+def test_a_mark_without_a_reason_is_a_doubt(folder):
+    (path_of(folder, 30) / "sdc_mark.json").write_text('{"schema": 1, "status": "suspect", "reason": null}')
+    assert choose(folder, None, 30, observe=False).doubt.startswith("suspect")
+
+
+def test_what_is_loaded_beside_a_damaged_list_of_marks_passes_the_doubt_on(folder):
+    (folder / "sdc_ledger.json").write_text('{"schema": 1, "mar')
+    assert "not known which" in choose(folder, None, None, observe=False).inherited_caveat
+
+
+def test_a_lifted_mark_leaves_a_caveat_on_a_checkpoint_without_a_record(folder):
+    save(folder, 40, recorded=False)
+    Catalog(folder).mark({40: SUSPECT})
+    Catalog(folder).lift(40)
+    choice = choose(folder, None, None, observe=False)
+    assert (choice.step, "was lifted" in choice.inherited_caveat) == (40, True)
 
 
 def test_the_listing_says_that_it_leaves_out_an_empty_tracker(folder, capsys):

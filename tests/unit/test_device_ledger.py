@@ -57,6 +57,13 @@ def test_it_can_be_listed(folder, capsys):
     assert (listing["schema"], len(listing["entries"])) == (1, 3)
 
 
+def test_a_save_folder_without_records_is_not_listed_as_an_empty_ledger(tmp_path, capsys):
+    (tmp_path / "iter_0000010").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["ledger", "list", str(tmp_path)])
+    assert "give the job's --sdc-ledger or --sdc-dir" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("names", "left"), [(["GPU-1"], 1), (["node2"], 2), (["--all"], 0)])
 def test_clearing_deletes_nothing(folder, names, left):
     assert cli.main(["ledger", "clear", str(folder), *names]) == 0

@@ -125,7 +125,7 @@ def test_what_tells_tokens_or_labels_is_replaced(part, kept):
         "kwargs": {"ids": values["tokens"]},
         "output_grad": values["gradient"],
     }
-    check, attempt = SimpleNamespace(job=SimpleNamespace(device=CPU)), SimpleNamespace(step=1)
+    check, attempt = SimpleNamespace(model=SimpleNamespace(device=CPU)), SimpleNamespace(step=1)
     capture = Capture(check=check, attempt=attempt, part=part, ends=("first", "last"), whole_layers=set())
     saved = capture._without_tokens(recording).operands
     saved = {"input": saved["args"][0], "gradient": saved["output_grad"], "tokens": saved["kwargs"]["ids"]}

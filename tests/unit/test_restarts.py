@@ -45,6 +45,10 @@ def test_a_checkpoint_verdict_needs_a_mark_and_an_older_checkpoint(stop, tmp_pat
     assert why_incurable(stop("checkpoint", resume_from=None), tmp_path) == "there is no older checkpoint"
 
 
+def test_damage_to_a_field_that_is_only_shown_keeps_no_bad_node_in_service(stop):
+    assert stop("hardware", "n1", samples=None, evidence=7).bad_nodes == ["n1"]
+
+
 def test_a_suspect_checkpoint_is_no_progress(tmp_path):
     assert saved_step(tmp_path / "none yet") == 0
     stand_in.save(tmp_path, 3)

@@ -116,7 +116,10 @@ class ReplayRounds:
         self.gather_diffs()
 
     def noisy_points(self, *, include_originals: bool) -> list[str]:
-        """Returns each ring's first tensor on which most devices disagree with themselves, now or earlier."""
+        """Returns each ring's first tensor on which most devices disagree with themselves, now or earlier.
+
+        It remembers the ranks that have just done so, for later calls.
+        """
         remembered, points = self._audit.tolerances.nondeterministic_ranks, []
         for vote in self._votes:
             firsts = vote.nondeterministic_ranks(include_originals=include_originals)

@@ -48,10 +48,10 @@ class Calibration:
         if self._context.failures.report(audit, step):
             return self._after_failure(step, found, is_noisy=bool(noisy), has_passed=rounds.has_passed)
         usual = rounds.usual_distances()
-        if not noisy:
-            return self._attribute_fault(rounds, usual, attempt)
         # The originals may have had one-off faults, and so may a lone device's replays.
         may_be_faults = not rounds.noisy_points(include_originals=False)
+        if not noisy:
+            return self._attribute_fault(rounds, usual, attempt)
         if is_alone and (not usual or any(a.severity == Severity.LARGE for a in found)):
             may_be_faults = True
         if may_be_faults and self._context.can_retry and audit.pending is None:

@@ -37,7 +37,7 @@ class UpdateCheck(Check):
         "the ranks' norms must agree"
     )
     uses_snapshot = True
-    checks_the_pass = False
+    checks_forward_backward = False
     sees_only_gross_faults = True
 
     def __init__(self, context: CheckContext, interval: int) -> None:
@@ -54,7 +54,7 @@ class UpdateCheck(Check):
         self._stats.is_tracking = bool(interval) and not self._decides_early
         self._watch = SpikeTracker()
         self._residuals = ResidualAttribution(self)
-        replicas = list(zip(*self.peers.layout.stages, strict=True))
+        replicas = self.peers.layout.by_replica()
         self._attributor = SpikeAttributor(self.name, replicas, self.model.infects_whole_mp_group)
         self._signals: rules.Signals = {}
         self._excess: dict[str, float] = {}

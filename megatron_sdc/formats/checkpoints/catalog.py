@@ -14,7 +14,7 @@ from pathlib import Path
 from megatron_sdc.formats.checkpoints import marks
 from megatron_sdc.formats.checkpoints.marks import Mark
 from megatron_sdc.formats.checkpoints.non_persistent import LATEST_RECORD, NonPersistent, latest_record
-from megatron_sdc.formats.checkpoints.records import RECORD, CheckpointRecord
+from megatron_sdc.formats.checkpoints.records import RECORD, CheckpointRecord, write_caveat
 from megatron_sdc.formats.io import UnreadableError, write_atomically
 
 # Megatron's own files. Since 0.21 it reads the second, if that exists, and not the first.
@@ -213,11 +213,21 @@ class Catalog:
         if (self.latest or 0) < step and self.checkpoint(step).is_usable:
             self.point_to(step)
 
+    def why_mark_is_unknown(self, step: int) -> str:
+        """Returns why a checkpoint that shows no mark may have one all the same, or an empty string."""
+        try:
+            (path_of(self.folder, step) / marks.MARK).exists()
+        except OSError as error:
+            return f"it is not known whether step {step} has a mark: {error.strerror}"
+        return self.problem
+
     def add_caveat(self, step: int, caveat: str) -> None:
         """Makes a checkpoint unverified, and all that descends from it."""
         if record := self._unmarked(step).record:
             replace(record, caveat=caveat).write(path_of(self.folder, step))
-        elif step not in self.steps and (record := latest_record(self.folder)) and record.step == step:
+        elif step in self.steps:
+            write_caveat(path_of(self.folder, step), caveat)
+        elif (record := latest_record(self.folder)) and record.step == step:
             replace(record, caveat=caveat).write(self.folder, LATEST_RECORD)
 
     def note_spared(self, step: int, devices: Set[str]) -> None:
@@ -294,7 +304,7 @@ class Catalog:
             return Checkpoint(step, path, Status.DAMAGED, f"it holds step {record.step}")
         if damage := wrong_files(path, record):
             return Checkpoint(step, path, Status.DAMAGED, damage)
-        caveat = self.problem or record.caveat
+        caveat = self.why_mark_is_unknown(step) or record.caveat
         return Checkpoint(step, path, Status.UNVERIFIED if caveat else Status.SAFE, caveat, record)
 
     def _step_of_latest_state(self) -> int | None:

@@ -92,8 +92,14 @@ def choose(
         with contextlib.suppress(OSError):
             if catalog.undo_unfinished_save():
                 catalog = Catalog(folder, records)
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return Choice(is_empty=True)
+    except OSError as error:
+        # Megatron may still manage to load from it, and would then pass over no mark.
+        if not observe:
+            raise SDCError(f"cannot look at the checkpoints in {str(folder)!r}: {error.strerror}") from error
+        doubt = f"in a folder that could not be read ({error.strerror})"
+        return Choice(doubt=doubt, notices=[f"The checkpoint is {doubt}, so it is not verified."])
     choice = Choice(marked=list(catalog.marks), is_empty=not (catalog.has_latest or asked_for))
     if record := latest_record(catalog.folder):
         choice.non_persistent_record = asdict(record)
@@ -152,10 +158,12 @@ def _with_fresh_start(choice: Choice) -> Choice:
 def _with_checkpoint(checkpoint: Checkpoint, catalog: Catalog, choice: Choice) -> Choice:
     choice.step = checkpoint.step
     choice.record = asdict(checkpoint.record) if checkpoint.record else None
-    choice.inherited_caveat = inherited_caveat(checkpoint.path)
+    choice.inherited_caveat = inherited_caveat(checkpoint.path) or catalog.why_mark_is_unknown(
+        checkpoint.step
+    )
     if _is_newly_damaged(checkpoint, catalog):
         choice.damage = checkpoint.reason
-    elif checkpoint.reason:
+    elif checkpoint.reason or not checkpoint.is_usable:
         choice.notices.append(f"{_describe(checkpoint)} It is loaded all the same.")
         choice.doubt = "" if checkpoint.is_usable else f"{checkpoint.status}: {checkpoint.reason}"
     return choice

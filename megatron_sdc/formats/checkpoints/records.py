@@ -1,5 +1,6 @@
 """sdc_record.json: what a job knew about a checkpoint when it saved it, stored inside that checkpoint."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from megatron_sdc.formats.io import UnreadableError, read_record, to_json, write
 
 SCHEMA = 1
 RECORD = "sdc_record.json"
+CAVEAT = "sdc_caveat.json"
 
 
 class Contents(NamedTuple):
@@ -54,9 +56,22 @@ class CheckpointRecord:
         return read_record(checkpoint / name, SCHEMA, CheckpointRecord)
 
 
+@dataclass(frozen=True)
+class _Caveat:
+    caveat: str
+
+
+def write_caveat(checkpoint: Path, caveat: str) -> None:
+    """Stores the caveat of a checkpoint that has no usable record to hold it."""
+    write_record(checkpoint / CAVEAT, SCHEMA, to_json(_Caveat(caveat)))
+
+
 def inherited_caveat(checkpoint: Path, name: str = RECORD) -> str:
     """Returns the caveat of all that descends from a checkpoint. A damaged record may have held one."""
     try:
+        if os.path.lexists(checkpoint / CAVEAT):
+            return read_record(checkpoint / CAVEAT, SCHEMA, _Caveat).caveat
         return CheckpointRecord.read(checkpoint, name).caveat
     except UnreadableError as error:
-        return f"it descends from a checkpoint whose {error}" if (checkpoint / name).exists() else ""
+        is_there = any(os.path.lexists(checkpoint / own) for own in (CAVEAT, name))
+        return f"it descends from a checkpoint whose {error}" if is_there else ""

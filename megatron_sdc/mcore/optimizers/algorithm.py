@@ -17,9 +17,9 @@ class Algorithm(abc.ABC):
     moments: ClassVar[int]
     """How many tensors of a parameter's size the optimizer keeps besides the master weight."""
     first_moment: ClassVar[str]
-    """The key, in the optimizer's state, of the tensor that `Coefficients` calls `first`."""
+    """The key, in the optimizer's state, of the tensor that `Coefficients` calls `exp_avg`."""
     second_moment: ClassVar[str | None] = None
-    """The key of the tensor that `Coefficients` calls `second`, if the update divides by one."""
+    """The key of the tensor that `Coefficients` calls `exp_avg_sq`, if the update divides by one."""
 
     @abc.abstractmethod
     def fits(self, group: Mapping[str, Any]) -> bool:
