@@ -33,7 +33,7 @@ class Ring:
     """
 
     def __init__(self, replica_rings: Sequence[ReplicaRing], world: Group, nodes: Sequence[str]) -> None:
-        """`nodes` names each rank's node."""
+        """Finds this rank's ring and its peers. `nodes` names each rank's node."""
         self.replica_rings = replica_rings
         self.world = world
         self.replica_ring, self.mp_group = next(

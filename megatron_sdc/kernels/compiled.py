@@ -5,7 +5,10 @@ import importlib
 from types import ModuleType
 
 is_wanted = False
-"""CPU mode sets it. A job on GPUs hardly runs kernels on the CPU, so it is spared the import of Numba."""
+"""Whether to use Numba, which CPU mode asks for.
+
+A job on GPUs hardly runs kernels on the CPU, so it is spared the import of Numba.
+"""
 
 
 def loops() -> ModuleType | None:

@@ -47,7 +47,7 @@ class CollectiveHooks:
 
     @contextlib.contextmanager
     def watching(self, observer: Observer) -> Iterator[None]:
-        """Inside, `observer` is called before each collective. Several observers may be active at once."""
+        """Calls `observer` before each collective in the block. Several observers may be active at once."""
         if self._groups and not self._observers:
             for owner, name, signature in _COLLECTIVES:
                 watched = functools.partial(self._watched, getattr(owner, name), *signature)

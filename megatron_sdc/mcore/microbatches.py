@@ -25,7 +25,7 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 def following(
     model: MegatronModel, observers: Observers, parts: Sequence[dict[str, Tree]] = ()
 ) -> Iterator[None]:
-    """Inside, the observers see each microbatch of one pass enter and leave each model chunk.
+    """Lets the observers see each microbatch of one pass enter and leave each model chunk.
 
     If `parts` are given, one for each chunk, they receive what `replay_parts` needs of the first microbatch.
     """

@@ -42,10 +42,10 @@ class Target:
 
     scope: Scope
     owner: str
-    """This names a module or `module:Class`, as `pkgutil.resolve_name` takes it."""
+    """The name of a module or `module:Class`, as `pkgutil.resolve_name` takes it."""
     name: str
     parameters: tuple[str, ...]
-    """These parameters of the function are passed or read by name."""
+    """The parameters of the function that are passed or read by name."""
     use: Use
 
 

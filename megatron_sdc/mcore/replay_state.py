@@ -166,7 +166,7 @@ def mark_statistics(holder: object, names: Sequence[str]) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Inside, gradients below `root` go to scratch memory. All of `layers` share one layer's worth of it."""
+    """Sends the gradients below `root` to scratch memory. All of `layers` share one layer's worth of it."""
     names_in_layer = {p: name for layer in layers.values() for name, p in layer.named_parameters()}
     scratch: dict[object, Tensor] = {}
 

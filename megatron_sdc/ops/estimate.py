@@ -117,7 +117,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     if args.use_distributed_optimizer:
         updated = size.dense_parameters / dense_copies + size.expert_parameters / max(expert_copies, 1)
 
-    # These are bytes for each parameter.
+    # Bytes for each parameter.
     weight_width = gradient_width = args.params_dtype.itemsize
     if weight_width < _FP32_BYTES and not args.use_distributed_optimizer:
         # Replicas then hold the same master weights too.

@@ -44,7 +44,6 @@ class RunDiffs:
 
     @staticmethod
     def from_json(row: Sequence[Any]) -> "RunDiffs":
-        """Reverses `as_json`."""
         offsets, entries = row
         mismatches = {}
         for fields, pairs in entries:

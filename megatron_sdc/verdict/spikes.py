@@ -57,7 +57,7 @@ class SpikeAttributor:
     """The name of the check that made the finding."""
     replicas: Sequence[Replica]
     infects_whole_mp_group: bool
-    """True if a wrong value that a rank passes to its model-parallel group always comes back to that rank."""
+    """Whether a wrong value that a rank passes to its model-parallel group always comes back to that rank."""
 
     def attribute_recompute(
         self, original: StepRun, redone: StepRun, *, large_changes_only: bool = False

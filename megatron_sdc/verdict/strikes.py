@@ -38,9 +38,9 @@ class Strike:
     last_pass: int
     """The last step on which the work that was wrong had passed its check."""
     is_from_earlier_job: bool = False
-    """True if the strike comes from an earlier job, which may have reached a later step than this one."""
+    """Whether the strike comes from an earlier job, which may have reached a later step than this one."""
     is_dated: bool = True
-    """False if the strike did not fall on a step of this training, so that it makes no step suspect."""
+    """Whether the strike fell on a step of this training. If not, it makes no step suspect."""
 
 
 class Strikes:
@@ -50,7 +50,10 @@ class Strikes:
     """
 
     def __init__(self, devices: int, nodes: Sequence[str] = (), earlier: Sequence[Strike] = ()) -> None:
-        """`nodes` names each rank's node (by default, one each). `earlier` are the ledger's strikes."""
+        """Starts from `earlier`, the ledger's strikes.
+
+        `nodes` names each rank's node (by default, one each).
+        """
         self._device_count = devices
         self._node_of = nodes or [str(rank) for rank in range(devices)]
         self._node_count = len(set(self._node_of))

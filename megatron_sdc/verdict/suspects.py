@@ -42,14 +42,14 @@ class FirstMismatch:
     tensor: str
     """The tensor's name, as messages give it."""
     is_shared: bool = False
-    """True if the tensor may hold arithmetic of another rank that was not traced there."""
+    """Whether the tensor may hold arithmetic of another rank that was not traced there."""
     severity: Severity = Severity.LARGE
     point: str = ""
     """The name of the trace point, which is the place in the pass where the tensor was read."""
     index: int = 0
     """The position of that trace point in the run's trace."""
     is_received: bool = False
-    """True if the tensor was already wrong when it arrived from another pipeline stage."""
+    """Whether the tensor was already wrong when it arrived from another pipeline stage."""
 
     def __post_init__(self) -> None:
         # Instances travel between ranks as JSON, which turns the enum into a plain string.
@@ -64,7 +64,7 @@ class Suspects:
     tensor: str | None = None
     """The first tensor that was wrong."""
     is_certain: bool = True
-    """True if each of `ranks` was wrong itself, and False if they are only candidates."""
+    """Whether each of `ranks` was wrong itself. If not, they are only candidates."""
     severity: Severity = Severity.LARGE
 
 

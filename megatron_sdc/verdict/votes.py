@@ -30,7 +30,7 @@ class ReplayResult:
     tensor: str | None = None
     """The first tensor that was not finite, if the vote is about a NaN or Inf."""
     is_original: bool = False
-    """True for the run that was part of training, and False for a replay."""
+    """Whether this run was part of training, and not a replay."""
     run: int = 0
     """The number of this run among the runs of the same work."""
     suspects: Suspects | None = None

@@ -29,7 +29,7 @@ class Choice:
     doubt: str = ""
     """Why the checkpoint should not be loaded, if it is loaded all the same."""
     is_single: bool = False
-    """The folder is itself the checkpoint."""
+    """Whether the folder is itself the checkpoint."""
     is_empty: bool = False
     starts_afresh: bool = False
     marked: list[int] = field(default_factory=list)

@@ -30,7 +30,7 @@ class Mark:
     status: Annotated[str, OneOf((SUSPECT, DAMAGED))]
     reason: Annotated[str, Lenient()]
     allows_fresh_start: Annotated[bool, Lenient()] = False
-    """The doubt reaches back to the first step, so a launch with no usable checkpoint starts afresh."""
+    """Whether the doubt reaches the first step, so a launch with no usable checkpoint starts afresh."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class CheckpointRecord:
 
     @staticmethod
     def read(checkpoint: Path, name: str = RECORD) -> "CheckpointRecord":
-        """Raises UnreadableError if the record is missing or damaged."""
+        """Returns the checkpoint's record, or raises UnreadableError if it is missing or damaged."""
         return read_record(checkpoint / name, SCHEMA, CheckpointRecord)
 
 

@@ -25,7 +25,7 @@ class TrialRunner:
         self.gpus = 0 if on_cpu else torch.cuda.device_count()
         self.rank = 0
         self.given_ranks = 0
-        """This is the size of the job that this process is a rank of, or 0 if there is none."""
+        """The size of the job that this process is a rank of, or 0 if there is none."""
         self._store: Any = None
         self._trials = 0
         if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:

@@ -35,7 +35,7 @@ class StepNumbers:
         self.intervals = sorted({1, *filter(None, intervals)})
         self.latest = 0
         self.due: Counter[int] = Counter()
-        """This counts, for each interval, the steps so far on which its checks had to run."""
+        """For each interval, the number of steps so far on which its checks had to run."""
         self.start_sampling()
 
     def start_sampling(self) -> None:
@@ -83,7 +83,7 @@ class Sample(NamedTuple):
     round: int
     step: int
     extra: float
-    """The step took this many seconds longer than `plain`."""
+    """The seconds by which the step took longer than `plain`."""
     plain: float
 
 
@@ -93,7 +93,7 @@ class Estimate:
 
     share: float
     margin: float
-    """This is half the width of the confidence interval."""
+    """Half the width of the confidence interval."""
     by_interval: dict[int, float]
     """A step adds each value if its number is a multiple of the key. `share` is the sum of value / key."""
 

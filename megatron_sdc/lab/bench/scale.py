@@ -18,7 +18,7 @@ RANKS = 16_384
 FEW_RANKS = 64
 FAULTY_SHARE = 0.01
 LAYOUTS = ((1, 1), (8, 4))
-"""Each layout is a tensor-parallel size and a pipeline size."""
+"""The tensor-parallel size and the pipeline size of each layout."""
 # Below this, 1% of the ranks is less than the largest scenario's one row of nodes.
 _RANKS_COME_IN = 4096
 _MOST_RANKS = 262_144
@@ -33,11 +33,11 @@ class Naming:
     layout: str
     scenario: str
     struck: frozenset[int]
-    """These ranks gave a wrong result."""
+    """The ranks that gave a wrong result."""
     named: dict[Verdict, list[int]]
-    """Each incident's verdict maps to the ranks that it names."""
+    """The ranks that each incident names, by its verdict."""
     gathered_bytes: int
-    """This is the size of the largest gather, as each rank receives it."""
+    """The size of the largest gather, as each rank receives it."""
     seconds: float
 
     @property
@@ -53,7 +53,7 @@ class StepCost:
     bytes: tuple[int, ...]
     calls: tuple[int, ...]
     time_ratios: list[float]
-    """These are the quartiles of the large cluster's time over the small one's, in rounds that alternate."""
+    """The quartiles of the large cluster's time over the small one's, in rounds that alternate."""
 
 
 def name_the_faulty(cluster: Cluster, scenario: Scenario, seed: int = 0) -> Naming:

@@ -101,7 +101,7 @@ class Scenario:
     place: Placement
     kinds: tuple[FaultKind, ...] = (FaultKind.PERMANENT,)
     are_alike: bool = False
-    """All faulty devices give the same wrong answer."""
+    """Whether all faulty devices give the same wrong answer."""
 
     def faults(self, cluster: Cluster, share: float, seed: int) -> Mapping[int, FaultKind]:
         chosen = self.place(cluster, int(share * cluster.ranks), random.Random(seed))

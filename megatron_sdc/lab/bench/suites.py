@@ -8,7 +8,7 @@ from typing import Any
 type Record = dict[str, Any]
 """A record is what a trial has measured, or a part of that, as `--json` stores it."""
 
-# These are the kinds of arm.
+# The kinds of arm.
 PLAIN = "plain"
 PROTECTED = "sdc"
 WEIGHT_HASH = "weight_hash"
@@ -40,7 +40,7 @@ class ArmSpec:
     name: str
     kind: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """These fields of `SDCConfig` replace those that the user's flags give."""
+    """The fields of `SDCConfig` that replace those that the user's flags give."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Trial:
     suite: str
     shape: TrialShape
     arms: tuple[ArmSpec, ...] = ()
-    """These arms run beside the two plain ones. With none, the trial times the hashes."""
+    """The arms that run beside the two plain ones. With none, the trial times the hashes."""
     is_long: bool = False
-    """A long trial is measured again after `GROWTH` times the steps."""
+    """Whether the trial is measured again after `GROWTH` times the steps."""
     flags: tuple[str, ...] = ()
 
 
@@ -113,8 +113,8 @@ class Effort:
     within: float
     """A trial may end early when every margin is at most this share of a step."""
     rounds: int | None
-    """A number of rounds replaces `seconds` and `within`. With 0 there is only the breakdown."""
+    """A number of rounds, which replaces `seconds` and `within`. With 0 there is only the breakdown."""
     block: int
-    """A turn has this many timed steps."""
+    """The number of timed steps in a turn."""
     breakdown_steps: int
     measures_memory: bool

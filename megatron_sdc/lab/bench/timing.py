@@ -141,7 +141,7 @@ class Sections:
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
         self.current: str | None = None
-        """This is the innermost section, or None if no step is being recorded."""
+        """The innermost section, or None if no step is being recorded."""
         self._seconds: dict[str, float] = defaultdict(float)
         self._since = 0.0
 

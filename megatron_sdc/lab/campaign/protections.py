@@ -44,13 +44,13 @@ class Protection:
     flags: tuple[str, ...]
     sdc: SDCConfig | None
     reruns: bool
-    """Megatron's rerun state machine is on. The next four are Megatron's checks."""
+    """Whether Megatron's rerun state machine is on. The next four are Megatron's checks."""
     checks_nan: bool
     checks_loss: bool
     checks_gradients: bool
     hash_interval: int
     recomputes_once: bool
-    """The published rule for harmful updates runs by itself, and has a step recomputed once."""
+    """Whether the published rule for harmful updates runs by itself, and has a step recomputed once."""
 
 
 class _Parser(argparse.ArgumentParser):

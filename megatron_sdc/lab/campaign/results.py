@@ -100,7 +100,7 @@ class Run:
     resumed_from: int | None = None
     """The last step that the protection verified before a stop. Training went on from it, with no fault."""
     detected: bool = False
-    """The protection raised an alarm at or after `first_strike`."""
+    """Whether the protection raised an alarm at or after `first_strike`."""
     steps_to_detection: int | None = None
     """The steps from `first_strike` to the first alarm. An alarm in the same step gives 0."""
     detected_by: str | None = None

@@ -30,7 +30,7 @@ from megatron_sdc.lab.faults.injector import Injector
 RECORDS_FOLDER = "records"
 _STEPS_BETWEEN_POLLS = 5
 _LOGGED_STRIKES = 8
-# This is the largest loss whose exponential is a float.
+# The largest loss whose exponential is a float.
 _MOST_LOSS = 709
 
 
@@ -76,7 +76,7 @@ class _Progress:
     """One rank's record of a run so far."""
 
     steps: list[StepMetrics] = field(default_factory=list)
-    """These end at the study's last step, even if the run goes on."""
+    """The measured steps. They end at the study's last step, even if the run goes on."""
     held_out_loss: float | None = None
     last_step: int = 0
     ending: str | None = None
@@ -95,7 +95,10 @@ class SeriesRunner:
         scratch: Path,
         report: Callable[[int | Task | Run], None],
     ) -> None:
-        """`report` is given the number of each step, each faulty task as it begins, and each finished run."""
+        """Prepares the runs.
+
+        `report` is given the number of each step, each faulty task as it begins, and each finished run.
+        """
         self._study = study
         self._trainer = trainer
         self._folder = folder

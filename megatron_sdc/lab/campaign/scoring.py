@@ -19,9 +19,9 @@ DEGRADED_SPREADS = 2
 SPIKE_SPREADS = 3
 DRIFT_GROWTH = 1.5
 LEAST_SPREAD = 0.005
-"""No spread counts as less than this many nats, since a few seeds may agree by chance."""
+"""The least that a spread counts as, in nats, since a few seeds may agree by chance."""
 DIVERGED_AFTER = 12
-"""This many steps in a row with a loss of NaN or Inf are a crash."""
+"""The number of steps in a row with a loss of NaN or Inf that count as a crash."""
 _MOST_SAMPLED_WEIGHTS = 1 << 16
 _WORDS_AT_ONCE = 1 << 22
 
@@ -32,7 +32,7 @@ class StateSample:
 
     digest: int
     weights: Tensor
-    """These are all of a small model's weights, or an even sample of a large one's."""
+    """All of a small model's weights, or an even sample of a large one's."""
 
     def distance_from(self, twin: "StateSample") -> float:
         own = self.weights.double()
@@ -89,9 +89,9 @@ class Alarm:
     step: int
     check: str
     ranks: tuple[int, ...] = ()
-    """These ranks are held responsible. Mere candidates are not among them."""
+    """The ranks that are held responsible. Mere candidates are not among them."""
     verified_step: int | None = None
-    """If the alarm stopped the run, this is the last step that a restart may keep."""
+    """If the alarm stopped the run, the last step that a restart may keep."""
     note: str = ""
 
 

@@ -36,7 +36,7 @@ class StepOutput:
     gradient_norm: float | None = None
     is_skipped: bool = False
     is_stopped: bool = False
-    """The protection has stopped the run, and there was no update."""
+    """Whether the protection has stopped the run, so that there was no update."""
 
 
 class CampaignTrainer:
@@ -57,9 +57,9 @@ class CampaignTrainer:
         self._positions = torch.arange(model.sequence, device=self.world.device)
         self._injection: InjectionCallback | None = None
         self.largest_logit = math.nan
-        """This is the largest attention logit of the current step's latest real pass."""
+        """The largest attention logit of the current step's latest real pass."""
         self.passes = 0
-        """The current step has had this many real passes."""
+        """The number of real passes that the current step has had."""
         gpt.config.timers = None
         for part in self.optimizers:
             if type(part.optimizer) is torch.optim.AdamW:
@@ -119,7 +119,10 @@ class CampaignTrainer:
         replay = MegatronStep.replay_microbatch
 
         def replay_without_one_off_faults(*args: Any) -> None:
-            """A one-off fault must hit the same real work under every protection, and no replay."""
+            """Replays with the one-off faults held back.
+
+            Such a fault must hit the same real work under every protection, and no replay.
+            """
             waiting = [site for site in injection.injector.sites if site.fault.mode == "once"]
             with contextlib.ExitStack() as stack:
                 for site in waiting:

@@ -82,7 +82,7 @@ class _Workers:
         ]
         self._log_starts = [log.stat().st_size if log.exists() else 0 for log in self._logs]
         self._task: Task | None = None
-        """This is the faulty run under way, to which a crash or a hang is charged."""
+        """The faulty run under way, to which a crash or a hang is charged."""
         self._began = 0.0
         self._step = 0
         self._timeout: float = _SECONDS_TO_START

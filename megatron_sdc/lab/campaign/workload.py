@@ -26,14 +26,14 @@ class ModelSpec:
     sequence: int
     micro_batch: int
     microbatches: int
-    """Each rank has this many microbatches in a step."""
+    """The number of microbatches that each rank has in a step."""
     learning_rate: float
     warm_up: int
     weight_spread: float = 0.02
-    """The first weights have this standard deviation."""
+    """The standard deviation of the first weights."""
     has_biases: bool = False
     is_llama: bool = False
-    """A LLaMA has RMSNorm, SwiGLU, rotary positions and an output layer of its own."""
+    """Whether it is a LLaMA, with RMSNorm, SwiGLU, rotary positions and an output layer of its own."""
 
 
 PRESETS = {
@@ -88,7 +88,7 @@ class Source:
     """Where a study's data comes from."""
 
     kind: str
-    """The kind is `BUILT_IN`, `text`, or `megatron` for the prefix of an indexed dataset."""
+    """The kind of source: `BUILT_IN`, `text`, or `megatron` for the prefix of an indexed dataset."""
     path: Path = Path()
 
     def files(self) -> list[Path]:

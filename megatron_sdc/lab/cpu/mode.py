@@ -93,7 +93,7 @@ def _redirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _redirect_tensors() -> None:
-    """Put every tensor that is meant for a GPU, or for pinned memory, in plain CPU memory."""
+    """Puts every tensor that is meant for a GPU, or for pinned memory, in plain CPU memory."""
     _replace(torch, **{name: _redirected(getattr(torch, name)) for name in _FACTORIES})
     _replace(Tensor, **{name: _redirected(getattr(Tensor, name)) for name in _FACTORY_METHODS})
     to = _redirected(Tensor.to)
@@ -117,7 +117,7 @@ def _redirect_tensors() -> None:
 
 @functools.cache
 def _multiply_halves_in_fp32() -> torch.library.Library:
-    """Make half-precision matmuls sum in FP32 and round once, as on a GPU, while the returned library lives.
+    """Makes half-precision matmuls sum in FP32 and round once, as on a GPU, while the returned library lives.
 
     Torch's own kernels for a CPU are 10 to 25 times slower in FP16. In BF16 they are compiled for each shape.
     """
@@ -167,7 +167,7 @@ def _answer_cuda_calls() -> None:
 
 
 def _adapt_collectives() -> None:
-    """Drop the arguments that name a GPU, and convert those that torch does not take."""
+    """Drops the arguments that name a GPU, and converts those that torch does not take."""
     init_process_group = dist.init_process_group
     all_to_all_single = dist.all_to_all_single
     barrier = dist.barrier
@@ -189,7 +189,7 @@ def _adapt_collectives() -> None:
 
 
 def _skip_collectives_of_one_rank() -> None:
-    """Skip collectives in groups of one: a microbatch has a dozen, and gloo would hand each to a thread."""
+    """Skips collectives in groups of one: a microbatch has a dozen, and gloo would hand each to a thread."""
     all_reduce = dist.all_reduce
     broadcast = dist.broadcast
 
@@ -207,7 +207,7 @@ def _skip_collectives_of_one_rank() -> None:
 
 
 def _give_gloo_one_worker() -> None:
-    """Give each gloo group one worker thread in place of two.
+    """Gives each gloo group one worker thread in place of two.
 
     Two write the group's status with no lock, and may corrupt the heap if both finish at once. That can
     happen in an interleaved pipeline, which has the gradients of several chunks in flight.
@@ -234,7 +234,7 @@ def _give_gloo_one_worker() -> None:
 
 
 def _allow_uneven_gathers() -> None:
-    """Pad gathers of unequal sizes, which gloo lacks and experts under tensor parallelism need."""
+    """Pads gathers of unequal sizes, which gloo lacks and experts under tensor parallelism need."""
     all_gather = dist.all_gather
 
     def gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
@@ -252,7 +252,7 @@ def _allow_uneven_gathers() -> None:
 
 
 def _skip_gpu_set_up() -> None:
-    """Give Megatron's flags defaults that work on CPU, and skip the set-up that needs a GPU."""
+    """Gives Megatron's flags defaults that work on CPU, and skips the set-up that needs a GPU."""
     from megatron.training import arguments, training
 
     from megatron_sdc.mcore.wheel import use_built_helpers
@@ -301,7 +301,7 @@ def _emulate_te_modules() -> None:
 
 
 def _make_torch_adam_resumable() -> None:
-    """Let the distributed optimizer resume with torch's AdamW, its fallback without Apex or TE.
+    """Lets the distributed optimizer resume with torch's AdamW, its fallback without Apex or TE.
 
     With AdamW it cannot describe its state before the first step, which loading needs, and it loads one step
     counter that all parameters share and each of them increments.
@@ -329,7 +329,10 @@ def _make_torch_adam_resumable() -> None:
 
 @functools.cache
 def enable() -> None:
-    """Turn CPU mode on for the rest of the process. Raises SDCError if Megatron is missing or unsupported."""
+    """Turns CPU mode on for the rest of the process.
+
+    Raises SDCError if Megatron is missing or unsupported.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # Megatron's fused operations are torch.compile functions, which on CPU would need a C++ compiler.

@@ -38,7 +38,7 @@ def core_of(layer: Any) -> Any:
 
 
 def unsupported_reason(fault: Fault, attention: Any, config: Any) -> str | None:
-    """Return why the fault cannot reach its tensor in this attention module, or None."""
+    """Returns why the fault cannot reach its tensor in this attention module, or None."""
     if isinstance(attention, DotProductAttention):
         return None
     if not hasattr(attention, "unfused_attention"):
@@ -93,7 +93,7 @@ def _faulty_forward(
 
 @contextlib.contextmanager
 def armed(sites: Mapping[Any, Sequence[Site]]) -> Iterator[None]:
-    """Make each attention module visit its sites while inside."""
+    """Makes each attention module visit its sites while inside."""
     # A patch of the class lies below every hook, and below a subclass's gathers for context parallelism.
     kinds = {DotProductAttention if isinstance(m, DotProductAttention) else type(m) for m in sites}
     with contextlib.ExitStack() as stack:

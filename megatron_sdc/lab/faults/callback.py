@@ -29,7 +29,7 @@ class InjectionCallback:
         """The injector of the latest call of `arm`."""
 
     def arm(self, chunks: Sequence[Any], optimizer: Any) -> None:
-        """Arm the faults afresh, so that they strike in the same way again. Raises SDCError if one cannot."""
+        """Arms the faults afresh, so they strike in the same way again. Raises SDCError if one cannot."""
         self.disarm()
         # No collective here: the flag may well be given on the faulty node alone.
         rank = dist.get_rank()

@@ -14,7 +14,7 @@ class Format:
     """The number of mantissa bits. It is 0 for raw bits, which have no fields."""
 
     def bits_of(self, field: str) -> range:
-        """Return the field's bit positions, where 0 is the lowest bit of the value."""
+        """Returns the field's bit positions, where 0 is the lowest bit of the value."""
         if field == ANY_FIELD:
             return range(self.width)
         if not self.mantissa:
@@ -39,5 +39,5 @@ FORMATS = {known.name: known for known in _BY_DTYPE.values()}
 
 
 def format_named(dtype: str, itemsize: int) -> Format:
-    """Return the format of a torch dtype. It takes the name, so that reading a spec needs no torch."""
+    """Returns the format of a torch dtype. It takes the name, so that reading a spec needs no torch."""
     return _BY_DTYPE.get(dtype) or Format(dtype.removeprefix("torch."), 8 * itemsize)

@@ -17,7 +17,7 @@ from megatron_sdc.lab.faults.strike_log import StrikeLog, StrikeRecord, describe
 
 
 def announce(*lines: str) -> None:
-    """Print lines in one write, so that those of several ranks do not mix."""
+    """Prints lines in one write, so that those of several ranks do not mix."""
     with contextlib.suppress(OSError):
         sys.stdout.write("".join(f"[sdc-inject] {line}\n" for line in lines))
         sys.stdout.flush()
@@ -48,11 +48,11 @@ class Site:
         self._calls_in_step = 0
 
     def visit(self, tensor: Tensor) -> None:
-        """Count one execution of this place, and corrupt its result in place if the fault is due."""
+        """Counts one execution of this place, and corrupts its result in place if the fault is due."""
         self.strike(tensor)
 
     def strike(self, tensor: Tensor) -> Change | None:
-        """Do what `visit` does, and return the change, or None if no bit has changed."""
+        """Does what `visit` does, and returns the change, or None if no bit has changed."""
         self._calls_in_step += 1
         if not tensor.numel() or not self._is_due():
             return None
@@ -85,7 +85,7 @@ class Site:
         return self._step >= fault.step and self._random.random() < fault.rate
 
     def _follow_bursts(self, step: int) -> None:
-        """Find the end of the latest burst that has begun by this step.
+        """Finds the end of the latest burst that has begun by this step.
 
         Bursts depend on the seed and the step alone, so all layers and a resumed job see the same ones.
         """
@@ -99,7 +99,7 @@ class Site:
 
 
 def visit_all(sites: Sequence[Site], phase: str, tensor: Tensor) -> list[Change]:
-    """Visit those of the sites that have this phase, and return the changes that they made."""
+    """Visits those of the sites that have this phase, and returns the changes that they made."""
     changes = (site.strike(tensor) for site in sites if site.fault.phase == phase)
     return [change for change in changes if change]
 
@@ -116,7 +116,7 @@ class Injector:
         return self.sites[-1]
 
     def strike_log(self) -> list[StrikeRecord]:
-        """Return what was changed, oldest first, with the running step. A long run's middle is left out."""
+        """Returns what was changed, oldest first, with the running step. A long run's middle is left out."""
         return self.log.records()
 
     def begin_step(self, step: int) -> None:
@@ -131,7 +131,7 @@ class Injector:
 
 @contextlib.contextmanager
 def damaged_transfers(site: Site) -> Iterator[None]:
-    """Damage what this rank sends point to point. The sender's own copy stays good, as on a bad link."""
+    """Damages what this rank sends point to point. The sender's own copy stays good, as on a bad link."""
     send_and_receive = dist.batch_isend_irecv
 
     def with_damage(operations: list[dist.P2POp]) -> Any:

@@ -61,12 +61,12 @@ def _faulty_backward(backward: Callable[..., Any], context: Any, output_gradient
 
 
 def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
-    """Return the linears or attention modules of this rank that the fault names, by their full names."""
+    """Returns the linears or attention modules of this rank that the fault names, by their full names."""
     layer_count = chunks[0].config.num_layers
     if fault.layer is not None and fault.layer >= layer_count:
         raise bad_spec(fault.spec, f"the model has layers 0 to {layer_count - 1}")
     targets = {}
-    # This is a set that keeps its order, for the message.
+    # A set that keeps its order, for the message.
     choices = {OUTPUT_LAYER: True}
     for model in map(unwrap_model, chunks):
         if fault.module == OUTPUT_LAYER and hasattr(model, OUTPUT_LAYER):
@@ -87,7 +87,7 @@ def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
 
 
 def _check_reach(fault: Fault, module: Any, chunk: Any) -> None:
-    """Raise SDCError unless the fault can strike this module, in the number format that its tensor has."""
+    """Raises SDCError unless the fault can strike this module, in the number format that its tensor has."""
     dtype = chunk.config.params_dtype
     if fault.module in ATTENTION_KERNELS:
         if reason := attention_sites.unsupported_reason(fault, module, chunk.config):
@@ -121,7 +121,7 @@ def _check_format(fault: Fault, dtype: torch.dtype) -> None:
 
 @contextlib.contextmanager
 def armed(sites: Mapping[Any, Sequence[Site]], stored: set[Tensor]) -> Iterator[None]:
-    """Make each linear visit its sites while inside. `stored` holds the model's parameters."""
+    """Makes each linear visit its sites while inside. `stored` holds the model's parameters."""
     visitors = {
         linear: functools.partial(visit_all, own) for linear, own in sites.items() if linear_class(linear)
     }
@@ -140,7 +140,7 @@ def armed(sites: Mapping[Any, Sequence[Site]], stored: set[Tensor]) -> Iterator[
 def injecting(
     injector: Injector, faults: Sequence[Fault], chunks: Sequence[Any], optimizer: Any, rank: int
 ) -> Iterator[None]:
-    """Arm this rank's faults. Raises SDCError for any rank's fault that could never strike."""
+    """Arms this rank's faults. Raises SDCError for any rank's fault that could never strike."""
     sites: dict[Any, list[Site]] = defaultdict(list)
     in_attention: dict[Any, list[Site]] = defaultdict(list)
     with contextlib.ExitStack() as stack:

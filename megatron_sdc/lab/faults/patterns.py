@@ -23,7 +23,7 @@ _CACHED_SIZES = 4
 
 
 def positions(size: Sequence[int], shape: Shape, density: float | None, index: int) -> Positions:
-    """Return the elements that a fault hits in a tensor of this size.
+    """Returns the elements that a fault hits in a tensor of this size.
 
     `index` names an element, and with it the lane or the tile. It also seeds the draw for a density.
     """
@@ -42,7 +42,7 @@ def positions(size: Sequence[int], shape: Shape, density: float | None, index: i
 
 
 def _tile(size: Sequence[int], tile: Sequence[int], first: int) -> Tensor:
-    """Return the positions of the tile that holds the element `first`.
+    """Returns the positions of the tile that holds the element `first`.
 
     Tiles lie on a grid, as a kernel's do. In a vector, a tile is the same number of neighbouring elements.
     """
@@ -85,7 +85,7 @@ class Change:
         self._write(self.before)
 
     def position(self, nth: int) -> int:
-        """Return the index, in the flattened tensor, of the nth element that is hit."""
+        """Returns the index, in the flattened tensor, of the nth element that is hit."""
         where = self.where
         return int(where.start + nth * where.step if isinstance(where, slice) else where[nth])
 
@@ -113,7 +113,7 @@ class Damage:
         self._positions = functools.lru_cache(_CACHED_SIZES)(self._find_positions)
 
     def change_of(self, tensor: Tensor) -> Change:
-        """Return the change that a strike would make. Applying it bypasses autograd, as hardware does."""
+        """Returns the change that a strike would make. Applying it bypasses autograd, as hardware does."""
         tensor = tensor.data
         where = self._positions(tensor.shape, tensor.device)
         before = bit_patterns(tensor).reshape(-1)[where].clone(memory_format=torch.contiguous_format)
@@ -134,7 +134,7 @@ class Damage:
         return found.to(device) if isinstance(found, Tensor) else found
 
     def _after(self, tensor: Tensor, where: Positions, before: Tensor) -> Tensor:
-        """Return the bit patterns that replace `before`."""
+        """Returns the bit patterns that replace `before`."""
         pattern = self._pattern
         # The bits are viewed as signed integers, so the mask must become one too.
         sign_bit = 1 << (8 * tensor.element_size() - 1)
@@ -158,7 +158,7 @@ class Damage:
         return bit_patterns(self._computed(before.view(tensor.dtype)))
 
     def _computed(self, values: Tensor) -> Tensor:
-        """Return the new values of a pattern that works on numbers and not on bits."""
+        """Returns the new values of a pattern that works on numbers and not on bits."""
         kind = self._pattern.kind
         factor = self._pattern.factor
         dtype = values.dtype

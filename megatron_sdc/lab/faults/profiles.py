@@ -42,7 +42,7 @@ class Profile:
     """The odds of this profile among the variants of a signature."""
 
     def unsupported_reason(self, target: Format) -> str | None:
-        """Return why this profile has no bits in the format, or None."""
+        """Returns why this profile has no bits in the format, or None."""
         if target.name in dict(self.masks):
             return None
         if self.field is None:
@@ -56,7 +56,7 @@ class Profile:
         return None
 
     def mask(self, target: Format, seed: int) -> int:
-        """Return the bits to change in the format, or 0 if this profile has none there."""
+        """Returns the bits to change in the format, or 0 if this profile has none there."""
         if self.field is None or target.name in dict(self.masks) or self.unsupported_reason(target):
             return dict(self.masks).get(target.name, 0)
         bits = target.bits_of(self.field)
@@ -70,7 +70,7 @@ ZERO = Profile(operation="clear", field=ANY_FIELD, count=64)
 
 @contextlib.contextmanager
 def errors_about(key: str) -> Iterator[None]:
-    """Put the key in front of the message of any SDCError that is raised inside."""
+    """Puts the key in front of the message of any SDCError that is raised inside."""
     try:
         yield
     except SDCError as error:

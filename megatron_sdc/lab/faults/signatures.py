@@ -29,7 +29,7 @@ _MOST_WEIGHT = 1e18
 
 
 def load_signature(path: Path, name: str) -> tuple[Profile, ...]:
-    """Return the variants of one signature. A mistake anywhere in the file is an error."""
+    """Returns the variants of one signature. A mistake anywhere in the file is an error."""
     try:
         signatures = _signatures(_document(path))
         if name not in signatures:
@@ -114,7 +114,7 @@ def _profile(table: dict[str, Any]) -> Profile:
 
 
 def _text(value: Any) -> str:
-    """Return a TOML value as text. Values are read as in a spec, so a number may be in quotes."""
+    """Returns a TOML value as text. Values are read as in a spec, so a number may be in quotes."""
     if isinstance(value, int) and value.bit_length() > 64:
         raise SDCError("the number is too large")
     if isinstance(value, list | dict):

@@ -66,7 +66,7 @@ class Pattern:
         return self.kind in INTEGER_PATTERNS or bool(self.profiles)
 
     def unsupported_reason(self, target: Format) -> str | None:
-        """Return why the pattern, or any of its variants, does not fit the format, or None."""
+        """Returns why the pattern, or any of its variants, does not fit the format, or None."""
         if self.bits >> target.width:
             return f"{self.bits:#x} does not fit in {target.width}-bit values"
         return next(filter(None, (profile.unsupported_reason(target) for profile in self.profiles)), None)
@@ -216,7 +216,7 @@ def _check_pattern(values: dict[str, Any]) -> None:
 
 
 def parse_fault(spec: str) -> Fault:
-    """Return the fault that a spec describes. Raises SDCError for a mistake that shows without a model."""
+    """Returns the fault that a spec describes. Raises SDCError for a mistake that shows without a model."""
     try:
         values = _read_pairs(spec)
         _check_combination(values)

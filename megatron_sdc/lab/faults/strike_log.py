@@ -20,7 +20,7 @@ type StrikeRecord = dict[str, Any]
 
 
 def describe(change: Change) -> StrikeRecord | None:
-    """Return the record of one strike, or None if no bit differs."""
+    """Returns the record of one strike, or None if no bit differs."""
     dtype = change.tensor.dtype
     old, new = change.before.cpu(), change.after.cpu()
     flipped = (old ^ new).numpy()
@@ -104,7 +104,7 @@ class StrikeLog:
         self._of_step: dict[object, StrikeRecord] = {}
 
     def add(self, site: object, strike: StrikeRecord) -> str | None:
-        """Record a strike. If the file cannot be written, give it up and return why; else return None."""
+        """Records a strike. If the file cannot be written, gives it up and returns why, or else None."""
         if strike["step"] != self._step:
             self._step = strike["step"]
             self._of_step.clear()

@@ -18,7 +18,7 @@ type Visitor = Callable[[str, Tensor], Sequence[Change]]
 
 # A GEMM's layout tells which of a linear's three matmuls it is.
 _PHASES = {"TN": "forward", "NN": "input_grad", "NT": "weight_grad"}
-# These are the phases of a GEMM's first two operands. It reads the row-wise data of each that has a phase.
+# The phases of a GEMM's first two operands. It reads the row-wise data of each that has a phase.
 _OPERAND_PHASES = {"TN": ("fp8_weight", "fp8_input"), "NN": (None, "fp8_grad"), "NT": ()}
 _FLOAT8 = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
 # With these options, a GEMM is fused with a collective, is put off, or runs outside the linear's passes.
@@ -33,7 +33,7 @@ _OUT_OF_REACH = (
 
 
 def unsupported_option(config: Any) -> str | None:
-    """Return the name of an option that keeps the GEMMs out of reach, or None."""
+    """Returns the name of an option that keeps the GEMMs out of reach, or None."""
     return next((name for name in _OUT_OF_REACH if getattr(config, name, False)), None)
 
 
@@ -42,14 +42,14 @@ def first_weight(module: nn.Module) -> Any:
 
 
 def typed_values(operand: Any) -> Tensor:
-    """Return the operand's stored values. Transformer Engine keeps FP8 as bytes, which get a dtype here."""
+    """Returns the operand's stored values. Transformer Engine keeps FP8 as bytes, which get a dtype here."""
     values = stored_values(operand)
     dtype = _FLOAT8.get(getattr(getattr(operand, "_fp8_dtype", None), "name", ""))
     return values.view(dtype) if dtype and values.dtype == torch.uint8 else values
 
 
 def _float8_values(operand: Any) -> Tensor | None:
-    """Return the operand's FP8 values, or None. In a grouped GEMM, take the first expert that has any."""
+    """Returns the operand's FP8 values, or None. In a grouped GEMM, takes the first expert that has any."""
     for part in operand if isinstance(operand, list | tuple) else [operand]:
         if any(getattr(part, name, None) is not None for name in ("_rowwise_data", "_data")):
             values = typed_values(part)
@@ -60,7 +60,7 @@ def _float8_values(operand: Any) -> Tensor | None:
 
 @contextlib.contextmanager
 def _visiting_calls(kind: Any, gemm_name: str, visitor: Visitor) -> Iterator[None]:
-    """Show the visitor the operands and the result of each GEMM that the class `kind` calls while inside."""
+    """Shows the visitor the operands and the result of each GEMM that the class `kind` calls while inside."""
     home = sys.modules[kind.__module__]
     gemm = getattr(home, gemm_name)
 
@@ -84,7 +84,7 @@ def _visiting_calls(kind: Any, gemm_name: str, visitor: Visitor) -> Iterator[Non
 
 @contextlib.contextmanager
 def _patched_class(kind: Any, gemm_name: str) -> Iterator[None]:
-    """Make both passes of the class `kind` call the visitor of each linear that has one."""
+    """Makes both passes of the class `kind` call the visitor of each linear that has one."""
     function = getattr(sys.modules[kind.__module__], f"_{kind.__name__}")
     forward, backward = kind.forward, function.backward
 
@@ -118,7 +118,7 @@ def _patched_class(kind: Any, gemm_name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def visiting(visitors: Mapping[nn.Module, Visitor]) -> Iterator[None]:
-    """Make each linear call its visitor while inside.
+    """Makes each linear call its visitor while inside.
 
     Shallow copies of these linears inherit the visitor, for every phase but the stored weight.
     """

@@ -25,7 +25,7 @@ def _largest_master(optimizer: Any) -> Tensor | None:
 
 
 def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextManager[None]:
-    """Return a context in which the site is visited, for a fault with one of the phases in `PLACES`."""
+    """Returns a context in which the site is visited, for a fault with one of the phases in `PLACES`."""
     ddp = chunks[0]
     finish_grad_sync = ddp.finish_grad_sync
     zero_grad = optimizer.zero_grad

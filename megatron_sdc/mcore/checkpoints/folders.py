@@ -28,10 +28,10 @@ class Folders:
     world: Group
     reporter: Reporter
     records: Path
-    """This is the job's `--sdc-dir`."""
+    """The job's `--sdc-dir`."""
     is_drill: bool
     mirrors: dict[Path, Mirror] = field(default_factory=dict)
-    """Each key is a local folder that stands in for one in object storage."""
+    """The mirror of each local folder that stands in for one in object storage."""
     _synchronized: set[Path] = field(default_factory=set)
 
     @property

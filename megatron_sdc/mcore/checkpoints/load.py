@@ -28,15 +28,15 @@ class Loads:
         self._storage = folders.storage
         self._steering = Steering(folders, observe=observe)
         self.record: CheckpointRecord | None = None
-        """This is the record of the checkpoint that training goes on from."""
+        """The record of the checkpoint that training goes on from."""
         self.resumed_from: Path | None = None
-        """This is the folder of the run that this launch continues."""
+        """The folder of the run that this launch continues."""
         self.can_start_afresh = True
-        """The same flags would start the run again if its checkpoints were gone."""
+        """Whether the same flags would start the run again if its checkpoints were gone."""
         self.caveat = ""
-        """All checkpoints of this launch inherit this as their records' `caveat`."""
+        """The `caveat` that the records of all checkpoints of this launch inherit."""
         self.origin = ""
-        """All checkpoints of this launch inherit this as their records' `origin`."""
+        """The `origin` that the records of all checkpoints of this launch inherit."""
 
     def reads(self, folder: Path) -> bool:
         """Returns whether a restart with the same flags looks for its checkpoint in this folder."""

@@ -49,9 +49,9 @@ class Saves:
         self._is_in_object_storage = self._folder in folders.mirrors
         self.devices = devices
         self.steps: set[int] = set()
-        """These are the steps of all checkpoints that this launch has saved."""
+        """The steps of all checkpoints that this launch has saved."""
         self.doubted: tuple[int, str] | None = None
-        """In observe mode, it holds the first step that a fault may have reached, and the caveat."""
+        """In observe mode, the first step that a fault may have reached, and the caveat."""
         folders.note_non_persistent(0, None)
         if self._folder:
             self._retention = Retention(self._folder, folders.records, folders.reporter.say)

@@ -24,7 +24,7 @@ class NonPersistentCheckpoint:
 
     step: int
     folder: Path | None
-    """It holds the checkpoint's `iter_N` folder. It is None on the nodes and in object storage."""
+    """The folder that holds the checkpoint's `iter_N` folder, or None on the nodes and in object storage."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +32,15 @@ class Source:
     """Says which checkpoint a load takes, and what is known about it."""
 
     folder: Path | None
-    """This is the folder that the setting names, or None if its checkpoints cannot be looked at."""
+    """The folder that the setting names, or None if its checkpoints cannot be looked at."""
     choice: Choice
     record: CheckpointRecord | None
-    """The load is verified against this record."""
+    """The record against which the load is verified."""
     is_pretrained: bool
     is_named: bool
-    """The setting names an `iter_N` folder, inside `folder`."""
+    """Whether the setting names an `iter_N` folder, inside `folder`."""
     non_persistent: NonPersistentCheckpoint | None = None
-    """The trainer has taken this one, in place of the folder's older checkpoint."""
+    """The non-persistent checkpoint that the trainer has taken in place of the folder's older checkpoint."""
 
     def taking(self, checkpoint: NonPersistentCheckpoint) -> "Source":
         """Returns this source with the non-persistent checkpoint as its choice."""
@@ -56,7 +56,7 @@ class Steering:
         self._storage = folders.storage
         self._world = folders.world
         self._non_persistent: NonPersistentCheckpoint | None = None
-        """This is the newest that the trainer has found inside `steering`."""
+        """The newest non-persistent checkpoint that the trainer has found inside `steering`."""
 
     def choose(self, path: str | None, *, is_pretrained: bool) -> Source:
         """Returns rank 0's choice among the checkpoints that a setting names, and prints its notices.

@@ -60,9 +60,9 @@ class Stopping:
         self._first_step = model.trainer.steps_done() + 1
         loaded = loads.resumed_from
         self._earlier = loaded if loaded and not folders.is_save_folder(loaded) else None
-        """This is the folder that the launch resumed from, unless it is the save folder."""
+        """The folder that the launch resumed from, unless it is the save folder."""
         self.incident: Incident | None = None
-        """This is the incident that stops the job, once there is one."""
+        """The incident that stops the job, once there is one."""
 
     def progress(self, trust: CheckpointTrust) -> _Progress:
         """Returns what a rescue needs besides the snapshot. The manager calls it between steps."""

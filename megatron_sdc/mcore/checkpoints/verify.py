@@ -29,11 +29,11 @@ class Verification:
     """Holds the result of a comparison with a checkpoint's record. It is the same on all ranks."""
 
     damage: dict[int, str] = field(default_factory=dict)
-    """For each rank that has found something else than was saved, a clause says what."""
+    """For each rank that has found something else than was saved, a clause that says what."""
     is_complete: bool = False
-    """No part of the checkpoint has been left unverified for want of a fingerprint or a readable file."""
+    """Whether no part of the checkpoint is left unverified for want of a fingerprint or a readable file."""
     summary: str = ""
-    """If there is no damage, this completes the sentence "the checkpoint of step N ..."."""
+    """If there is no damage, the words that complete the sentence "the checkpoint of step N ..."."""
 
 
 def verify(

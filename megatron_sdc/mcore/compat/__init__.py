@@ -18,7 +18,7 @@ FORMER_NAMES = {
     "logits_load_directory": "logits_load_dir",
     "logits_save_directory": "logits_save_dir",
 }
-"""These are the names that some options had before 0.21, by their present names."""
+"""The names that some options had before 0.21, by their present names."""
 _WANTED = f"this release needs megatron-core {'.'.join(map(str, OLDEST))} or later"
 
 

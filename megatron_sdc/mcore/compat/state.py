@@ -16,7 +16,7 @@ _IS_RECENT = has_run_config()
 _TAKES_ON_SAVED = "on_saved" in inspect.signature(checkpointing.save_checkpoint).parameters
 _COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 READS_LATEST_STATE = _IS_RECENT
-"""The trainer resumes from the step in latest_train_state.pt, and not from that in the text file."""
+"""Whether the trainer resumes from the step in latest_train_state.pt, and not from that in the text file."""
 
 
 def checkpoint_settings() -> Any:

@@ -28,7 +28,7 @@ class DataParallel(abc.ABC):
 
     @abc.abstractmethod
     def without_sync(self) -> AbstractContextManager[None]:
-        """Inside, passes neither reduce gradients nor gather weights. Every replay runs in it."""
+        """Keeps the passes inside from reducing gradients and gathering weights. Every replay runs in it."""
 
     @abc.abstractmethod
     def gather_weights(self) -> None:
@@ -53,7 +53,7 @@ class DataParallel(abc.ABC):
     def watching_forced_gathers(
         self, watch: Callable[[], AbstractContextManager[None]]
     ) -> AbstractContextManager[None]:
-        """Inside, an overlapped gather that the trainer forces to run at once does so within `watch`."""
+        """Makes each overlapped gather that the trainer forces to run at once do so within `watch`."""
 
     @abc.abstractmethod
     def gathered_weights(self) -> Sequence[GatheredWeights]:
@@ -75,7 +75,7 @@ class DataParallel(abc.ABC):
     def watching_reductions(
         self, observers: Sequence[Callable[[Reduction], None]]
     ) -> AbstractContextManager[None]:
-        """Inside, the observers see each bucket just before and just after its reduction, for one pass."""
+        """Shows the observers each bucket just before and just after its reduction, for one pass."""
 
     @contextlib.contextmanager
     def parked_gradients(self) -> Iterator[None]:

@@ -99,7 +99,7 @@ class MegatronModel:
         return before_each_backward(modules, lambda name, *_: notes.update({name: te.scales(modules[name])}))
 
     def using_scales(self, root: nn.Module, notes: Mapping[str, Tree]) -> AbstractContextManager[None]:
-        """Inside, each backward below `root` gets the FP8 scales that `noting_scales` has noted for it."""
+        """Gives each backward below `root` the FP8 scales that `noting_scales` has noted for it."""
         modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
         return before_each_backward(modules, lambda name, *_: te.set_scales(modules[name], notes[name]))
 
@@ -112,7 +112,7 @@ class MegatronModel:
 
     @contextlib.contextmanager
     def replaying(self, root: nn.Module) -> Iterator[None]:
-        """Inside, passes through `root` touch no other replica. Afterwards all state is as it was."""
+        """Keeps passes through `root` from touching any other replica. Afterwards all state is as it was."""
         own = self.state(root)
         rewind_statistics = self.mark_statistics()
         try:

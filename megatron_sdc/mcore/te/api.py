@@ -23,7 +23,7 @@ class TransformerEngine:
 
 
 stand_in: TransformerEngine | None = None
-"""CPU mode sets this to its emulation of Transformer Engine."""
+"""CPU mode's emulation of Transformer Engine, once that mode has set it."""
 
 
 @functools.cache

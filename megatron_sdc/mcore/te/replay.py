@@ -66,7 +66,7 @@ def _skip(*args: Any, **kwargs: Any) -> None:
 
 @contextlib.contextmanager
 def replaying(root: nn.Module) -> Iterator[None]:
-    """Inside, `root` runs as on a first microbatch, and no scale is reduced or updated.
+    """Makes `root` run as on a first microbatch inside the block, with no scale reduced or updated.
 
     Enter `autocast` inside this, since leaving it is what starts an update. Passes still record their
     amaxes, so the caller puts the scales back.

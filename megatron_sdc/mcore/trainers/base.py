@@ -41,18 +41,18 @@ class Progress:
     """Holds what a checkpoint stores of the trainer, as it was between two steps."""
 
     counters: list[tuple[object, dict[str, Any]]]
-    """Each pair is one of the trainer's objects, with the values of its attributes."""
+    """Pairs of one of the trainer's objects and the values of its attributes."""
     operations: float
-    """This is the run's count of floating-point operations."""
+    """The run's count of floating-point operations."""
 
 
 class TrainerCheckpoints(abc.ABC):
     """Gives `mcore.checkpoints` a trainer's settings for checkpoints, and its ways to load and save them."""
 
     reads_latest_state = True
-    """The trainer resumes from the step in latest_train_state.pt, and not from that in the text file."""
+    """Whether the trainer resumes from the step in latest_train_state.pt, not that in the text file."""
     loads_one_checkpoints_folder = False
-    """The setting `load` may also name an `iter_N` folder."""
+    """Whether the setting `load` may also name an `iter_N` folder."""
 
     @property
     @abc.abstractmethod
@@ -129,7 +129,7 @@ class Trainer(abc.ABC):
     """Answers the questions of `TrainerHooks` and the adapters about the program that trains."""
 
     storage: TrainerCheckpoints | None = None
-    """It is None for a loop that loads and saves its own checkpoints."""
+    """The trainer's checkpoints, or None for a loop that loads and saves its own."""
 
     @property
     @abc.abstractmethod

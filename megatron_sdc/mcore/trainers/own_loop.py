@@ -28,7 +28,7 @@ class OwnLoop(Trainer):
         self.chunks = chunks
         self.optimizer = optimizer
         self.arguments: dict[str, Any] = {}
-        """These are the arguments of the present step's schedule."""
+        """The arguments of the present step's schedule."""
         self._steps = steps_done
         self._samples = 0
 
@@ -71,7 +71,7 @@ class LoopProtection:
         self._trainer = trainer
         self.hooks = TrainerHooks(config, trainer)
         self.is_running = False
-        """It is True from the start of the first step until the loop is closed or stopped."""
+        """Whether the first step has started, and the loop is not yet closed or stopped."""
 
     def on_setup_start(self, context: Any) -> None:
         self.hooks.set_up()

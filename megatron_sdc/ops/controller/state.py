@@ -50,7 +50,7 @@ class Request:
     cluster: str
     """The HyperPod cluster's ARN, or else the scheduler's name."""
     instance: str = ""
-    """On HyperPod, this machine had the node's name at the verdict. No other is ever replaced."""
+    """On HyperPod, the machine that had the node's name at the verdict. No other is ever replaced."""
     stage: Stage = Stage.NEW
     note: str = ""
     # Each is saved before its action is tried, so the cap also counts one that a crash cut short.

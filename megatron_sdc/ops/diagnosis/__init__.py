@@ -9,7 +9,6 @@ from pathlib import Path
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that both commands take."""
     parser.add_argument("--dir", type=_folder, required=True, metavar="SDC_DIR", help="the job's --sdc-dir")
     parser.add_argument("--ledger", type=_folder, metavar="DIR", help="quarantine a wrong device here")
     parser.add_argument("--cpu", action="store_true", help="run on CPU, over gloo")

@@ -37,7 +37,7 @@ class Capture:
     """The layers that can be rebuilt on one device. Of any other, only the linears are saved."""
 
     def real_work(self) -> Repro | None:
-        """Return the disputed work itself, or None if it cannot be recorded. This runs collectives."""
+        """Returns the disputed work itself, or None if it cannot be recorded. This runs collectives."""
         check = self.check
         part = self.part
         if self._on_any_rank(bool(part) and part not in check.model.layers):
@@ -57,7 +57,7 @@ class Capture:
         return repro
 
     def matmuls_on_noise(self) -> Repro | None:
-        """Return matmuls of the real shapes, with none of the job's data or weights, or None on an error."""
+        """Returns matmuls of the real shapes, with none of the job's data or weights, or None on an error."""
         model = self.check.model
         operands = {}
         with contextlib.suppress(Exception):
@@ -77,7 +77,7 @@ class Capture:
         return torch.Generator(self.check.model.device).manual_seed(self.attempt.step)
 
     def _layer_recording(self) -> Tree:
-        """Return the part's recording as a layer audit makes it, or None.
+        """Returns the part's recording as a layer audit makes it, or None.
 
         The work of any other check starts from tokens, so it is run again while the layer is recorded.
         """
@@ -99,7 +99,7 @@ class Capture:
         return None if recorder.failure else recorder.recording
 
     def _without_tokens(self, recording: Tree) -> Repro:
-        """Return a repro of the recording in which no value reveals the tokens or the labels."""
+        """Returns a repro of the recording in which no value reveals the tokens or the labels."""
         if not self.part:
             return Repro(form=Form.LAYER, part="", operands={})
         generator = self._generator()
@@ -135,7 +135,7 @@ class Capture:
         return Repro(form=Form.LAYER, part=self.part, operands=operands, is_real=is_real)
 
     def _linears_of(self, layer: Repro) -> Repro | None:
-        """Replay the layer in its model-parallel group, and return the operands of this rank's linears."""
+        """Replays the layer in its model-parallel group, and returns the operands of this rank's linears."""
         model = self.check.model
         replayer = LayerAudit(self.check.context, 0)
         recorder = ShardAudit(self.check.context, 0)
@@ -152,7 +152,7 @@ class Capture:
 
 
 def first_non_finite(check: Check, attempt: Attempt) -> str | None:
-    """Replay the step, and return the first trace point that is not finite on some rank, or None.
+    """Replays the step, and returns the first trace point that is not finite on some rank, or None.
 
     All ranks call this together after an alarm, since the gradient check knows only where a NaN ended up.
     """
@@ -170,14 +170,14 @@ def first_non_finite(check: Check, attempt: Attempt) -> str | None:
 
 
 def _can_replay_step(check: Check) -> bool:
-    """Return whether this is the gradient check, in a job where no rank waits for another's replay."""
+    """Returns whether this is the gradient check, in a job where no rank waits for another's replay."""
     layout = check.peers.layout
     is_alone = layout.mp_group_size == len(layout.stages) == 1 and not check.model.layers_span_replicas
     return isinstance(check, GradientCheck) and is_alone
 
 
 def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
-    """Return noise that reveals nothing of `values` but the power of two nearest to their mean size."""
+    """Returns noise that reveals nothing of `values` but the power of two nearest to their mean size."""
     size = float(values.detach().float().nan_to_num(0, 0, 0).abs().mean())
     scale = 2.0 ** round(math.log2(size)) if 0 < size < math.inf else _USUAL_SCALE
     noise = torch.empty_like(values).normal_(0, scale, generator=generator)

@@ -42,7 +42,7 @@ def compare(
     prefix: str,
     candidates: Set[int] = frozenset(),
 ) -> tuple[list[Vote], Comparator]:
-    """Vote on one piece of work. All ranks call this together, each with its own runs in host memory.
+    """Votes on one piece of work. All ranks call this together, each with its own runs in host memory.
 
     Returns a vote for each kind of device, the same on all ranks, and a comparator with the tolerances that
     were learned for this rank's kind.
@@ -75,7 +75,7 @@ def compare(
 
 
 def _learn_tolerances(devices: DeviceSet, runs: Sequence[TensorTrace], tolerances: Tolerances) -> None:
-    """Tolerate the trace points that most devices of this rank's kind do not repeat. All ranks call this."""
+    """Tolerates the trace points that most devices of this rank's kind do not repeat. All ranks call this."""
     widest: dict[str, float] = {}
     for run in runs[1:]:
         for point, gap in Comparison(runs[0], run, tolerances).distances().items():
@@ -89,7 +89,7 @@ def _learn_tolerances(devices: DeviceSet, runs: Sequence[TensorTrace], tolerance
 
 
 def _broadcasters(devices: DeviceSet, ranks: Sequence[int], candidates: Set[int]) -> list[int]:
-    """Choose a few ranks from as many nodes as possible, since a node's devices may share a fault."""
+    """Chooses a few ranks from as many nodes as possible, since a node's devices may share a fault."""
     position_on_node: dict[int, int] = {}
     taken: Counter[str] = Counter()
     for rank in ranks:

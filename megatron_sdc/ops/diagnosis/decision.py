@@ -26,7 +26,7 @@ class MismatchCounts:
 
     @classmethod
     def of(cls, mismatches: Sequence[FirstMismatch | None]) -> Self:
-        """Count the first mismatch of each run. None stands for a run that matches."""
+        """Counts the first mismatch of each run. None stands for a run that matches."""
         found = [mismatch for mismatch in mismatches if mismatch and mismatch.severity != Severity.NOISE]
         wrong = [mismatch for mismatch in found if not mismatch.severity.is_small]
         first = next((mismatch.tensor for mismatch in (*wrong, *found)), None)
@@ -46,11 +46,11 @@ class Vote:
     """The ranks that differ from the majority's result or, with no majority, from the most common one."""
     has_majority: bool = True
     is_uncomparable: bool = False
-    """True if most devices repeat the work so badly that a fault would not show."""
+    """Whether most devices repeat the work so badly that a fault would not show."""
 
 
 def count_votes(counts: Mapping[int, Sequence[MismatchCounts]], candidates: Set[int]) -> Vote:
-    """Vote on which broadcast run is right. `counts` has a row for each rank and a column for each such run.
+    """Votes on which broadcast run is right. `counts` has a row for each rank and a column for each such run.
 
     `candidates` are the ranks under suspicion. All others are references.
     """
@@ -81,7 +81,7 @@ class Decision:
 
 
 def decide(check: str, votes: Sequence[Vote], failures: Failures) -> Decision:
-    """Name the devices that are at fault, separately for each kind of device."""
+    """Names the devices that are at fault, separately for each kind of device."""
     attributions: list[Attribution] = []
     ignored_tests: list[str] = []
     rounding: dict[int, str] = {}
@@ -110,7 +110,7 @@ def decide(check: str, votes: Sequence[Vote], failures: Failures) -> Decision:
 def _attribute_kind(
     check: str, ranks: Sequence[int], votes: Sequence[Vote], failures: Failures, verified: Set[int]
 ) -> list[Attribution]:
-    """Return the attributions among the devices of one kind. No rank in `verified` is named."""
+    """Returns the attributions among the devices of one kind. No rank in `verified` is named."""
 
     def inconclusive(reason: str, tensor: str | None) -> Attribution:
         return Attribution(
@@ -139,7 +139,7 @@ def _attribute_kind(
 def _attribute_rank(
     check: str, rank: int, votes: Sequence[Vote], failures: Mapping[str, int]
 ) -> Attribution | None:
-    """Return `hardware` for a rank that made several mistakes, `transient` for one, and None for none."""
+    """Returns `hardware` for a rank that made several mistakes, `transient` for one, and None for none."""
     differing = [vote for vote in votes if rank in vote.differing]
     outvoted = [
         vote.differing[rank] for vote in differing if vote.has_majority and vote.differing[rank].wrong

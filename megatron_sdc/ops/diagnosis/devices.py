@@ -48,7 +48,7 @@ class DeviceSet:
 
     @contextlib.contextmanager
     def all_or_none(self, task: str) -> Iterator[None]:
-        """Wrap work that holds no collective. All ranks enter, and all exit the process if it fails on any.
+        """Wraps work that holds no collective. All ranks enter, and all exit the process if it fails on any.
 
         `task` completes the message "rank N cannot ...".
         """
@@ -61,7 +61,7 @@ class DeviceSet:
                 raise SDCError(f"{self.name(self.rank)} cannot {task}: {error!r}"[:600]) from error
 
     def broadcast(self, source: int, tree: Tree) -> Tree:
-        """Return the tree of the rank `source`, in host memory. All ranks call this together.
+        """Returns the tree of the rank `source`, in host memory. All ranks call this together.
 
         Damage on the way ends all ranks, since it would make the receiver look wrong.
         """
@@ -81,7 +81,7 @@ class DeviceSet:
 
 @contextlib.contextmanager
 def open_device_set(*, on_cpu: bool) -> Iterator[DeviceSet]:
-    """Start torch.distributed for a command, and shut it down when all ranks have finished."""
+    """Starts torch.distributed for a command, and shuts it down when all ranks have finished."""
     find_ranks()
     if on_cpu:
         device = torch.device("cpu")
@@ -98,7 +98,7 @@ def open_device_set(*, on_cpu: bool) -> Iterator[DeviceSet]:
 
 
 def find_ranks() -> None:
-    """Set torchrun's environment variables from srun's. Raises SDCError if neither started this process."""
+    """Sets torchrun's environment variables from srun's. Raises SDCError if neither started this process."""
     environment = os.environ
     if "RANK" not in environment and all(name in environment for name in _FROM_SRUN.values()):
         environment.update({name: environment[theirs] for name, theirs in _FROM_SRUN.items()})

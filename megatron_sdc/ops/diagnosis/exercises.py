@@ -111,7 +111,7 @@ class ExerciseSuite:
         return TensorTrace(points, fingerprints(list(results.values()), _KEY), sketches).to_cpu()
 
     def wrong_answers(self, seed: int) -> Iterator[str]:
-        """Run each known-answer test once, and yield the names of those that fail."""
+        """Runs each known-answer test once, and yields the names of those that fail."""
         tokens, inputs, outputs = self._sizes.matmuls["wide"]
         # The tests read only these attributes of a model and of a linear.
         model: Any = SimpleNamespace(device=self._device, token_shape=(tokens, 1))
@@ -130,7 +130,7 @@ class ExerciseSuite:
         return self._device.type != "cuda" or torch.cuda.get_device_capability(self._device) >= least
 
     def _operands(self, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
-        """Make operands afresh for every run, so that one flip in an operand counts as one mistake."""
+        """Makes operands afresh for every run, so that one flip in an operand counts as one mistake."""
         pool = self._pool.to(self._device).to(dtype)
         return [
             pool.roll(1009 * number).repeat(math.prod(shape) // len(pool) + 1)[: math.prod(shape)].view(shape)
@@ -177,7 +177,7 @@ class ExerciseSuite:
         return results
 
     def _passes_memory_test(self, seed: int) -> bool:
-        """Fill most of the free memory and read it back, once with a pattern and once with its inverse."""
+        """Fills most of the free memory and reads it back, once with a pattern and once with its inverse."""
         size = self._sizes.memory_block
         count = 4
         if self._device.type == "cuda":
@@ -200,7 +200,7 @@ class ExerciseSuite:
 
 
 def run_rounds(devices: DeviceSet, suite: ExerciseSuite) -> tuple[list[Vote], Failures]:
-    """Run a short round, and a long one only if something is amiss. All ranks call this together.
+    """Runs a short round, and a long one only if something is amiss. All ranks call this together.
 
     Returns the votes on all exercises and every rank's wrong known answers, the same on all ranks.
     """
@@ -229,7 +229,7 @@ def run_rounds(devices: DeviceSet, suite: ExerciseSuite) -> tuple[list[Vote], Fa
 def _products(
     inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
 ) -> Sequence[Tensor]:
-    """Return a linear's three matmuls, as `Linear.multiply` does. None of them accumulates."""
+    """Returns a linear's three matmuls, as `Linear.multiply` does. None of them accumulates."""
     rows, row_gradients = inputs.flatten(0, -2), output_gradient.flatten(0, -2)
     pairs = (inputs, weight.t()), (output_gradient, weight), (row_gradients.t(), rows)
     return [torch.matmul(left, right) for left, right in pairs]

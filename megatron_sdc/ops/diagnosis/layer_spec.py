@@ -35,7 +35,7 @@ _FOR_VALIDATION = ("hidden_size", "num_attention_heads", "fp8", "fp8_recipe")
 
 
 def is_standard(layer: Any) -> bool:
-    """Return whether Megatron alone can build the layer. A diagnosis lacks the script's own classes."""
+    """Returns whether Megatron alone can build the layer. A diagnosis lacks the script's own classes."""
     return (
         type(layer.config) in _CONFIGS.values()
         and layer.config.activation_func in _ACTIVATIONS.values()
@@ -48,7 +48,7 @@ def classes_in(root: nn.Module) -> dict[str, str]:
 
 
 def describe(model: MegatronModel, part: str) -> LayerSpec:
-    """Return the spec of a layer or of the output layer: its settings, classes and parameters' shapes."""
+    """Returns the spec of a layer or of the output layer: its settings, classes and parameters' shapes."""
     parameters: Mapping[str, Tensor]
     if part in model.layers:
         module = model.layers[part]
@@ -85,7 +85,7 @@ def describe(model: MegatronModel, part: str) -> LayerSpec:
 
 
 def config_of(spec: LayerSpec) -> Any:
-    """Return Megatron's config, as the job had it."""
+    """Returns Megatron's config, as the job had it."""
     settings = {name: decoded(value) for name, value in spec["config"].items()}
     # The job has validated the settings, and validation changes them. So the constructor gets only a few.
     config = _CONFIGS[spec["config_class"]](num_layers=1, **{n: settings[n] for n in _FOR_VALIDATION})
@@ -94,7 +94,7 @@ def config_of(spec: LayerSpec) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """Return the setting that a JSON value of a spec stands for."""
+    """Returns the setting that a JSON value of a spec stands for."""
     match value:
         case list():
             return [decoded(item) for item in value]
@@ -114,7 +114,7 @@ def decoded(value: Any) -> Any:
 
 
 def _encoded(value: Any) -> Any:
-    """Return a setting as a JSON value. Raises TypeError if it has no such form."""
+    """Returns a setting as a JSON value. Raises TypeError if it has no such form."""
     match value:
         case enum.Enum() if type(value).__module__.startswith("megatron.core."):
             return {"enum": [type(value).__module__, type(value).__name__, value.name]}

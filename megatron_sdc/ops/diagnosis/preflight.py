@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _report(reporter: DecisionReporter, decision: Decision, votes: Sequence[Vote], exercises: int) -> int:
-    """Report the outcome, and return the exit code."""
+    """Reports the outcome, and returns the exit code."""
     devices = reporter.devices
     reporter.warn(decision)
     if alone := [ranks[0] for ranks in devices.kinds if len(ranks) == 1]:

@@ -44,7 +44,7 @@ _ON_ONE_DEVICE = {
 
 
 def form_groups() -> None:
-    """Form Megatron's process groups, with each rank as a replica of its own. All ranks call this, once."""
+    """Forms Megatron's process groups, with each rank as a replica of its own. All ranks call this, once."""
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
     # This creates the streams of random numbers, into which a recording is loaded.
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -103,7 +103,7 @@ class RebuiltModel(MegatronModel):
             self._part.get_parameter(name).data.copy_(values)
 
     def warm_up(self, recording: Tree) -> None:
-        """Run a first pass. FP8's scales can be loaded only after one, and compilers tune kernels in it."""
+        """Runs a first pass. FP8's scales can be loaded only after one, and compilers tune kernels in it."""
         generators, buffers, _, logits = recording["state"]
         self.replay_layer(
             self._part, recording | {"state": (generators, buffers, None, logits), "scales": {}}
@@ -111,7 +111,7 @@ class RebuiltModel(MegatronModel):
 
     @contextlib.contextmanager
     def replaying(self, root: nn.Module) -> Iterator[None]:
-        """Only enable gradients: unlike in a job, there is no training state to protect."""
+        """Enables gradients and nothing else: unlike in a job, there is no training state to protect."""
         with torch.enable_grad():
             yield
 
@@ -138,7 +138,7 @@ class RebuiltModel(MegatronModel):
 
 
 def _plain_attention(class_name: str | None) -> type[nn.Module] | None:
-    """Return the attention class of this name, or None if it is for Megatron's default spec to choose."""
+    """Returns the attention class of this name, or None if it is for Megatron's default spec to choose."""
     if class_name == "GatheringAttention":
         from megatron_sdc.lab.cpu.emulation.attention import GatheringAttention
 
@@ -147,7 +147,7 @@ def _plain_attention(class_name: str | None) -> type[nn.Module] | None:
 
 
 def _reshape(parameter: nn.Parameter, saved: Mapping[str, Any], device: torch.device) -> None:
-    """Give a parameter the shape, dtype and gradient buffer that it had in the job."""
+    """Gives a parameter the shape, dtype and gradient buffer that it had in the job."""
     parameter.data = torch.zeros(saved["shape"], dtype=decoded(saved["dtype"]), device=device)
     parameter.requires_grad_(saved["requires_grad"])
     if dtype := decoded(saved["main_grad"]):

@@ -43,7 +43,7 @@ class _Replay:
 
 
 def diagnose(devices: DeviceSet, given: Path | None, folder: Path, ledger: Path | None) -> int:
-    """Replay the given bundle, or the newest in `folder`, and return the exit code. All ranks call this."""
+    """Replays the given bundle, or the newest in `folder`, and returns the exit code. All ranks call this."""
     files = _read_evidence(devices, given, folder, ledger)
     about = files[0].about
     candidates = {
@@ -93,7 +93,7 @@ def diagnose(devices: DeviceSet, given: Path | None, folder: Path, ledger: Path 
 def _read_evidence(
     devices: DeviceSet, given: Path | None, folder: Path, ledger: Path | None
 ) -> list[Evidence]:
-    """Read the bundle and check the flags. This precedes Megatron's slow import, so mistakes show at once."""
+    """Reads the bundle and checks the flags. It precedes Megatron's slow import, so errors show at once."""
     with devices.all_or_none("read the evidence"):
         bundle.require_safetensors(CHECK)
         files = [bundle.read(path) for path in bundle.find(folder, given)]
@@ -115,7 +115,7 @@ def _read_evidence(
 
 
 def _start_megatron(devices: DeviceSet, about: About) -> None:
-    """Import Megatron under the job's kernel switches, and form its groups. All ranks call this."""
+    """Imports Megatron under the job's kernel switches, and forms its groups. All ranks call this."""
     with devices.all_or_none("load Megatron"):
         repro.restore_kernel_switches(about.blueprint["switches"])
         if devices.device.type == "cpu":
@@ -132,7 +132,7 @@ def _start_megatron(devices: DeviceSet, about: About) -> None:
 def _replay(
     reporter: DecisionReporter, evidence: Evidence, candidates: Set[int], failures: Counter[str]
 ) -> _Replay:
-    """Replay one file on all ranks, and vote. This rank's wrong known answers are added to `failures`."""
+    """Replays one file on all ranks, and votes. This rank's wrong known answers are added to `failures`."""
     from megatron_sdc.ops.diagnosis.rebuild import RebuiltModel
 
     devices = reporter.devices
@@ -163,7 +163,7 @@ def _replay(
 
 
 def _evaluate_in_job_results(devices: DeviceSet, replay: _Replay, *, is_reference: bool) -> list[str]:
-    """Return a sentence for each result that the job recorded, which says if the references support it.
+    """Returns a sentence for each result that the job recorded, which says if the references support it.
 
     All ranks call this together, but only references of the same kind as the job's device count.
     """
@@ -190,7 +190,7 @@ def _evaluate_in_job_results(devices: DeviceSet, replay: _Replay, *, is_referenc
 
 
 def _agreement(run: TensorTrace, theirs: TensorTrace, comparator: Comparator) -> tuple[int, str]:
-    """Return how far apart two runs are, as a grade from 0 for no difference, and in words."""
+    """Returns how far apart two runs are, as a grade from 0 for no difference, and in words."""
     mismatch = comparator.mismatch(run, theirs)
     if mismatch and mismatch.severity == Severity.LARGE:
         return 3, f"contradicted from {mismatch.tensor}"
@@ -221,7 +221,7 @@ def _report_hardware(reporter: DecisionReporter, wrong: Sequence[Attribution], c
 def _doubts(
     devices: DeviceSet, decision: Decision, replays: Sequence[_Replay], candidates: Set[int]
 ) -> list[str]:
-    """Return why the candidates cannot be cleared, although none has a hardware verdict."""
+    """Returns why the candidates cannot be cleared, although none has a hardware verdict."""
     about = replays[0].evidence.about
     present = {identity.place for identity in devices.identities}
     doubts = [attribution.reason for attribution in decision.attributions]

@@ -21,7 +21,7 @@ _MOST_LISTED = 8
 
 
 def require_ledger(folder: Path | None) -> None:
-    """Create the ledger's folder before the work starts, so that a mistyped path costs no quarantine."""
+    """Creates the ledger's folder before the work starts, so that a mistyped path costs no quarantine."""
     try:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -50,19 +50,19 @@ class DecisionReporter:
             _try_to_write("events.jsonl", lambda: self.files.append(record))
 
     def names(self, ranks: Sequence[int]) -> str:
-        """Return the first few of these ranks' devices, as a list for a message."""
+        """Returns the first few of these ranks' devices, as a list for a message."""
         names = [self.devices.name(rank) for rank in ranks[:_MOST_LISTED]]
         if len(ranks) > _MOST_LISTED:
             names.append(f"and {len(ranks) - _MOST_LISTED} more")
         return "; ".join(names)
 
     def nodes(self, attributions: Sequence[Attribution]) -> str:
-        """Return the nodes of the ranks that the attributions name, as a list for a message."""
+        """Returns the nodes of the ranks that the attributions name, as a list for a message."""
         ranks = (rank for attribution in attributions for rank in attribution.ranks)
         return ", ".join(sorted({self.devices.identities[rank].node for rank in ranks}))
 
     def warn(self, decision: Decision) -> None:
-        """Report the parts of a decision that stop nothing: rounding, ignored tests and transient faults."""
+        """Reports the parts of a decision that stop nothing: rounding, ignored tests and transient faults."""
         if decision.rounding:
             tensor = next(iter(decision.rounding.values()))
             names = self.names(list(decision.rounding))
@@ -75,7 +75,7 @@ class DecisionReporter:
         self.incident(decision.with_verdict(Verdict.TRANSIENT), "nothing, unless it happens again")
 
     def incident(self, attributions: Sequence[Attribution], advice: str) -> None:
-        """Report attributions that all have the same verdict as one incident, if there are any."""
+        """Reports attributions that all have the same verdict as one incident, if there are any."""
         if not attributions or self.devices.rank != 0:
             return
         verdict = attributions[0].verdict
@@ -119,7 +119,7 @@ class DecisionReporter:
 
 
 def _try_to_write(what: str, write: Callable[[], None]) -> bool:
-    """Return whether `write` succeeded. A failure is printed, and does not end the command."""
+    """Returns whether `write` succeeded. A failure is printed, and does not end the command."""
     try:
         write()
     except OSError as error:

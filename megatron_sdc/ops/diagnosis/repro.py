@@ -48,11 +48,11 @@ class Repro:
     """The name of a layer or of the output layer. It is empty on the pipeline stages that do not hold it."""
     operands: Tree
     is_real: bool = True
-    """False if noise has taken the place of any operand."""
+    """Whether all operands are the job's own. It is false if noise has taken the place of any."""
 
 
 def run(model: ModelAdapter, form: Form, part: str, operands: Tree, key: int) -> TensorTrace:
-    """Run a repro once, and return its trace in host memory. It may change `operands`, but not training."""
+    """Runs a repro once, and returns its trace in host memory. It may change `operands`, but not training."""
     tracer = TraceHooks(model, key, Tolerances(model.kernels), sketch_all=True)
     if form == Form.LAYER:
         if part:
@@ -78,11 +78,11 @@ class InJobResult:
     rank: int
     trace: TensorTrace
     is_original: bool = False
-    """True for the training pass, and False for a replay."""
+    """Whether this is the training pass, and not a replay."""
 
 
 def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult] | None:
-    """Have this rank and a neighbour in its ring run this rank's repro, and return their results.
+    """Has this rank and a neighbour in its ring run this rank's repro, and returns their results.
 
     All ranks call this together. All get None if any of them has no repro, or one that is too large.
     """
@@ -140,7 +140,10 @@ def kernel_switches() -> KernelSwitches:
 
 
 def restore_kernel_switches(saved: KernelSwitches) -> None:
-    """Call this before Megatron is imported, since Transformer Engine and cuBLAS read variables once."""
+    """Sets the job's kernel switches in this process.
+
+    It must run before Megatron is imported, since Transformer Engine and cuBLAS read variables once.
+    """
     os.environ.update(_kernel_variables(saved["environment"]))
     if saved["deterministic"]:
         torch.use_deterministic_algorithms(True)

@@ -65,7 +65,7 @@ class EvidenceSaver:
         """The alarms that have a bundle which shows the dispute."""
 
     def save(self, check: Check, attempt: Attempt, attributions: Sequence[Attribution]) -> None:
-        """Save a bundle if an attribution has candidates but names no rank, and report that in a notice.
+        """Saves a bundle if an attribution has candidates but names no rank, and reports that in a notice.
 
         All ranks call this together, with the same attributions, after a check's finding has been attributed.
         """
@@ -91,7 +91,7 @@ class EvidenceSaver:
         self._reporter.notice(attempt.step, check.name, text)
 
     def _save(self, check: Check, attempt: Attempt, attribution: Attribution) -> tuple[str, bool]:
-        """Save one bundle. Returns the notice for the user, and whether the bundle shows the dispute."""
+        """Saves one bundle. Returns the notice for the user, and whether the bundle shows the dispute."""
         world = self._world
         attribution = dataclasses.replace(
             attribution, tensor=first_non_finite(check, attempt) or attribution.tensor
@@ -176,7 +176,7 @@ class EvidenceSaver:
         )
 
     def _staged(self, repro: Repro, results: Sequence[InJobResult]) -> dict[str, Tensor]:
-        """Return the contents of this rank's file, copied to host memory."""
+        """Returns the contents of this rank's file, copied to host memory."""
         weights = {}
         if repro.form is Form.LAYER:
             parameters = self._model.layers[repro.part].named_parameters()
@@ -195,7 +195,7 @@ class EvidenceSaver:
 
 
 def _in_time(task: Callable[[], None]) -> str | None:
-    """Run a task in a thread of its own, since storage may hang. Returns what went wrong, or None."""
+    """Runs a task in a thread of its own, since storage may hang. Returns what went wrong, or None."""
     problems: list[str | None] = [f"the storage did not answer in {_SECONDS_TO_WRITE} seconds"]
 
     def run() -> None:

@@ -52,7 +52,7 @@ class GatheringAttention(DotProductAttention):  # type: ignore[misc]
     """
 
     emulates_context_parallelism = True
-    """The model adapter finds this attention by the marker, since it does not import the lab."""
+    """The marker by which the model adapter finds this attention, since it does not import the lab."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         unsliced = copy.copy(config)

@@ -82,5 +82,5 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def enable() -> None:
-    """It takes effect when a script imports Bridge."""
+    """Installs the import hook that adapts Bridge. It takes effect when a script imports Bridge."""
     sys.meta_path.insert(0, _Finder())

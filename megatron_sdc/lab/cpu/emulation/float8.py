@@ -71,7 +71,7 @@ def get_fp8_context(config: Any, layer_no: int = -1, is_init: bool = False) -> A
 def checkpoint(
     function: Callable[..., Any], distribute: bool, tracker: Any, tp_group: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Megatron's checkpoint, with the contexts that Transformer Engine's puts around both passes."""
+    """Runs Megatron's checkpoint, with the contexts that Transformer Engine's puts around both passes."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     recipe = FP8GlobalStateManager.quantization_state.fp8_recipe
@@ -101,7 +101,10 @@ def _announce() -> None:
 
 
 def _with_fused_norms(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Each norm that feeds a single linear moves into it, as in the Transformer Engine spec."""
+    """Builds a layer spec in which each norm that feeds a single linear moves into it.
+
+    The Transformer Engine spec does the same.
+    """
     _announce()
     layer = build(*args, **kwargs)
     if hasattr(attention := layer.self_attention.submodules, "linear_qkv"):
@@ -129,7 +132,7 @@ def _install() -> None:
 
 @functools.cache
 def enable() -> None:
-    """Megatron stays as it is until a config asks for FP8."""
+    """Installs the emulation of FP8. Megatron stays as it is until a config asks for FP8."""
     validate = transformer_config.TransformerConfig.__post_init__
 
     def validate_and_emulate(config: Any) -> None:

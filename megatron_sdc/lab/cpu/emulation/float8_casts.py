@@ -45,7 +45,7 @@ class Quantized:
 
     @property
     def _rowwise_data(self) -> Tensor:
-        """Under Transformer Engine's name."""
+        """The row-wise data, under Transformer Engine's name."""
         return self.rowwise.data
 
 
@@ -54,7 +54,7 @@ def amax_of(matrix: Tensor) -> Tensor:
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype, otherwise: Tensor | float = 1.0) -> Tensor:
-    """The scale that takes `amax` to the largest value of `dtype`."""
+    """Returns the scale that takes `amax` to the largest value of `dtype`."""
     # Not `number / amax`, which torch computes with a rounded reciprocal.
     scale = torch.full_like(amax, torch.finfo(dtype).max) / amax
     return torch.where(
@@ -82,7 +82,7 @@ def _cast_blocks(matrix: Tensor, block: Block, dtype: torch.dtype) -> Scaled:
 
 
 def cast_by_own_amax(matrix: Tensor, recipe: Recipe, dtype: torch.dtype, *, is_weight: bool) -> Quantized:
-    """For every recipe but delayed scaling."""
+    """Casts the matrix with scales from its own amax, as every recipe but delayed scaling does."""
     if recipe.name == "tensorwise":
         return cast_whole(matrix, scale_for(amax_of(matrix), dtype), dtype)
     height, width = (1, 32) if recipe.name == "mxfp8" else (128 if is_weight else 1, 128)
@@ -107,7 +107,7 @@ def general_gemm(
     out: Tensor | None = None,
     accumulate: bool = False,
 ) -> tuple[Tensor, None, None, None]:
-    """`b @ a`, each transposed if its letter in `layout` is T. It sums in FP32 and rounds once."""
+    """Returns `b @ a`, each transposed if its letter in `layout` is T. It sums in FP32 and rounds once."""
     a_is_transposed, b_is_transposed = (letter == "T" for letter in layout)
     right, left = _values(a, rowwise=a_is_transposed), _values(b, rowwise=not b_is_transposed)
     product = (left.t() if b_is_transposed else left) @ (right.t() if a_is_transposed else right)
@@ -128,7 +128,10 @@ def general_grouped_gemm(
     bias: list[Tensor] | None = None,
     accumulate: bool = False,
 ) -> tuple[list[Tensor], None, None]:
-    """With `m_splits`, `out` is one tensor, and each product fills that many of its rows."""
+    """Runs one GEMM for each pair of operands.
+
+    With `m_splits`, `out` is one tensor, and each product fills that many of its rows.
+    """
     for i, part in enumerate(out if m_splits is None else out[0].split(m_splits)):
         own_bias = bias[i] if bias else None
         general_gemm(a[i], b[i], part.dtype, layout=layout, bias=own_bias, out=part, accumulate=accumulate)

@@ -34,13 +34,13 @@ class DelayedScales:
 @dataclass
 class GlobalState:
     fp8_recipe: Recipe | None = None
-    """None where FP8 is off."""
+    """The recipe in force, or None where FP8 is off."""
     fp8_distributed_group: Any = None
     is_first_fp8_module: bool = False
     autocast_depth: int = 0
     autocast_arguments: dict[str, tuple[Recipe, Any]] = field(default_factory=dict)
     global_amax_buffer: dict[tuple[bool, str], list[DelayedScales]] = field(default_factory=dict)
-    """By direction and autocast, in the order of the modules' first forward passes."""
+    """The delayed scales by direction and autocast, in the order of the modules' first forward passes."""
     fp8_tensors_recompute_buffer: list[deque[DelayedScales]] = field(default_factory=list)
 
 
@@ -76,7 +76,10 @@ class FP8GlobalStateManager:
 
     @classmethod
     def claim_backward_update(cls) -> bool:
-        """The first module of an autocast is the last of the backward pass, so it updates the scales."""
+        """Returns whether the caller is the first module of its autocast.
+
+        That module is the last of the backward pass, so it updates the scales.
+        """
         state = cls.quantization_state
         is_first = state.is_first_fp8_module
         state.is_first_fp8_module = is_first and activation_recompute_forward.is_recomputing
@@ -102,7 +105,7 @@ def autocast(recipe: Recipe | None, group: Any = None) -> Iterator[None]:
 
 
 class activation_recompute_forward:
-    """Around both forward passes of a checkpointed region."""
+    """The context around both forward passes of a checkpointed region."""
 
     _is_first_fp8_module: ClassVar[list[bool]] = []
     is_stashing = False
@@ -124,7 +127,7 @@ class activation_recompute_forward:
 
 
 def forward_scales(fp8_meta: dict[str, Any]) -> DelayedScales:
-    """The live scales or, in a recomputation, a copy of those that the first forward pass had."""
+    """Returns the live scales or, in a recomputation, a copy of those that the first forward pass had."""
     live: DelayedScales = fp8_meta["scaling_fwd"]
     queues = FP8GlobalStateManager.quantization_state.fp8_tensors_recompute_buffer
     if activation_recompute_forward.is_recomputing:

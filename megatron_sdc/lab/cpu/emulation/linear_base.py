@@ -128,7 +128,7 @@ class EmulatedModule(nn.Module):
         )
 
     def get_extra_state(self) -> Tensor:
-        """The scales in the first row and the history below, with the forward columns first."""
+        """Returns the scales in the first row and the history below, with the forward columns first."""
         states = [self.fp8_meta[key] for key in _COLUMNS if key in self.fp8_meta]
         tables = [torch.vstack([state.scale, state.amax_history]) for state in states]
         return torch.hstack(tables) if tables else torch.empty(0)

@@ -37,7 +37,7 @@ class EmulatedExpertsLinear(InMegatron, EmulatedGroupedLinear):
         self._sharded_axes, self._groups = SHARDED_AXES[mode], pg_collection
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        """The experts are slices of one tensor. The scales of all that a rank holds are one object."""
+        """Returns the experts as slices of one tensor, and the scales of all on this rank as one object."""
         groups, axis, sharded = self._groups, len(sharded_offsets), {}
         for name, value in self.state_dict(keep_vars=True).items():
             stem = name.rstrip("0123456789")

@@ -38,7 +38,7 @@ class _EmulatedGroupedLinear(torch.autograd.Function):
 
 
 class EmulatedGroupedLinear(EmulatedModule):
-    """It has no collective: the token dispatcher does the communicating."""
+    """A grouped linear. It has no collective: the token dispatcher does the communicating."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ WrappedTorchNorm = backends.WrappedTorchNorm
 
 
 def build_norm(config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    """A norm works on each token alone, so torch's is right for any slice of the sequence."""
+    """Builds torch's norm, which works on each token alone and so is right for any slice of the sequence."""
     unsliced = copy.copy(config)
     unsliced.sequence_parallel = False
     norm: torch.nn.Module = WrappedTorchNorm(unsliced, *args, **kwargs)
