@@ -87,7 +87,7 @@ NOT_THE_ENGINES = " ".join(
         "ours": (
             "_ fault fault_sites gemm_visitor input_grad inputs layer output output_gradient "
             "PLACES pattern phase rank reduction spec tokens_per_expert transfer weight_grad "
-            "fp8_grad fp8_input fp8_weight unsupported_reason undo works_on_bits"
+            "fp8_grad fp8_input fp8_weight undo works_on_bits"
         ),
     }.values()
 )

@@ -9,6 +9,7 @@ from helpers import jobs
 from helpers.outside import installed
 from helpers.processes import ENVIRONMENT, TIME_LIMIT, python_path
 from megatron_sdc.lab.demo import TINY_GPT
+from megatron_sdc.lab.launcher import held_port
 
 # Later releases need a newer C library than Debian 12 has.
 PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "psutil")
@@ -29,10 +30,23 @@ def test_the_bad_node_is_excluded_and_the_others_go_on(tmp_path, port):
     ]
     logs = [tmp_path / f"n{node}.txt" for node in range(3)]
     with contextlib.ExitStack() as stack:
+        # The launcher would pick a port for the ranks that is only free now, and that another test may take.
+        python = [
+            "--no-python",
+            "env",
+            f"MASTER_PORT={stack.enter_context(held_port())}",
+            sys.executable,
+            "-u",
+        ]
         launchers = []
         for node, log in enumerate(logs):
             own = ENVIRONMENT | {"PYTHONPATH": python_path(packages), "SLURMD_NODENAME": f"n{node}"}
-            command = [*launcher, f"--rdzv-conf=is_host={int(node == 0)},last_call_timeout=20", *training]
+            command = [
+                *launcher,
+                f"--rdzv-conf=is_host={int(node == 0)},last_call_timeout=20",
+                *python,
+                *training,
+            ]
             options = {"stdout": stack.enter_context(log.open("wb")), "stderr": subprocess.STDOUT}
             launchers.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | own, **options))
             stack.enter_context(launchers[-1])

@@ -12,7 +12,7 @@ from helpers.slurm_jobs import LAUNCH_SCRIPTS, Training
 from megatron_sdc.lab.demo import TINY_GPT
 
 SETTINGS = ENVIRONMENT | {
-    "TRAIN_SCRIPT": str(ROOT / "megatron_sdc" / "demo" / "train_gpt.py"),
+    "TRAIN_SCRIPT": str(ROOT / "megatron_sdc" / "lab" / "demo" / "train_gpt.py"),
     "SDC_CPU": "1",
     "SDC_PREFLIGHT": "1",
     "GPUS_PER_NODE": "1",

@@ -63,9 +63,13 @@ def other_model():
     _after(torch.nn.functional, "gelu", lambda result: result * 2)
 
 
+@functools.cache
+def _noise():
+    return torch.Generator().manual_seed(int(os.environ["SLURM_PROCID"]))
+
+
 def _jitter(values):
-    noise = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
-    unit = torch.finfo(values.dtype).eps * torch.randn(values.shape, generator=noise)
+    unit = torch.finfo(values.dtype).eps * torch.randn(values.shape, generator=_noise())
     return (values.float() * (1 + unit)).to(values.dtype)
 
 

@@ -47,6 +47,9 @@ class Pools:
     ):
         """Works like `jobs.launch`. The exit codes are those with which the ranks would have ended."""
         jobs.prepare(folder)
+        # A rank that hangs early has not opened its log yet.
+        for rank in range(ranks):
+            (folder / f"log-{rank}.txt").touch()
         words = jobs.arguments(flags, steps, faults, ranks)
         pool = self._pools.pop(ranks, None) or _Pool(ranks)
         while len(self._pools) >= _MOST_POOLS:

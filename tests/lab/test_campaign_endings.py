@@ -4,13 +4,15 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from helpers.campaigns import COMMAND, SMALLEST, campaign, write
+from helpers import SCRIPTS
+from helpers.campaigns import SMALLEST, campaign, write
 from helpers.outside import require
 from helpers.processes import TIME_LIMIT
 from megatron_sdc.lab.campaign.results import read_campaign
@@ -62,7 +64,8 @@ def test_a_crash_and_a_hang_are_outcomes_and_an_interruption_loses_nothing(tmp_p
         return not Path(f"/proc/{pid}").exists() or "zombie" in Path(f"/proc/{pid}/status").read_text()
 
     # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
-    with subprocess.Popen(["env", "--default-signal=INT", *COMMAND, study, "--dir", out]) as process:
+    held = [sys.executable, SCRIPTS / "held_campaign.py", "campaign"]
+    with subprocess.Popen(["env", "--default-signal=INT", *held, study, "--dir", out]) as process:
         try:
             os.kill(rank_in_run(1, process), signal.SIGKILL)
             os.kill(rank_in_run(2, process), signal.SIGSTOP)
