@@ -66,7 +66,7 @@ class SDCConfig:
     )
     dir: str | None = _flag(
         None,
-        "Where rank 0 writes the records; see docs/flags.md. Give each running job its own. "
+        "Where rank 0 writes the records. Give each running job its own. "
         "By default `sdc` in Megatron's `--save`, or else in the working folder.",
         metavar="DIR",
     )

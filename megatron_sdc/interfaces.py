@@ -102,7 +102,7 @@ class Observers:
     whole_pass: list[AbstractContextManager[object]] = field(default_factory=list)
     boundaries: list[Callable[[StageBoundary], None]] = field(default_factory=list)
     reductions: list[Callable[[Reduction], None]] = field(default_factory=list)
-    gradient_reader: Any = None
+    gradient_reader: Callable[[Reduction], None] | None = None
     """The one among `reductions` that `checks.grad_stats` shares between the checks."""
 
 
@@ -185,7 +185,7 @@ class Update:
     """Whether it was written. Megatron itself skips an update that overflows."""
     gradient_norm: Tensor | float | None
     """The norm before clipping, which Megatron may leave on the device."""
-    result: Any
+    result: object
     """What the caller of Megatron's `step` expects back."""
 
 
@@ -212,7 +212,8 @@ class OptimizerAdapter(Protocol):
     def has_step_hooks(self) -> bool:
         """Returns whether the script takes part in the update."""
 
-    def loss_scale(self) -> Tensor: ...
+    def loss_scale(self) -> Tensor:
+        """Returns the factor on the gradients, which is 1 without loss scaling."""
 
     def tensors(self) -> Mapping[str, Tensor]:
         """Returns the masters and moments on this rank."""
@@ -226,12 +227,14 @@ class OptimizerAdapter(Protocol):
     def set_counters(self, counters: OptimizerCounters) -> None:
         """Puts back what `counters` returned, and drops the moments that did not exist then."""
 
-    def shards(self) -> Sequence[Shard]: ...
+    def shards(self) -> Sequence[Shard]:
+        """Returns this rank's part of each parameter's state, with the coefficients of the latest update."""
 
     def own_weights(self) -> Mapping[str, Tensor]:
         """Returns the weights that this rank writes for all replicas, or of which it has the only copy."""
 
-    def gathered_weights(self) -> Sequence[GatheredWeights]: ...
+    def gathered_weights(self) -> Sequence[GatheredWeights]:
+        """Returns the weights that a sharded optimizer gathers after an update, or nothing."""
 
     def rewrite_weights(self) -> None:
         """Makes the model's weights from the masters again, as an update does. All ranks call it together."""

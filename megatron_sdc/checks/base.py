@@ -65,7 +65,7 @@ class Contribution:
     """
 
 
-type Evidence = Tensor | Contribution
+type Measurement = Tensor | Contribution
 """A boolean scalar on the device that is true for a finding on this rank, or else a contribution."""
 
 
@@ -218,8 +218,8 @@ class Check(ABC):
     def before_forward(self, attempt: Attempt) -> None:  # noqa: B027
         """Adds to `attempt.observers` what the check needs to see of the pass."""
 
-    def after_backward(self, attempt: Attempt) -> Evidence | None:
-        """Returns this rank's evidence on the pass, or None on all ranks alike.
+    def after_backward(self, attempt: Attempt) -> Measurement | None:
+        """Returns this rank's measurement of the pass, or None on all ranks alike.
 
         On a healthy step it runs no collective and does not wait for the device. What it needs to know of
         other ranks goes into a `Contribution`.
@@ -229,12 +229,12 @@ class Check(ABC):
     def before_update(self, attempt: Attempt) -> None:  # noqa: B027
         """Runs when the gradients are unscaled and clipped, and the optimizer's state is not yet changed."""
 
-    def after_update(self, attempt: Attempt) -> Evidence | None:
-        """Returns this rank's evidence on the update, which is dropped if Megatron skipped an overflow."""
+    def after_update(self, attempt: Attempt) -> Measurement | None:
+        """Returns this rank's measurement of the update, which is dropped if Megatron skipped an overflow."""
         return None
 
-    def before_save(self, inspection: Inspection) -> Evidence | None:
-        """Returns this rank's evidence on the state that is about to be saved."""
+    def before_save(self, inspection: Inspection) -> Measurement | None:
+        """Returns this rank's measurement of the state that is about to be saved."""
         return None
 
     def gather_finding(self, attempt: Attempt) -> bool:

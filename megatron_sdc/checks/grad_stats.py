@@ -65,8 +65,8 @@ class _Reader:
 
 def summed_reductions(observers: Observers, *, with_results: bool = False) -> Sequence[Summed]:
     """Returns a list that fills during the pass. All checks that ask share one reading of the gradient."""
-    reader: _Reader | None = observers.gradient_reader
-    if reader is None:
+    reader = observers.gradient_reader
+    if not isinstance(reader, _Reader):
         reader = observers.gradient_reader = _Reader()
         observers.reductions.append(reader)
     reader.with_results |= with_results

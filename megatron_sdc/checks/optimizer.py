@@ -11,8 +11,8 @@ from megatron_sdc.checks.base import (
     Check,
     CheckContext,
     Contribution,
-    Evidence,
     Inspection,
+    Measurement,
     Planning,
 )
 from megatron_sdc.checks.costs import cost_of_reading
@@ -128,7 +128,7 @@ class OptimizerCheck(Check):
 
         contribution = self._transfer.send_and_compare(self._recording, self._offset, compare)
 
-        def evaluate(totals: Tensor) -> bool | Evidence:
+        def evaluate(totals: Tensor) -> bool | Measurement:
             # This is not reached after an overflow, so a request then holds for the next update.
             self._is_requested = False
             self.subject = _SLICES

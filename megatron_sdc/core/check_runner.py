@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Evidence, Inspection
+from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Measurement
 from megatron_sdc.checks.state_verifier import StateVerifier
 from megatron_sdc.comm.all_reduce import FusedAllReduce, PiggybackedValues
 from megatron_sdc.comm.ring import MAX_SENDS, LinkDownError
@@ -64,8 +64,8 @@ class CheckRunner:
 
     def after_backward(self, attempt: Attempt) -> Resolution:
         """Checks the pass, and returns what the attempt has come to."""
-        evidence = self._collect(lambda check: check.after_backward(attempt))
-        findings = self._findings(attempt, *self.agree(evidence))
+        measurements = self._collect(lambda check: check.after_backward(attempt))
+        findings = self._findings(attempt, *self.agree(measurements))
         findings = [check for check in findings if check.gather_finding(attempt)]
         if findings:
             self._verify_state(findings, attempt)
@@ -84,9 +84,9 @@ class CheckRunner:
         """Checks the update, and returns what the whole attempt has come to."""
         facts = attempt.facts
         facts.update = update
-        evidence = self._collect(lambda check: check.after_update(attempt))
+        measurements = self._collect(lambda check: check.after_update(attempt))
         flags, failed = self.agree(
-            evidence, self._piggybacks, until=lambda: facts.update is None or not facts.update.is_applied
+            measurements, self._piggybacks, until=lambda: facts.update is None or not facts.update.is_applied
         )
         for check in self._findings(attempt, flags, failed):
             self._attribute(check, attempt)
@@ -101,8 +101,8 @@ class CheckRunner:
         resolution = Resolution()
         if not is_paused:
             inspection = Inspection(step=step, key=self._new_key(step))
-            evidence = {check: check.before_save(inspection) for check in self.checks}
-            flags, _ = self.agree({check: own for check, own in evidence.items() if own is not None})
+            measurements = {check: check.before_save(inspection) for check in self.checks}
+            flags, _ = self.agree({check: own for check, own in measurements.items() if own is not None})
             if findings := [check for check, has_found in flags.items() if has_found]:
                 resolution = self._verifier.compare(findings, inspection)
         if resolution.can_commit:
@@ -111,7 +111,7 @@ class CheckRunner:
 
     def agree(
         self,
-        evidence: Mapping[Check, Evidence],
+        measurements: Mapping[Check, Measurement],
         piggybacks: Sequence[PiggybackedValues] = (),
         until: Callable[[], bool] = lambda: False,
     ) -> tuple[dict[Check, bool], list[Check]]:
@@ -124,19 +124,23 @@ class CheckRunner:
         # The total of a flag is the number of ranks that have raised it.
         contributions = {
             check: own if isinstance(own, Contribution) else Contribution(own, bool)
-            for check, own in evidence.items()
+            for check, own in measurements.items()
         }
         numbers = {check: all_reduce.add(own.values) for check, own in contributions.items()}
-        of_failures = all_reduce.add([bool(check.failure) for check in evidence]) if evidence else None
+        of_failures = (
+            all_reduce.add([bool(check.failure) for check in measurements]) if measurements else None
+        )
         for piggybacked in piggybacks:
             piggybacked.add_to(all_reduce)
         all_reduce.run()
         if of_failures is None:
             return {}, []
         failed = [
-            check for check, ranks in zip(evidence, all_reduce[of_failures].tolist(), strict=True) if ranks
+            check
+            for check, ranks in zip(measurements, all_reduce[of_failures].tolist(), strict=True)
+            if ranks
         ]
-        answers: dict[Check, bool | Evidence] = {}
+        answers: dict[Check, bool | Measurement] = {}
         for check, own in contributions.items():
             with self._watching_links(check):
                 answers[check] = own.evaluate(all_reduce[numbers[check]])
@@ -151,13 +155,13 @@ class CheckRunner:
         self._inspections += 1
         return derive_key(step, self._inspections)
 
-    def _collect(self, hook: Callable[[Check], Evidence | None]) -> dict[Check, Evidence]:
-        evidence = {}
+    def _collect(self, hook: Callable[[Check], Measurement | None]) -> dict[Check, Measurement]:
+        measurements = {}
         for check in self._running:
             with self._watching_links(check):
                 if (own := hook(check)) is not None:
-                    evidence[check] = own
-        return evidence
+                    measurements[check] = own
+        return measurements
 
     def _findings(
         self, attempt: Attempt, flags: Mapping[Check, bool], failed: Sequence[Check]

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from megatron_sdc.checks import build_checks
 from megatron_sdc.checks.base import CheckContext
@@ -36,7 +35,7 @@ class CheckpointTrust:
     last_passes: dict[str, int | None]
     doubt_from: int
     """The first step that a lasting fault, if one is found later, may have reached."""
-    update_guard: dict[str, Any]
+    update_guard: dict[str, object]
     """What the checks have learned about the run, such as the usual size of an update."""
     caveat: str
     """Why the state cannot be verified, or an empty string."""
@@ -94,7 +93,7 @@ class SDCManager:
         self._caveat = ""
         self.rollback.commit()
 
-    def inherit(self, caveat: str, learned: Mapping[str, Any] | None) -> None:
+    def inherit(self, caveat: str, learned: Mapping[str, object] | None) -> None:
         """Takes over what the loaded checkpoint's record says, before the first step."""
         # A fault stays in the weights. A pause does not.
         self._caveat = "" if caveat == _PAUSED else caveat
@@ -102,7 +101,7 @@ class SDCManager:
             for check in self.runner.checks:
                 check.load_learned_state(learned)
 
-    def begin_step(self, step: int, progress: Callable[[CheckpointTrust], Any]) -> None:
+    def begin_step(self, step: int, progress: Callable[[CheckpointTrust], object]) -> None:
         """Runs before Megatron's step. `progress` gives the trainer's part of a rescue checkpoint."""
         self.rollback.commit_script_changes()
         self.rollback.fingerprints.before_step()

@@ -85,7 +85,7 @@ class Link:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class EvidenceLine:
     """One attribution of an incident."""
 
     check: str = ""
@@ -122,7 +122,7 @@ class IncidentFields:
     suspect_from: int | None = None
     """The first earlier step whose update is in doubt, if there is one."""
     may_predate_launch: bool = False
-    evidence: Annotated[list[Evidence], Lenient()] = field(default_factory=list)
+    evidence: Annotated[list[EvidenceLine], Lenient()] = field(default_factory=list)
 
 
 def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe: bool) -> JsonObject:
@@ -147,7 +147,7 @@ def incident_fields(incident: Incident, devices: Sequence[Identity], *, observe:
         suspect_from=incident.suspect_from,
         may_predate_launch=incident.may_predate_launch,
         evidence=[
-            Evidence(check=one.check, ranks=list(one.ranks), tensor=one.tensor, reason=one.reason)
+            EvidenceLine(check=one.check, ranks=list(one.ranks), tensor=one.tensor, reason=one.reason)
             for one in incident.attributions
         ],
     )

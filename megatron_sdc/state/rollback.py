@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ class Rescue:
     snapshot: Snapshot
     weight_fingerprint: StateFingerprint
     counters: OptimizerCounters
-    progress: Any
+    progress: object
     """The trainer's part of a checkpoint, which only Megatron's side reads."""
 
 
@@ -124,7 +123,7 @@ class StateRollback:
             optimizer.rewrite_weights()
         return failed
 
-    def hold_for_rescue(self, step: int, doubt_from: int, progress: Callable[[], Any]) -> None:
+    def hold_for_rescue(self, step: int, doubt_from: int, progress: Callable[[], object]) -> None:
         """Keeps a state that no suspect window can reach, and the next such state. Call it between steps."""
         if self._candidate and self._candidate.step < doubt_from:
             self._verified, self._candidate = self._candidate, None

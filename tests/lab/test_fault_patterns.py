@@ -250,9 +250,9 @@ START = "schema = 1\n[signatures.a]\n"
         ("schema = 1\nsignatures.a = []", "signatures.a: it must be a table"),
         ("schema = 1\nsignatures.b.field = 'any'", "no signature is called 'a'; choose from b"),
         ("schema = 1\nsignatures.a = [{field = 'any'}, {field = 3}]", "variant 2: field: '3' is unknown"),
-        ("schema = ", "not valid TOML"),
-        pytest.param("a = " + "[" * 9999, "not valid TOML", id="deep"),
-        pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="large"),
+        ("schema = ", "Invalid value"),
+        pytest.param("a = " + "[" * 9999, "nested too deeply", id="deep"),
+        pytest.param("#" * (2**20 + 1), "at most 1 MiB", id="large"),
         ("schema = 1".encode("utf-16"), "save it as UTF-8"),
         (START + "feild = 'any'", "signatures.a: unknown key 'feild'; did you mean field?"),
         (START + "shape = 'lane:2'", "give a field, masks or both"),
@@ -272,6 +272,6 @@ def test_bad_signature_files(tmp_path, text, cause):
 
 def test_a_signature_file_must_be_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for name, cause in (("pipe", "not a regular file"), ("gone", "cannot read it: No such file")):
+    for name, cause in (("pipe", "not a regular file"), ("gone", "No such file")):
         with pytest.raises(SDCError, match=cause):
             parse_fault(f"rank=0,pattern=file:{tmp_path / name}:a")

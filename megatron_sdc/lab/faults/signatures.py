@@ -1,7 +1,6 @@
 """Reads users' signatures: a TOML file of named profiles."""
 
-import stat
-import tomllib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,9 @@ from megatron_sdc.lab.faults.profiles import (
     read_number,
     read_shape,
 )
+from megatron_sdc.lab.toml_file import read_toml
 
 SCHEMA = 1
-MOST_BYTES = 1 << 20
 _KEYS = ("operation", "field", "bit", "count", "masks", "shape", "density", "weight")
 _MOST_WEIGHT = 1e18
 
@@ -31,31 +30,15 @@ _MOST_WEIGHT = 1e18
 def load_signature(path: Path, name: str) -> tuple[Profile, ...]:
     """Returns the variants of one signature. A mistake anywhere in the file is an error."""
     try:
-        signatures = _signatures(_document(path))
+        # Opening a pipe could wait forever.
+        if os.access(path, os.F_OK) and not path.is_file():
+            raise SDCError("it is not a regular file")
+        signatures = read_toml(path, "signature", _signatures)
         if name not in signatures:
             raise SDCError(f"no signature is called {name!r}; {suggest(name, signatures)}")
     except SDCError as error:
         raise SDCError(printable(f"{path}: {error}")) from None
     return signatures[name]
-
-
-def _document(path: Path) -> dict[str, Any]:
-    try:
-        status = path.stat()
-        # Opening a pipe could wait forever.
-        if not stat.S_ISREG(status.st_mode):
-            raise SDCError("it is not a regular file")
-        if status.st_size > MOST_BYTES:
-            raise SDCError(f"it is larger than {MOST_BYTES >> 20} MiB")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except SDCError:
-        raise
-    except OSError as error:
-        raise SDCError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SDCError("it is not UTF-8; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise SDCError(f"it is not valid TOML: {error}") from None
 
 
 def _table(value: Any, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -234,7 +234,8 @@ class Stopping:
 
     def _write_rescue(self, rescue: Rescue, step: int) -> None:
         """Rolls the model and the trainer back to the snapshot, and saves them. A failure is a notice."""
-        progress: _Progress = rescue.progress
+        progress = rescue.progress
+        assert isinstance(progress, _Progress)
         if lost := self._manager.rollback.go_back_to(rescue):
             self._reporter.notice(
                 step, CHECK, f"No rescue checkpoint: the snapshot of rank {lost[0]} is damaged."
