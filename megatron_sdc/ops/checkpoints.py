@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
         raise SDCError("for checkpoints in object storage, give the job's --sdc-dir, which has their records")
     try:
         if options.verify:
-            return verify_checkpoints(folder, records, as_json=options.json)
+            return verify_checkpoints(folder, options.sdc_dir, as_json=options.json)
         catalog = Catalog(folder, records)
         if not (catalog.steps or resume_point(catalog) or local_resume_step(catalog)):
             raise SDCError(f"{str(folder)!r} holds no iter_* folder; give the folder of Megatron's --save")

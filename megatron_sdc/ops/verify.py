@@ -24,18 +24,20 @@ from megatron_sdc.formats.io import UnreadableError, printable
 WHOLE, UNKNOWN = "whole", "unknown"
 
 
-def verify_checkpoints(folder: Path, records: Path, *, as_json: bool) -> int:
+def verify_checkpoints(folder: Path, sdc_dir: Path | None, *, as_json: bool) -> int:
     """Verifies the checkpoints and marks the damaged ones. Returns the exit code: 0 only if all are whole."""
     wanted = None
     mirror = None
     if is_url(folder):
         wanted = step_of(folder)
         folder = folder.parent if wanted else folder
-        mirror = Mirror(str(folder).replace(":/", "://", 1), mirror_of(folder, records))
-        mirror.synchronize()
     elif (wanted := step_of(folder.resolve())) and (folder.resolve().parent / LATEST_STEP).exists():
         # It is one checkpoint of a save folder, whose trackers may name it.
         folder = folder.resolve().parent
+    records = sdc_dir or folder / "sdc"
+    if is_url(folder):
+        mirror = Mirror(str(folder).replace(":/", "://", 1), mirror_of(folder, records))
+        mirror.synchronize()
     catalog = Catalog(folder, records)
     steps: dict[Path, int | None] = {
         path_of(catalog.folder, step): step for step in catalog.steps if wanted in (None, step)

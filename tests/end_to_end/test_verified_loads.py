@@ -11,6 +11,8 @@ from helpers.layouts import TP2
 from helpers.outside import require
 from helpers.released import unpacked
 from megatron_sdc import cli
+from megatron_sdc.formats.checkpoints import marks
+from megatron_sdc.formats.checkpoints.catalog import Catalog
 
 pytestmark = pytest.mark.slow
 
@@ -169,6 +171,15 @@ def test_verify_finds_one_wrong_bit_and_marks_that_checkpoint(saved, tmp_path, c
 def test_verify_of_one_checkpoint_takes_the_tracker_off_it(saved, capsys):
     assert verified(saved / "iter_0000004", capsys) == (1, ["damaged"])
     assert (saved / "latest_checkpointed_iteration.txt").read_text() == "2"
+
+
+def test_verify_of_one_checkpoint_heeds_the_marks_that_only_the_runs_records_hold(saved, capsys):
+    # The last of a catalog's lists takes the marks that the save folder could not.
+    marks.change_marks(
+        Catalog(saved, saved / "sdc")._list_folders[-1], add={2: marks.Mark("suspect", "in doubt")}
+    )
+    assert verified(saved / "iter_0000004", capsys) == (1, ["damaged"])
+    assert (saved / "latest_checkpointed_iteration.txt").read_text() == "-1"
 
 
 def test_verify_takes_one_checkpoint_under_any_name(saved, tmp_path, capsys):
