@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron_sdc import SDCConfig
+from megatron_sdc import SDCConfig, SDCError
 from megatron_sdc.checks.base import Check, CheckContext
 from megatron_sdc.checks.replay.calibration import Calibration
 from megatron_sdc.comm.ring import LinkDownError
@@ -120,6 +120,14 @@ def test_a_healthy_step_is_one_pass_and_one_update():
     assert (job.train(), job.incidents, job.loop.action) == ("pass update", [], Action.NONE)
     assert job.runner.runs == {"fake": 2}
     assert [check.last_pass("") for check in job.checks] == [5, 5]
+
+
+def test_a_second_update_in_one_step_is_refused():
+    job = Job({})
+    job.train()
+    with pytest.raises(SDCError, match="calls the optimizer twice"):
+        job.loop.update()
+    assert job.done == ["pass", "update"]
 
 
 def test_a_one_off_in_the_pass_is_recomputed_before_any_update():

@@ -7,6 +7,7 @@ from typing import Self
 
 from megatron_sdc.verdict.suspects import FirstMismatch, Severity
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.verdict.votes import is_majority
 
 type Failures = Mapping[int, Mapping[str, int]]
 """Each rank's number of wrong answers, by known-answer test."""
@@ -59,7 +60,9 @@ def count_votes(counts: Mapping[int, Sequence[MismatchCounts]], candidates: Set[
     def support(column: Mapping[int, MismatchCounts]) -> tuple[bool, int, int]:
         agreeing = {rank for rank, own in column.items() if own.agrees}
         # However many the candidates are, they do not outvote all the devices that they are tested against.
-        wins = 2 * len(agreeing) > len(column) and not (references and references.isdisjoint(agreeing))
+        wins = is_majority(len(agreeing), len(column)) and not (
+            references and references.isdisjoint(agreeing)
+        )
         return wins, len(agreeing), -sum(own.wrong + own.rounded for own in column.values())
 
     columns = [dict(zip(counts, column, strict=True)) for column in zip(*counts.values(), strict=True)]
@@ -88,7 +91,7 @@ def decide(check: str, votes: Sequence[Vote], failures: Failures) -> Decision:
     for ranks in dict.fromkeys(tuple(vote.ranks) for vote in votes):
         kind_votes = [vote for vote in votes if tuple(vote.ranks) == ranks]
         failing = Counter(test for rank in ranks for test in failures[rank])
-        ignored = {test for test, devices in failing.items() if 2 * devices > len(ranks)}
+        ignored = {test for test, devices in failing.items() if is_majority(devices, len(ranks))}
         counted = {
             rank: {test: wrong for test, wrong in failures[rank].items() if test not in ignored}
             for rank in ranks
@@ -123,7 +126,7 @@ def _attribute_kind(
         )
 
     attributions = [found for rank in ranks if (found := _attribute_rank(check, rank, votes, failures[rank]))]
-    if 2 * len(attributions) > len(ranks):
+    if is_majority(len(attributions), len(ranks)):
         reason = f"{len(attributions)} of {len(ranks)} devices gave wrong results, too many for hardware."
         return [inconclusive(reason, attributions[0].tensor)]
     if doubted := [attribution for attribution in attributions if attribution.ranks[0] in verified]:
