@@ -5,6 +5,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 tested_megatron=megatron-core==0.21.0
+tested_engine=transformer-engine==2.21.0
 
 is_new_enough() {
   "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null
@@ -54,6 +55,15 @@ install() {
     fail "pip could not install this project into $python."
 }
 
+# CPU mode runs Transformer Engine's Python, from a folder of its own.
+fetch_engine() {
+  local folder
+  folder=$("$python" -c 'from megatron_sdc.lab.cpu import engine; print("" if engine.is_present() else engine.folder())')
+  [ -z "$folder" ] ||
+    "$python" -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target "$folder" "$tested_engine" >&2 ||
+    fail "pip could not put $tested_engine into $folder."
+}
+
 set_up() {
   current=${PYTHON:-$(command -v python || echo python3)}
   if is_new_enough "$current" && has_module "$current" torch; then
@@ -65,11 +75,12 @@ set_up() {
   echo "Using $python." >&2
   # Only our own environment is known to stay as it was left.
   local stamp=$venv/.installed-$1 wanted
-  wanted=$(echo "$root" && cat "$root/pyproject.toml")
+  wanted=$(echo "$root" && cat "$root/pyproject.toml" "${BASH_SOURCE[0]}")
   if [ "$python" = "$venv/bin/python" ] && cmp --silent - "$stamp" <<<"$wanted"; then return; fi
   # A Megatron that is already there stays.
   if has_module "$python" megatron.core; then install "$1"; else install "$1" "$tested_megatron"; fi
   # Only where torch has not brought its own Triton, which may go by another package name.
   has_module "$python" triton || install cpu
+  fetch_engine
   if [ "$python" = "$venv/bin/python" ]; then echo "$wanted" >"$stamp"; fi
 }

@@ -53,20 +53,6 @@ def clean(tmp_path_factory, device):
     return clean_run
 
 
-@pytest.fixture
-def emulated(monkeypatch):
-    """The FP8 emulation without CPU mode, which would change torch for the tests that follow."""
-    from megatron.core import fp8_utils
-
-    from megatron_sdc.lab.cpu.emulation import float8, float8_state
-    from megatron_sdc.mcore.te import api
-
-    monkeypatch.setattr(api, "stand_in", float8.ENGINE)
-    monkeypatch.setattr(fp8_utils, "get_fp8_context", float8.get_fp8_context)
-    monkeypatch.setattr(float8_state.FP8GlobalStateManager, "quantization_state", float8_state.GlobalState())
-    torch.manual_seed(0)
-
-
 @pytest.fixture(scope="session")
 def bridge_site():
     """A folder with Megatron-Bridge, without its GPU libraries."""

@@ -17,6 +17,7 @@ from helpers import SCRIPTS, gpus, processes
 from helpers.layouts import OVERLAPS
 from megatron_sdc import cli
 from megatron_sdc.lab import launcher
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.lab.launcher import held_port
 
@@ -26,6 +27,7 @@ STEPS = 30
 
 PLAIN = "--bf16 --no-gradient-accumulation-fusion"
 SHARDED = f"--bf16 {OVERLAPS}"
+ENGINE = "--transformer-impl transformer_engine"
 # This optimizer's state gets no fingerprint and no snapshot, and it needs no GPU.
 UNSEALED = "--use-distributed-optimizer --untie-embeddings-and-output-weights --embedding-min-norm 0.1"
 
@@ -161,7 +163,7 @@ def _rank(folder, script, words, with_plugin, on_gpu):
     if not on_gpu:
         from megatron_sdc.lab.cpu import mode as cpu_mode
 
-        cpu_mode.enable()
+        cpu_mode.enable(with_engine=engine.is_asked_for(words))
     sys.argv = [str(script), *for_this_rank(words)]
     runpy.run_path(str(script), run_name="__main__")
 
@@ -182,7 +184,7 @@ def launch(
     may_be_killed=False,
     only_flags=False,
     variables=None,
-    start=processes.fork,
+    start=None,
 ):
     """Runs a job on fresh ranks to its end, and returns it as a `Job`.
 
@@ -199,7 +201,7 @@ def launch(
         if not gpus.FORKS:
             start = processes.spawn
     prepare(folder)
-    with launcher.running(start) as job:
+    with launcher.running(start or processes.forker(not on_gpu and engine.is_asked_for(words))) as job:
         for rank in range(ranks):
             own = environment(rank, ranks, job.port) | {"QUIRKS": quirks} | (variables or {})
             if on_gpu:

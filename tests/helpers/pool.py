@@ -24,6 +24,7 @@ from helpers import SCRIPTS, jobs, processes
 from helpers.module_state import ModuleState
 from megatron_sdc import cli
 from megatron_sdc.errors import EXIT_STOPPED
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.lab.launcher import held_port
 
 _MOST_POOLS = 5
@@ -37,7 +38,7 @@ _IMPORTED_BY_JOBS = (
 
 
 class Pools:
-    """Keeps one pool for each number of ranks, and closes those that were not used for longest."""
+    """Keeps a pool for each number of ranks, with the engine or without, and closes the least recent ones."""
 
     def __init__(self):
         self._pools = {}
@@ -51,7 +52,8 @@ class Pools:
         for rank in range(ranks):
             (folder / f"log-{rank}.txt").touch()
         words = jobs.arguments(flags, steps, faults, ranks)
-        pool = self._pools.pop(ranks, None) or _Pool(ranks)
+        kind = ranks, engine.is_asked_for(words)
+        pool = self._pools.pop(kind, None) or _Pool(*kind)
         while len(self._pools) >= _MOST_POOLS:
             self._pools.pop(next(iter(self._pools))).close()
         is_reusable = False
@@ -60,14 +62,14 @@ class Pools:
             is_reusable = len(set(codes)) == 1 and codes[0] in _ORDERLY_EXITS and pool.is_alive()
         finally:
             if is_reusable:
-                self._pools[ranks] = pool
+                self._pools[kind] = pool
             else:
                 pool.close()
         return jobs.finished(folder, codes)
 
     def processes(self, ranks):
-        """Returns the process ids of the pool with this many ranks, if it is open."""
-        return [process.pid for process in self._pools[ranks].processes] if ranks in self._pools else []
+        """Returns the process ids of the open pools with this many ranks."""
+        return [p.pid for (size, _), pool in self._pools.items() if size == ranks for p in pool.processes]
 
     def close(self):
         while self._pools:
@@ -75,15 +77,16 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, ranks):
+    def __init__(self, ranks, with_engine):
         self._stack = contextlib.ExitStack()
         self._pipes = []
         self.processes = []
         port = self._stack.enter_context(held_port())
+        fork = processes.forker(with_engine)
         for rank in range(ranks):
             ours, theirs = multiprocessing.Pipe()
             with theirs:
-                self.processes.append(processes.fork(_serve, theirs, jobs.environment(rank, ranks, port)))
+                self.processes.append(fork(_serve, theirs, jobs.environment(rank, ranks, port)))
             self._pipes.append(self._stack.enter_context(ours))
 
     def run(self, job, time_limit):
@@ -151,7 +154,7 @@ def _run(folder, words, quirks):
 
 def _is_owned(module):
     package = module.partition(".")[0]
-    return package in ("megatron", "megatron_sdc") or package in _scripts()
+    return package in ("megatron", "megatron_sdc", "transformer_engine") or package in _scripts()
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-import helpers.preload  # noqa: F401
+import helpers.preload_engine  # noqa: F401
 from megatron_sdc.lab.cpu import mode as cpu_mode
 
 cpu_mode.enable()

@@ -62,6 +62,11 @@ def fork(target, *arguments, preload="helpers.preload", site=""):
         return launcher.fork(_with_site, site, target, arguments)
 
 
+def forker(with_engine):
+    """Returns `fork`, from a server that has loaded Transformer Engine or from one that has not."""
+    return functools.partial(fork, preload="helpers.preload_engine") if with_engine else fork
+
+
 def _with_site(site, target, arguments):
     # multiprocessing has given this process the path of pytest's.
     sys.path += filter(None, map(str, [SCRIPTS, site]))

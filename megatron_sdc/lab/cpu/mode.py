@@ -2,9 +2,9 @@
 
 `run --cpu` and the other commands that run Megatron without a GPU call `enable`. A job on GPUs never does.
 
-Megatron's model, DDP, optimizers and checkpointing run unchanged. One kernel is emulated: Apex's fused
-weight-gradient accumulation, because it is the default path on GPUs. `emulation` has the modules that
-stand in for Transformer Engine's.
+Megatron's model, DDP, optimizers and checkpointing run unchanged, and so does Transformer Engine's Python,
+on the extension in `engine`. Megatron's local layers get Apex's fused weight-gradient accumulation, which is
+their default on GPUs, and the modules in `emulation`.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from megatron_sdc.errors import exit_with
 from megatron_sdc.kernels import compiled
+from megatron_sdc.lab.cpu import bridge, engine
 from megatron_sdc.mcore.compat import check_megatron, keep_loaded_counters, keep_loaders_off_the_generator
 
 _FACTORIES = (
@@ -144,7 +145,7 @@ def _multiply_halves_in_fp32() -> torch.library.Library:
 def _answer_cuda_calls() -> None:
     from megatron.core.tensor_parallel import random as tracker
 
-    properties = types.SimpleNamespace(major=9, minor=0, name="cpu", total_memory=0)
+    properties = types.SimpleNamespace(major=9, minor=0, name="cpu", total_memory=0, multi_processor_count=1)
     _replace(torch.cuda, **dict.fromkeys(_NO_OPS, _nothing), **dict.fromkeys(_STREAMS, _Inert))
     _replace(torch.cuda, **dict.fromkeys((*_MEMORY, "device_memory_used"), lambda *args, **kwargs: 0))
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
@@ -266,10 +267,16 @@ def _skip_gpu_set_up() -> None:
         return parser
 
     def validate_for_cpu(args: argparse.Namespace, *rest: Any, **kwargs: Any) -> Any:
-        for name in ("distributed_backend", "transformer_impl"):
-            if getattr(args, name) != _DEFAULTS[name]:
-                flag = "--" + name.replace("_", "-")
-                exit_with(f"--cpu needs {flag} {_DEFAULTS[name]}, not {getattr(args, name)}")
+        if args.distributed_backend != "gloo":
+            exit_with(f"--cpu needs --distributed-backend gloo, not {args.distributed_backend}")
+        if args.fp8:
+            args.transformer_impl = "transformer_engine"
+        if args.transformer_impl not in ("local", "transformer_engine"):
+            exit_with(
+                f"--cpu needs --transformer-impl local or transformer_engine, not {args.transformer_impl}"
+            )
+        if args.transformer_impl != "local" and not engine.is_loaded():
+            exit_with("--cpu loads Transformer Engine only if the command line has its flag, or --fp8-format")
         return validate_args(args, *rest, **kwargs)
 
     _replace(arguments, add_megatron_arguments=with_cpu_defaults, validate_args=validate_for_cpu)
@@ -291,13 +298,23 @@ def _emulate_fused_accumulation() -> None:
     _replace(layers, fused_weight_gradient_mlp_cuda=kernels, _grad_accum_fusion_available=True)
 
 
-def _emulate_te_modules() -> None:
-    from megatron_sdc.lab.cpu.emulation import attention, bridge, float8, norm
+def _gather_weights_as_bytes() -> None:
+    """Keeps gloo from garbling the gathers of FP8 and BF16 buckets that --fp8-param-gather coalesces."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
 
-    bridge.enable()
+    gather = buffers.dist_all_gather_func
+
+    def gather_bytes(whole: Tensor, shard: Tensor, **options: Any) -> Any:
+        return gather(whole.view(torch.uint8), shard.view(torch.uint8), **options)
+
+    _replace(buffers, dist_all_gather_func=gather_bytes)
+
+
+def _extend_local_layers() -> None:
+    from megatron_sdc.lab.cpu.emulation import attention, norm
+
     attention.enable()
     norm.enable()
-    float8.enable()
 
 
 def _make_torch_adam_resumable() -> None:
@@ -327,12 +344,19 @@ def _make_torch_adam_resumable() -> None:
     keep_loaded_counters(DistributedOptimizer)
 
 
-@functools.cache
-def enable() -> None:
-    """Turns CPU mode on for the rest of the process.
+def enable(*, with_engine: bool = False) -> None:
+    """Turns CPU mode on for the rest of the process, and loads Transformer Engine if it is wanted.
 
-    Raises SDCError if Megatron is missing or unsupported.
+    Raises SDCError if Megatron or the engine is missing, or if Megatron is unsupported.
     """
+    # Megatron would import an installed engine anyway, and Bridge cannot be imported without one.
+    if with_engine or engine.is_installed() or (bridge.may_be_imported() and engine.is_present()):
+        engine.load()
+    _enable()
+
+
+@functools.cache
+def _enable() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # Megatron's fused operations are torch.compile functions, which on CPU would need a C++ compiler.
@@ -353,6 +377,11 @@ def enable() -> None:
     _allow_uneven_gathers()
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
-    _emulate_te_modules()
-    _make_torch_adam_resumable()
+    _extend_local_layers()
+    bridge.enable()
+    if engine.is_loaded():
+        engine.answer_cuda_calls()
+        _gather_weights_as_bytes()
+    else:
+        _make_torch_adam_resumable()
     compiled.is_wanted = True

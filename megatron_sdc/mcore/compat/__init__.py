@@ -12,6 +12,8 @@ from megatron_sdc.mcore.patch import patch_permanently
 
 TESTED = ("0.19.2", "0.20.1", "0.21.0")
 TESTED_BRIDGE = "0.8.0"
+TESTED_ENGINES = ("2.17.1", "2.21.0")
+"""The releases of Transformer Engine in NeMo's image, and the newest."""
 OLDEST = (0, 19)
 FORMER_NAMES = {
     "dynamic_context_parallel": "hybrid_context_parallel",

@@ -1,4 +1,4 @@
-"""What the adapters need of Transformer Engine. Without it or a stand-in, all this does next to nothing.
+"""What the adapters need of Transformer Engine. Without it, all this does next to nothing.
 
 `tests/external/test_engine_source.py` checks every name that this package uses against its source.
 """

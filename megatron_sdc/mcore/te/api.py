@@ -1,4 +1,4 @@
-"""Finds what runs the linear layers: Transformer Engine, a stand-in for it, or neither."""
+"""Finds Transformer Engine's classes, if Megatron has found the engine."""
 
 import functools
 from dataclasses import dataclass
@@ -22,12 +22,8 @@ class TransformerEngine:
         return self.Linear, self.LayerNormLinear, self.GroupedLinear
 
 
-stand_in: TransformerEngine | None = None
-"""CPU mode's emulation of Transformer Engine, once that mode has set it."""
-
-
 @functools.cache
-def _transformer_engine() -> TransformerEngine | None:
+def installed() -> TransformerEngine | None:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     if not HAVE_TE:
@@ -43,11 +39,6 @@ def _transformer_engine() -> TransformerEngine | None:
         FP8GlobalStateManager=FP8GlobalStateManager,
         activation_recompute_forward=activation_recompute_forward,
     )
-
-
-def installed() -> TransformerEngine | None:
-    """Returns the stand-in if there is one, or else Transformer Engine if Megatron has found it."""
-    return stand_in or _transformer_engine()
 
 
 def linear_class(module: nn.Module) -> Any:

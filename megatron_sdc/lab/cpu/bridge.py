@@ -1,6 +1,7 @@
-"""Lets Megatron-Bridge import and train on CPU, without the GPU libraries that it imports unconditionally.
+"""Lets Megatron-Bridge import and train on CPU, on the real Transformer Engine.
 
-Only Bridge's own modules see the placeholders: megatron-core would take them for the real libraries.
+It also imports ModelOpt and Hugging Face's datasets unconditionally. Only Bridge's own modules see the
+placeholders for those: megatron-core would take them for the real libraries.
 """
 
 import builtins
@@ -13,12 +14,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from megatron.core.extensions import transformer_engine
-
 from megatron_sdc.errors import SDCError
-from megatron_sdc.mcore.wheel import has_built_helpers
+from megatron_sdc.lab.cpu import engine
 
-_LIBRARIES = ("transformer_engine", "modelopt", "datasets")
+_LIBRARIES = ("modelopt", "datasets")
 
 
 class _Placeholder(type):
@@ -32,7 +31,7 @@ class _Placeholder(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> None:
         # Bridge asks ModelOpt about every model. For one that it has not converted, the answer is nothing.
         if not cls.__name__.startswith("modelopt."):
-            raise SDCError(f"--cpu has no {cls.__name__}; choose Megatron's local layers and GPT datasets")
+            raise SDCError(f"--cpu has no {cls.__name__}; install it, or choose Megatron's GPT datasets")
 
 
 @functools.cache
@@ -52,6 +51,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _skip_gpu_set_up(initialize: Any) -> None:
+    from megatron_sdc.mcore.wheel import has_built_helpers
+
     initialize.initialize_megatron = functools.partial(initialize.initialize_megatron, allow_no_cuda=True)
     initialize.set_jit_fusion_options = _nothing
     if has_built_helpers():
@@ -72,13 +73,19 @@ class _Finder(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if not f"{name}.".startswith("megatron.bridge."):
             return None
-        # Without Transformer Engine, megatron-core makes this a class from which Bridge's cannot derive.
-        if name == "megatron.bridge" and not transformer_engine.HAVE_TE:
-            transformer_engine.TEDotProductAttention = type("TEDotProductAttention", (), {})
+        if not engine.is_loaded():
+            raise engine.missing()
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             spec.loader = _Loader(name, spec.origin)
         return spec
+
+
+def may_be_imported() -> bool:
+    """Returns whether Bridge is installed, in a process that has yet to import Megatron."""
+    package = "megatron.core" not in sys.modules and importlib.util.find_spec("megatron")
+    folders = package and package.submodule_search_locations
+    return bool(folders and importlib.machinery.PathFinder.find_spec("megatron.bridge", folders))
 
 
 def enable() -> None:
