@@ -7,7 +7,7 @@ import argparse
 import os
 
 import torch
-from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
+from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.bridge.training import config
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
@@ -36,9 +36,6 @@ def configure(options: argparse.Namespace) -> config.ConfigContainer:
         num_layers=layers, hidden_size=hidden, num_attention_heads=heads, seq_length=sequence
     )
     has_gpu = torch.cuda.is_available()
-    if not has_gpu:
-        model.transformer_impl, model.transformer_layer_spec = "local", local_layer_spec
-        model.persist_layer_norm = model.masked_softmax_fusion = model.apply_rope_fusion = False
     return config.ConfigContainer(
         model=model,
         mixed_precision="bf16_mixed",

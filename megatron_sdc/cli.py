@@ -49,10 +49,9 @@ def _run(options: argparse.Namespace) -> int:
     sys.argv = options.command
     sys.path.insert(0, str(script.resolve().parent))
     if options.cpu:
-        from megatron_sdc.lab.cpu import engine
         from megatron_sdc.lab.cpu import mode as cpu_mode
 
-        cpu_mode.enable(with_engine=engine.is_asked_for(options.command[1:]))
+        cpu_mode.enable()
     megatron_sdc.install()
     runpy.run_path(str(script), run_name="__main__")
     return 0

@@ -1,17 +1,17 @@
-"""Emulated FP8 linears, and passes through them."""
+"""Transformer Engine's linears, and passes through them. They need `helpers.engine.on_engine`."""
+
+import functools
 
 import torch
 from megatron.core.transformer import TransformerConfig
-from torch import nn
 
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.lab.cpu.emulation.linear import EmulatedLayerNormLinear, EmulatedLinear
-from megatron_sdc.lab.cpu.emulation.linear_grouped import EmulatedGroupedLinear
 from megatron_sdc.mcore import te
 
 RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
 KINDS = ["plain", "with_norm", "grouped"]
-INPUTS, OUTPUTS, TOKENS = 160, 96, 48
+INPUTS, OUTPUTS, TOKENS = 160, 96, 96
+SPLITS = [32, 64]
 
 
 def config_with(**options):
@@ -30,19 +30,25 @@ def random(*shape):
 
 
 def build(kind="plain", fused=True):
-    weights = [nn.Parameter(random(OUTPUTS, INPUTS)) for _ in range(2)]
-    biases = [nn.Parameter(random(OUTPUTS)) for _ in range(2)]
-    for weight in weights:
-        weight.main_grad = torch.ones(weight.shape)
-    if kind == "grouped":
-        return EmulatedGroupedLinear(weights, biases, fuse_wgrad_accumulation=fused)
-    linear = EmulatedLinear if kind == "plain" else EmulatedLayerNormLinear
-    return linear(weights[0], biases[0], fuse_wgrad_accumulation=fused)
+    import transformer_engine.pytorch as engine
+
+    make = {
+        "plain": engine.Linear,
+        "with_norm": engine.LayerNormLinear,
+        "with_rms_norm": functools.partial(engine.LayerNormLinear, normalization="RMSNorm"),
+        "grouped": functools.partial(engine.GroupedLinear, len(SPLITS)),
+    }[kind]
+    module = make(INPUTS, OUTPUTS, params_dtype=torch.bfloat16, fuse_wgrad_accumulation=fused)
+    for parameter in module.parameters():
+        parameter.data.normal_()
+        if parameter.dim() == 2:
+            parameter.main_grad = torch.ones(parameter.shape)
+    return module
 
 
 def arguments(module):
     inputs = random(TOKENS, INPUTS).requires_grad_()
-    return (inputs, [16, TOKENS - 16]) if isinstance(module, EmulatedGroupedLinear) else (inputs,)
+    return (inputs, SPLITS) if hasattr(module, "num_gemms") else (inputs,)
 
 
 def both_passes(module, config, args, gradient, is_first=True):

@@ -160,11 +160,11 @@ def _rank(folder, script, words, with_plugin, on_gpu):
         device = [] if on_gpu else ["--cpu"]
         cli.main(["run", *device, str(script), *for_this_rank(words)])
         return
+    sys.argv = [str(script), *for_this_rank(words)]
     if not on_gpu:
         from megatron_sdc.lab.cpu import mode as cpu_mode
 
-        cpu_mode.enable(with_engine=engine.is_asked_for(words))
-    sys.argv = [str(script), *for_this_rank(words)]
+        cpu_mode.enable()
     runpy.run_path(str(script), run_name="__main__")
 
 

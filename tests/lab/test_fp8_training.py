@@ -1,10 +1,11 @@
-"""Real jobs on the emulated FP8 linears."""
+"""Real jobs in FP8, on Transformer Engine."""
 
 import re
 
 import pytest
 
 from helpers import SCRIPTS
+from helpers.jobs import ENGINE
 
 pytestmark = pytest.mark.slow
 
@@ -19,9 +20,9 @@ def logged(job, name):
 
 def test_tensor_parallel_fp8_trains_close_to_bf16(clean):
     exact, rounded = (
-        clean(flags, steps=5, ranks=2) for flags in (SPLIT_JOB, f"{SPLIT_JOB} {DELAYED} {RECOMPUTE}")
+        clean(flags, steps=5, ranks=2)
+        for flags in (f"{SPLIT_JOB} {ENGINE}", f"{SPLIT_JOB} {DELAYED} {RECOMPUTE}")
     )
-    assert [job.log.count("FP8 is emulated") for job in (exact, rounded)] == [0, 1]
     assert logged(rounded, "lm loss") != logged(exact, "lm loss")
     assert logged(rounded, "lm loss") == pytest.approx(logged(exact, "lm loss"), abs=0.01)
     assert logged(rounded, "grad norm") == pytest.approx(logged(exact, "grad norm"), rel=0.05)

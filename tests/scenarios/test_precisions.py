@@ -1,4 +1,4 @@
-"""FP16 with its loss scaler, and FP8 on CPU mode's emulated linears."""
+"""FP16 with its loss scaler, and FP8 on Transformer Engine."""
 
 import pytest
 
@@ -87,6 +87,5 @@ def test_every_fp8_recipe_is_clean_until_a_shards_lowest_bit_is_wrong(train, cle
     fault = "rank=1,layer=all,module=self_attention.linear_qkv,phase=input_grad,step=4,mode=permanent"
     fault += ",pattern=bits:1"
     job = train(f"{megatron} {EVERYTHING}", ranks=2, faults=[fault])
-    assert "emulated" in job.logs[0]
     assert job.outcomes == [(4, "hardware", [1], "stop")]
     assert job.history[3] == clean(megatron, ranks=2, steps=3).history[3]

@@ -13,6 +13,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch.nn import functional
 
+from helpers.engine import on_engine
 from helpers.faults import site_of
 from helpers.float8 import KINDS, RECIPES, build, config_with, fp8_config
 from megatron_sdc.checks.replay.kernel_tests import KernelTests
@@ -34,7 +35,7 @@ STUCK = [
 PATTERNS = [*STUCK, "stuck:exponent:-2:0", "flip:mantissa:0", "flip:mantissa:-1", "flip:exponent:0", "zero"]
 
 
-def job_on(place="cpu", tokens=(24, 2)):
+def job_on(place="cpu", tokens=(32, 2)):
     return SimpleNamespace(device=torch.device(place), token_shape=tokens)
 
 
@@ -71,8 +72,8 @@ def test_every_bit_of_one_element_is_tried_both_ways(dtype, product):
         assert not copies_exactly(job_on(), linear, bit), (bit, value)
 
 
-@pytest.mark.usefixtures("emulated")
 @pytest.mark.parametrize("recipe", [*RECIPES, None])
+@on_engine
 def test_the_engines_linears_copy_exactly_unless_a_bit_is_stuck(recipe):
     for kind, fused in zip(KINDS, (False, True, True), strict=True):
         assert copies_exactly(job_on(), te.linear_of(build(kind, fused), fp8_config(recipe), 1), 0)

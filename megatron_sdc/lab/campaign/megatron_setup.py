@@ -29,7 +29,8 @@ _PRECISIONS = {
     # From Megatron's default scale, a short run would spend many of its steps on coming down.
     "fp16": "--fp16 --initial-loss-scale 16384",
     "bf16": "--bf16",
-    "fp8": "--bf16 --fp8-format hybrid --fp8-recipe delayed "
+    # A fused attention kernel never stores its scores, so no fault could strike them.
+    "fp8": "--bf16 --attention-backend unfused --fp8-format hybrid --fp8-recipe delayed "
     "--fp8-amax-history-len 16 --fp8-amax-compute-algo max",
 }
 _WITHOUT_TE = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"

@@ -93,6 +93,9 @@ class _Workers:
         if not on_gpu:
             os.environ["OMP_NUM_THREADS"] = "1"
         starter = launcher.starter_for(on_gpu=on_gpu, preload=["megatron_sdc.lab.cpu.preload"])
+        if self._assignment.series[0][0].precision == "fp8":
+            # Transformer Engine must be loaded before Megatron, which the fork server has imported.
+            starter = launcher.spawn
         pipes: list[Connection] = []
         with launcher.running(starter) as job:
             try:
@@ -266,7 +269,7 @@ def _train(assignment: Assignment, rank: int, messages: Connection) -> None:
     from megatron_sdc.mcore import compat
 
     if study.device == "cpu":
-        cpu_mode.enable()
+        cpu_mode.enable(with_engine=precision == "fp8")
     else:
         os.environ["LOCAL_RANK"] = str(rank % max(torch.cuda.device_count(), 1))
     compat.require_run_config("campaign")

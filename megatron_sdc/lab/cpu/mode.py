@@ -12,6 +12,7 @@ import functools
 import gc
 import logging
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -347,10 +348,11 @@ def _make_torch_adam_resumable() -> None:
 def enable(*, with_engine: bool = False) -> None:
     """Turns CPU mode on for the rest of the process, and loads Transformer Engine if it is wanted.
 
-    Raises SDCError if Megatron or the engine is missing, or if Megatron is unsupported.
+    `sys.argv` may ask for that too. Raises SDCError if Megatron or the engine is missing or unsupported.
     """
+    is_wanted = with_engine or engine.is_asked_for(sys.argv)
     # Megatron would import an installed engine anyway, and Bridge cannot be imported without one.
-    if with_engine or engine.is_installed() or (bridge.may_be_imported() and engine.is_present()):
+    if is_wanted or engine.is_installed() or (bridge.may_be_imported() and engine.is_present()):
         engine.load()
     _enable()
 

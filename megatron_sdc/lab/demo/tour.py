@@ -10,12 +10,14 @@ from pathlib import Path
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.events import EVENTS_FILE, latest_events
 from megatron_sdc.formats.io import JsonObject
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.lab.launcher import log_folder
 
 RANKS = 3
 TIME_LIMIT_SECONDS = 600
 _TRAINING = ("--train-iters", "12", "--bf16", "--use-distributed-optimizer", "--overlap-grad-reduce")
+_ON_ENGINE = ("--transformer-impl", "transformer_engine", "--deterministic-mode")
 _PROTECTION = ("--sdc", "--sdc-layer-audit-interval", "1")
 _ONE_OFF = "rank=1,layer=0,phase=forward,step=5,mode=once,pattern=nan"
 _PERMANENT = "rank=2,layer=all,phase=weight_grad,step=8,mode=permanent,pattern=bits:0x1"
@@ -61,7 +63,9 @@ def _train(folder: Path, fault: str | None = None) -> _Job:
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = ["-m", "megatron_sdc", "run", "--cpu", str(Path(__file__).with_name("train_gpt.py"))]
     log = folder / "log.txt"
-    exit_code = _run_torchrun([*torchrun, *script, *TINY_GPT, *_TRAINING, *flags], log)
+    exit_code = _run_torchrun(
+        [*torchrun, *script, *TINY_GPT, *_TRAINING, *_ON_ENGINE * engine.is_present(), *flags], log
+    )
     text = log.read_text(errors="replace")
     lines = re.findall(r"(?:\[sdc(?:-inject)?\]|final weights:|megatron_sdc: error:).*", text)
     # Rank 0 and the faulty rank both print the injector's warning.
@@ -81,7 +85,11 @@ def _conclude(job: _Job, went_well: bool, conclusion: str) -> bool:
 
 
 def _tour(folder: Path) -> bool:
-    print(f"1/3 A small GPT trains on real Megatron, on {RANKS} CPU ranks, unprotected and with no fault.")
+    stack = "Megatron and Transformer Engine"
+    if not engine.is_present():
+        stack = "Megatron"
+        print(f"The demo uses Megatron's own layers. For Transformer Engine's: {engine.how_to_get()}\n")
+    print(f"1/3 A small GPT trains on real {stack}, on {RANKS} CPU ranks, unprotected and with no fault.")
     clean = _train(folder / "clean")
     if not _conclude(clean, clean.exit_code == 0 and bool(clean.weights), "These are the right weights."):
         return False

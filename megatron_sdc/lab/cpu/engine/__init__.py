@@ -53,13 +53,17 @@ def is_asked_for(words: Sequence[str]) -> bool:
     return choices[-1:] == ["transformer_engine"] or "--fp8-format" in parts
 
 
-def missing() -> SDCError:
-    """Returns the error that says how to get the engine."""
+def how_to_get() -> str:
+    """Returns the shell command that fetches the engine's source and installs what that imports."""
     pip = shlex.join([sys.executable, "-m", "pip", "install"])
     wheel = shlex.join(["--no-deps", "--target", str(folder()), f"transformer-engine=={TESTED_ENGINES[-1]}"])
+    return f"{pip} {' '.join(_ITS_IMPORTS)} && {pip} {wheel}"
+
+
+def missing() -> SDCError:
     return SDCError(
-        f"on CPU, this needs Transformer Engine's source, which is not in {folder()} (set {_FOLDER_VARIABLE} "
-        f"for another folder). Get it with: {pip} {' '.join(_ITS_IMPORTS)} && {pip} {wheel}"
+        f"on CPU, this needs Transformer Engine's source, in a folder that {_FOLDER_VARIABLE} may name. "
+        f"Get it with: {how_to_get()}"
     )
 
 

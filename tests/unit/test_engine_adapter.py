@@ -1,4 +1,4 @@
-"""The FP8 emulation, and the engine adapter and the injector on top of it."""
+"""The adapter and the injector, on Transformer Engine's own linears."""
 
 import contextlib
 import copy
@@ -8,6 +8,8 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
+from helpers.engine import on_engine
+from helpers.faults import site_of
 from helpers.float8 import (
     INPUTS,
     KINDS,
@@ -24,79 +26,32 @@ from helpers.float8 import (
     train_once,
     travelled,
 )
-from megatron_sdc.lab.cpu.emulation import float8_casts
-from megatron_sdc.lab.cpu.emulation.float8_state import FP8GlobalStateManager as Manager
-from megatron_sdc.lab.cpu.emulation.float8_state import activation_recompute_forward
-from megatron_sdc.lab.faults import linear_sites
+from megatron_sdc.lab.faults import linear_sites, te_sites
 from megatron_sdc.lab.faults.injector import Injector
 from megatron_sdc.lab.faults.spec import parse_fault
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.te.api import installed
 
 
 def everything_about(module):
-    state = Manager.quantization_state
+    state = installed().FP8GlobalStateManager.quantization_state
     return bits(
         [
             [[p.data, p.grad, getattr(p, "main_grad", None)] for p in module.parameters()],
-            [[id(cast), cast.rowwise.data] for cast in module._fp8_workspaces.values()],
+            [[id(cast), te.stored_values(cast)] for cast in module._fp8_workspaces.values()],
             [te.scales(module), sorted(module.fp8_meta), torch.get_rng_state()],
             [id(state), state.is_first_fp8_module, state.autocast_depth, state.fp8_recipe is None],
             [len(members) for members in state.global_amax_buffer.values()],
             [len(queue) for queue in state.fp8_tensors_recompute_buffer],
-            activation_recompute_forward._is_first_fp8_module,
+            installed().activation_recompute_forward._is_first_fp8_module,
         ]
     )
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_each_recipe_rounds_to_float8(emulated, recipe):
-    module = build()
-    args, gradient = arguments(module), random(TOKENS, OUTPUTS)
-    exact = both_passes(module, fp8_config(None), args, gradient)
-    rounded = both_passes(module, fp8_config(recipe), args, gradient)
-    forward, backward = (
-        (a - b).float().norm() / b.float().norm() for a, b in zip(rounded, exact, strict=True)
-    )
-    # Three bits of mantissa forward, and two for the gradient.
-    assert 0.02 < forward < 0.045 < backward < 0.08
-    assert module._fp8_workspaces["weight0"].rowwise.data.dtype == torch.float8_e4m3fn
-
-
-@pytest.mark.parametrize(("recipe", "lost"), [("tensorwise", 255), ("blockwise", 127), ("mxfp8", 31)])
-def test_an_outlier_costs_only_its_own_block(recipe, lost):
-    row = torch.tensor([[1e9] + [1.0] * 255])
-    settings = float8_casts.Recipe(recipe, torch.float8_e4m3fn)
-    cast = float8_casts.cast_by_own_amax(row, settings, torch.float8_e4m3fn, is_weight=False)
-    assert (cast.rowwise.values() == 0).sum() == lost
-
-
-def test_delayed_scales_follow_the_history(emulated):
-    module, config = build(), fp8_config(fp8_amax_compute_algo="max")
-    assert te.scales(module) is None
-    seen = []
-    for amax in (4, 1, 1, 1, 1):
-        inputs = torch.full((TOKENS, INPUTS), amax).bfloat16().requires_grad_()
-        both_passes(module, config, [inputs], torch.full((TOKENS, OUTPUTS), 2).bfloat16())
-        seen.append(module.fp8_meta["scaling_fwd"].scale[0].item())
-    assert seen == [112, 112, 112, 112, 448]
-    assert module.fp8_meta["scaling_bwd"].scale[0] == 57344 / 2
-
-
-def test_first_microbatch_recasts_the_weight_and_overwrites_the_gradient(emulated):
-    module, config = build(), fp8_config("tensorwise")
-    work = module, config, arguments(module), random(TOKENS, OUTPUTS)
-    output, _ = both_passes(*work)
-    once = module.weight.main_grad.clone()
-    module.weight.data *= 2
-    assert torch.equal(both_passes(*work, is_first=False)[0], output)
-    assert torch.equal(module.weight.main_grad, 2 * once)
-    assert not torch.equal(both_passes(*work)[0], output)
-    assert torch.equal(module.weight.main_grad, once)
-
-
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_a_peer_replays_from_saved_scales(emulated, steps_before):
+@on_engine
+def test_a_peer_replays_from_saved_scales(steps_before):
     origin, config = build(), fp8_config()
     peer = copy.deepcopy(origin)
     peer.weight.main_grad = torch.zeros(peer.weight.shape)
@@ -119,13 +74,15 @@ def test_a_peer_replays_from_saved_scales(emulated, steps_before):
     assert peer.fp8_meta["scaling_fwd"].scale is scale
 
 
-def test_a_failed_replay_leaves_nothing_stashed_or_registered(emulated):
+@on_engine
+def test_a_failed_replay_leaves_nothing_stashed_or_registered():
     in_flight, fresh, config = build(), build(), fp8_config()
     root = nn.ModuleList([in_flight, fresh])
     fresh.is_first_microbatch = False
+    activation_recompute_forward = installed().activation_recompute_forward
 
     def first_pass(module):
-        with te.autocast(config, 1), activation_recompute_forward(recompute_phase=False):
+        with te.autocast(config, 1), activation_recompute_forward(activation_recompute=True):
             module(*arguments(module))
 
     with patched(activation_recompute_forward, _is_first_fp8_module=[]):
@@ -139,14 +96,15 @@ def test_a_failed_replay_leaves_nothing_stashed_or_registered(emulated):
         te.set_scales(root, saved)
         assert everything_about(in_flight) == before
     assert not fresh.is_first_microbatch
-    assert sorted(fresh.fp8_meta) == ["fp8_group", "recipe", "scaling_bwd", "scaling_fwd"]
+    assert not [key for key in fresh.fp8_meta if "buffer" in key]
 
 
-def test_autocast_leaves_out_the_layers_kept_in_bf16(emulated):
+@on_engine
+def test_autocast_leaves_out_the_layers_kept_in_bf16():
     config = fp8_config("mxfp8", first_last_layers_bf16=True, num_layers_at_end_in_bf16=0)
     for layer_number, is_on in ((1, False), (2, True)):
         with te.autocast(config, layer_number):
-            assert bool(Manager.quantization_state.fp8_recipe) == is_on
+            assert installed().FP8GlobalStateManager.is_fp8_enabled() == is_on
 
 
 def small_integers(*shape):
@@ -157,10 +115,11 @@ def small_integers(*shape):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("recipe", [*RECIPES, None])
-def test_multiply_is_exact(emulated, kind, recipe):
+@on_engine
+def test_multiply_is_exact(kind, recipe):
     module, config = build(kind), fp8_config(recipe)
     train_once(module, config)
-    operands = small_integers(24, 2, INPUTS), small_integers(OUTPUTS, INPUTS), small_integers(24, 2, OUTPUTS)
+    operands = small_integers(32, 2, INPUTS), small_integers(OUTPUTS, INPUTS), small_integers(32, 2, OUTPUTS)
     inputs, weight, gradient = (operand.double() for operand in operands)
     expected = inputs @ weight.T, gradient @ weight, gradient.flatten(0, 1).T @ inputs.flatten(0, 1)
     results = te.linear_of(module, config, 1).multiply(*operands)
@@ -169,7 +128,8 @@ def test_multiply_is_exact(emulated, kind, recipe):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("recipe", "fused"), [("delayed", True), ("mxfp8", False)])
-def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(emulated, kind, recipe, fused):
+@on_engine
+def test_run_repeats_the_real_pass_on_any_copy_and_leaves_no_trace(kind, recipe, fused):
     module, neighbour, config = build(kind, fused), build(kind, fused), fp8_config(recipe)
     train_once(module, config)
     args, gradient = arguments(module), random(TOKENS, OUTPUTS)
@@ -202,10 +162,11 @@ def struck(module, phase):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("phase", "position"), [("forward", 0), ("input_grad", 1), ("weight_grad", 2)])
-def test_a_fault_strikes_its_gemm_in_the_module_and_in_its_copies(emulated, kind, phase, position):
+@on_engine
+def test_a_fault_strikes_its_gemm_in_the_module_and_in_its_copies(kind, phase, position):
     module, other, config = build(kind), build(kind), fp8_config()
     linear = te.linear_of(module, config, 1)
-    factors = random(24, 2, INPUTS), random(OUTPUTS, INPUTS), random(24, 2, OUTPUTS)
+    factors = random(32, 2, INPUTS), random(OUTPUTS, INPUTS), random(32, 2, OUTPUTS)
     operands = linear.operands(arguments(module), random(TOKENS, OUTPUTS))
     products, results = linear.multiply(*factors), linear.run(operands)
     with struck(module, phase) as site:
@@ -219,7 +180,8 @@ def test_a_fault_strikes_its_gemm_in_the_module_and_in_its_copies(emulated, kind
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_weight_fault_strikes_only_the_stored_weight(emulated, kind):
+@on_engine
+def test_a_weight_fault_strikes_only_the_stored_weight(kind):
     module, config = build(kind), fp8_config()
     linear = te.linear_of(module, config, 1)
     healthy = linear.weight.detach().clone()
@@ -228,6 +190,29 @@ def test_a_weight_fault_strikes_only_the_stored_weight(emulated, kind):
         assert site.strikes == 0
         train_once(module, config)
     assert (linear.weight != healthy).sum() == 1
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [*zip([*KINDS, "plain"], RECIPES[::-1], strict=True)])
+@pytest.mark.parametrize("phase", ["fp8_input", "fp8_weight", "fp8_grad"])
+@on_engine
+def test_only_one_gemm_misreads_an_fp8_operand(kind, recipe, phase):
+    def results(step):
+        torch.manual_seed(0)
+        module = build(kind)
+        injector, site = site_of(f"phase={phase},step={step},pattern=flip:sign")
+        with linear_sites.armed({module: [site]}, set()):
+            passes = [
+                both_passes(module, fp8_config(recipe), arguments(module), random(TOKENS, OUTPUTS), is_first)
+                for is_first in (True, False)
+            ]
+        weight_grad = te_sites.first_weight(module).main_grad
+        return [*map(bits, (*passes[0], passes[1], weight_grad))], injector.strike_log()
+
+    healthy, _ = results(step=2)
+    faulty, (record,) = results(step=1)
+    is_grad = phase == "fp8_grad"
+    assert [a != b for a, b in zip(healthy, faulty, strict=True)] == [not is_grad, is_grad, False, False]
+    assert (record["format"], record["bits"]) == ("e5m2" if is_grad else "e4m3", [7])
 
 
 @pytest.mark.parametrize("phase", ["forward", "input_grad", "weight_grad", "weight"])
