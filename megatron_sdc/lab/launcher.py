@@ -5,18 +5,22 @@ that a `Starter` makes. `wait` returns their exit codes.
 """
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.forkserver import ForkServer
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError
+from megatron_sdc.mcore.patch import patched
 
 type Starter = Callable[..., BaseProcess]
 """A starter takes a function and its arguments, and returns a new process that is calling it."""
@@ -29,11 +33,21 @@ def spawn(target: Callable[..., object], *arguments: object) -> BaseProcess:
     return process
 
 
-def fork(target: Callable[..., object], *arguments: object) -> BaseProcess:
+def fork(server: ForkServer, target: Callable[..., object], *arguments: object) -> BaseProcess:
     """Calls `target` in a copy of the fork server, with the environment that the server was started in."""
     process = multiprocessing.get_context("forkserver").Process(target=target, args=arguments)
-    process.start()
+    # multiprocessing itself has only one server.
+    with patched(multiprocessing.forkserver, connect_to_new_process=server.connect_to_new_process):
+        process.start()
     return process
+
+
+@functools.cache
+def fork_server(*preload: str) -> ForkServer:
+    """Returns the server that imports these modules. It starts when it is first used."""
+    server = ForkServer()
+    server.set_forkserver_preload(list(preload))
+    return server
 
 
 def starter_for(*, on_gpu: bool, preload: Sequence[str]) -> Starter:
@@ -45,8 +59,7 @@ def starter_for(*, on_gpu: bool, preload: Sequence[str]) -> Starter:
         # CUDA does not survive a fork.
         return spawn
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
-    multiprocessing.set_forkserver_preload(list(preload))
-    return fork
+    return functools.partial(fork, fork_server(*preload))
 
 
 def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:

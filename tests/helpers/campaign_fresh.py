@@ -39,7 +39,7 @@ def run_fresh(study_file, run_id, folder):
     task = next(task for tasks in study.series() for task in tasks if task.id == run_id)
     scratch = Path(tempfile.mkdtemp(dir=folder))
     assignment = workers.Assignment(study=study, series=[[task]], folder=folder, scratch=scratch)
-    with launcher.running(processes.fork) as job:
+    with launcher.running(processes.forker(task.precision == "fp8")) as job:
         for rank in range(study.ranks):
             environment = launcher.rank_environment(rank, study.ranks, job.port)
             job.start(environment, folder / f"log-{rank}.txt", serve, assignment, rank)

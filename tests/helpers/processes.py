@@ -56,10 +56,7 @@ def _fork_server(preload, site):
 
 def fork(target, *arguments, preload="helpers.preload", site=""):
     """Calls `target` in a new process that has imported `preload`. The folder `site` has more packages."""
-    # multiprocessing itself has only one server.
-    connect = _fork_server(preload, site).connect_to_new_process
-    with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
-        return launcher.fork(_with_site, site, target, arguments)
+    return launcher.fork(_fork_server(preload, site), _with_site, site, target, arguments)
 
 
 def forker(with_engine):

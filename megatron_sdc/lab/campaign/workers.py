@@ -27,6 +27,7 @@ from megatron_sdc.lab import launcher
 from megatron_sdc.lab.campaign.results import Curves, Run, run_path, write_run
 from megatron_sdc.lab.campaign.study import Study, Task
 from megatron_sdc.lab.campaign.workload import Text
+from megatron_sdc.lab.cpu import engine
 
 LOGS_FOLDER = "logs"
 _SECONDS_TO_START = 600
@@ -58,6 +59,8 @@ def run_series(
     study: Study, series: Sequence[Sequence[Task]], folder: Path, part: int, on_run: Callable[[Run], None]
 ) -> None:
     """Makes those of these runs that the folder lacks, and calls `on_run` after each has been stored."""
+    if study.device == "cpu" and "fp8" in study.precisions and not engine.is_present():
+        raise engine.missing()
     for precision in study.precisions:
         own = [tasks for tasks in series if tasks[0].precision == precision]
         while waiting := list(filter(None, (missing(tasks, folder) for tasks in own))):
@@ -92,10 +95,8 @@ class _Workers:
         on_gpu = self._assignment.study.device == "cuda"
         if not on_gpu:
             os.environ["OMP_NUM_THREADS"] = "1"
-        starter = launcher.starter_for(on_gpu=on_gpu, preload=["megatron_sdc.lab.cpu.preload"])
-        if self._assignment.series[0][0].precision == "fp8":
-            # Transformer Engine must be loaded before Megatron, which the fork server has imported.
-            starter = launcher.spawn
+        preload = "preload_engine" if self._assignment.series[0][0].precision == "fp8" else "preload"
+        starter = launcher.starter_for(on_gpu=on_gpu, preload=[f"megatron_sdc.lab.cpu.{preload}"])
         pipes: list[Connection] = []
         with launcher.running(starter) as job:
             try:
@@ -269,7 +270,7 @@ def _train(assignment: Assignment, rank: int, messages: Connection) -> None:
     from megatron_sdc.mcore import compat
 
     if study.device == "cpu":
-        cpu_mode.enable(with_engine=precision == "fp8")
+        cpu_mode.enable()
     else:
         os.environ["LOCAL_RANK"] = str(rank % max(torch.cuda.device_count(), 1))
     compat.require_run_config("campaign")

@@ -81,13 +81,6 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
-def may_be_imported() -> bool:
-    """Returns whether Bridge is installed, in a process that has yet to import Megatron."""
-    package = "megatron.core" not in sys.modules and importlib.util.find_spec("megatron")
-    folders = package and package.submodule_search_locations
-    return bool(folders and importlib.machinery.PathFinder.find_spec("megatron.bridge", folders))
-
-
 def enable() -> None:
     """Installs the import hook that adapts Bridge. It takes effect when a script imports Bridge."""
     sys.meta_path.insert(0, _Finder())

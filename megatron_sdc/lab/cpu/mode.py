@@ -350,9 +350,7 @@ def enable(*, with_engine: bool = False) -> None:
 
     `sys.argv` may ask for that too. Raises SDCError if Megatron or the engine is missing or unsupported.
     """
-    is_wanted = with_engine or engine.is_asked_for(sys.argv)
-    # Megatron would import an installed engine anyway, and Bridge cannot be imported without one.
-    if is_wanted or engine.is_installed() or (bridge.may_be_imported() and engine.is_present()):
+    if with_engine or engine.is_asked_for(sys.argv) or engine.would_be_imported():
         engine.load()
     _enable()
 

@@ -8,7 +8,10 @@ import inspect
 import warnings
 
 from megatron_sdc.kernels import compiled
+from megatron_sdc.lab.cpu import engine
 
+if engine.would_be_imported():
+    engine.load()
 # Megatron warns of each GPU library that it lacks, which on CPU is no news.
 with warnings.catch_warnings(action="ignore"):
     import megatron.training.models.gpt  # noqa: F401

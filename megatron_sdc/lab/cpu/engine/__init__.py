@@ -13,8 +13,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from megatron_sdc.errors import SDCError
 from megatron_sdc.mcore.compat import TESTED_ENGINES
 
@@ -33,13 +31,18 @@ def folder() -> Path:
 
 def is_present() -> bool:
     """Returns whether `load` would find the engine and the packages that it imports."""
-    has_source = (folder() / "transformer_engine").is_dir() or is_installed()
-    return has_source and all(map(importlib.util.find_spec, _ITS_IMPORTS))
+    has_source = (folder() / "transformer_engine").is_dir() or importlib.util.find_spec("transformer_engine")
+    return bool(has_source) and all(map(importlib.util.find_spec, _ITS_IMPORTS))
 
 
-def is_installed() -> bool:
-    """Returns whether Megatron would import the engine, as in NVIDIA's containers or after `load`."""
-    return importlib.util.find_spec("transformer_engine") is not None
+def would_be_imported() -> bool:
+    """Returns whether a later import wants the engine, whatever the flags.
+
+    Megatron imports one that is installed, as in NVIDIA's containers. Megatron-Bridge always imports it.
+    """
+    if "megatron.core" in sys.modules or not is_present() or not importlib.util.find_spec("megatron"):
+        return False
+    return any(map(importlib.util.find_spec, ("transformer_engine", "megatron.bridge")))
 
 
 def is_loaded() -> bool:
@@ -97,6 +100,7 @@ def _is_called_from(package: str) -> bool:
 
 def answer_cuda_calls() -> None:
     """Tells the engine, and nobody else, that there is a GPU. CPU mode calls it after its own answers."""
+    import torch
     from transformer_engine.pytorch import distributed, quantization
 
     vars(torch.cuda).update(
