@@ -1,1 +1,1 @@
-"""CPU stand-ins for the modules that Megatron takes from Transformer Engine. Only CPU mode uses them."""
+"""What Megatron's local layers lack for context and sequence parallelism. Only CPU mode uses it."""

@@ -16,6 +16,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.mcore.compat import is_packed_run
 
 # The version of Transformer Engine that the packing scheduler asks for, on account of its attention.
@@ -103,6 +104,8 @@ def _core_attention(provider: Any) -> Any:
 def enable() -> None:
     """Makes Megatron's local layers use this attention where they need it. CPU mode calls it once."""
     LocalSpecProvider.core_attention = _core_attention
+    if engine.is_loaded():
+        return
     utils.tex = data_schedule.tex = types.SimpleNamespace(thd_get_partitioned_indices=positions_on_rank)
     has_version = transformer_config.is_te_min_version
     transformer_config.is_te_min_version = lambda version, *args, **kwargs: (

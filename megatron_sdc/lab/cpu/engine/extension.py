@@ -9,10 +9,20 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from megatron_sdc.lab.cpu.engine import attention, float8, gemm, memory, norms, optimizers
+from megatron_sdc.lab.cpu.engine import (
+    attention,
+    float8,
+    gemm,
+    memory,
+    norms,
+    optimizers,
+    packing,
+    rope,
+    softmax,
+)
 
-_KERNELS = (*attention.KERNELS, *float8.KERNELS, *gemm.KERNELS, *norms.KERNELS, *optimizers.KERNELS)
-_ANSWERS = {"get_cudnn_version": 91200, "get_cublasLt_version": 120900, "get_num_cublas_streams": 1}
+_MODULES = (attention, float8, gemm, norms, optimizers, packing, rope, softmax)
+_ANSWERS = {"get_cudnn_version": 92100, "get_cublasLt_version": 120900, "get_num_cublas_streams": 1}
 _CLASSES = ("CommOverlap", "CommOverlapP2P", "CommOverlapHelper", "FP8TensorMeta")
 _NAMED = (
     *("NVTE_QKV_Layout", "NVTE_QKV_Format", "NVTE_Bias_Type", "NVTE_Mask_Type", "NVTE_Softmax_Type"),
@@ -25,17 +35,13 @@ _NUMBERED: dict[str, Any] = {
 }
 
 
-class _Member(int):
-    name: str
-
-
 class _OpenEnum:
     """An enum that only the extension interprets, by name. Members are numbered as they are asked for."""
 
-    def __getattr__(self, name: str) -> _Member:
+    def __getattr__(self, name: str) -> attention.Member:
         if name.startswith("_"):
             raise AttributeError(name)
-        member = vars(self)[name] = _Member(len(vars(self)))
+        member = vars(self)[name] = attention.Member(len(vars(self)))
         member.name = name
         return member
 
@@ -65,7 +71,7 @@ def _as_compiled[**P, R](kernel: Callable[P, R]) -> Callable[P, R]:
 def build() -> types.ModuleType:
     module = types.ModuleType("transformer_engine_torch")
     members = vars(module)
-    members.update({kernel.__name__: _as_compiled(kernel) for kernel in _KERNELS})
+    members.update({kernel.__name__: _as_compiled(kernel) for part in _MODULES for kernel in part.KERNELS})
     members.update({name: functools.partial(int, value) for name, value in _ANSWERS.items()})
     members.update({name: type(name, (), {"__init__": _unknown(name)}) for name in _CLASSES})
     members.update({name: _OpenEnum() for name in _NAMED})
