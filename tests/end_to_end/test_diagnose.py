@@ -128,7 +128,9 @@ def test_the_first_layer_of_a_microbatch_is_saved_without_its_embeddings(tmp_pat
         assert len((given / noise)[noise != 0].unique()) == 1
 
     now_and_then = "mode=intermittent,rate=0.3,pattern=column:3"
-    job = diagnosis.run(tmp_path, "diagnose", quirks={0: [("faulty_attention", now_and_then)]})
+    job = diagnosis.run(
+        tmp_path, "diagnose", quirks={0: [("faulty_attention", now_and_then)]}, with_engine=True
+    )
     job.assert_exit(86)
     assert (job.first_strikes, job.verdict["nodes"]) == ([(0, 1)], ["node0"])
     assert job.verdict["tensor"] == "decoder.layers.0.self_attention.core_attention.output"
@@ -168,7 +170,8 @@ def test_the_output_layer_is_saved_without_labels_or_embeddings(tmp_path):
 def test_a_team_saves_its_linears(layout, fault, tmp_path):
     _, files = alarm(tmp_path, f"--bf16 {layout}", ranks=4, quirks="bad_attention_on_rank_3")
     assert {(evidence.about.form, evidence.about.shows_dispute) for evidence in files} == {("linears", False)}
-    job = diagnosis.run(tmp_path, "diagnose", quirks={1: [("faulty_linear", fault)]} if fault else {})
+    quirks = {1: [("faulty_linear", fault)]} if fault else {}
+    job = diagnosis.run(tmp_path, "diagnose", quirks=quirks, with_engine=DELAYED in layout)
     assert {text for _, text in opinions(job)} == {"supported"}
     if fault:
         job.assert_exit(86)

@@ -127,7 +127,9 @@ def test_diagnose_rebuilds_the_evidence_and_names_a_faulty_device(tmp_path, name
     require("safetensors")
     unpacked(f"evidence/{name}", tmp_path)
     fault = "mode=permanent,pattern=column:3" + ",module=output_layer" * (name == "matmuls")
-    job = diagnosis.run(tmp_path, "diagnose", quirks={1: [("faulty_linear", fault)]})
+    job = diagnosis.run(
+        tmp_path, "diagnose", quirks={1: [("faulty_linear", fault)]}, with_engine="fp8" in name
+    )
     job.assert_exit(86)
     assert (job.first_strikes, job.verdict["nodes"]) == ([(1, 1)], ["node1"])
     # Another model of CPU may round differently from the one that recorded the results.

@@ -1,4 +1,4 @@
-"""The core scenarios, on each older release of Megatron that is supported."""
+"""The core scenarios, on each older release of Megatron and of Transformer Engine that is supported."""
 
 import os
 import re

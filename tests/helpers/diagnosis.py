@@ -126,11 +126,11 @@ def _rank(folder, environment, words, quirks):
     sys.exit(cli.main(words))
 
 
-def run(folder, command, *words, ranks=3, quirks=None, as_srun=False):
+def run(folder, command, *words, ranks=3, quirks=None, as_srun=False, with_engine=False):
     """Run a command with `--dir` and `--ledger` in `folder`. `quirks` has, by rank, calls into this file."""
     jobs.prepare(folder)
     words = [command, *map(str, words), "--cpu", "--dir", "sdc", "--ledger", "the ledger"]
-    started = []
+    started, fork = [], processes.forker(with_engine)
     with held_port() as port:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "MEGATRON_SDC_LAUNCH": "this"}
         for rank in range(ranks):
@@ -139,5 +139,5 @@ def run(folder, command, *words, ranks=3, quirks=None, as_srun=False):
                 own |= {"SLURM_STEP_NUM_TASKS": str(ranks), "SLURM_LOCALID": "0"}
             else:
                 own |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            started.append(processes.fork(_rank, folder, shared | own, words, (quirks or {}).get(rank, ())))
+            started.append(fork(_rank, folder, shared | own, words, (quirks or {}).get(rank, ())))
         return jobs.finished(folder, processes.wait(started))

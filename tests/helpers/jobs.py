@@ -28,6 +28,7 @@ STEPS = 30
 PLAIN = "--bf16 --no-gradient-accumulation-fusion"
 SHARDED = f"--bf16 {OVERLAPS}"
 ENGINE = "--transformer-impl transformer_engine"
+LOCAL = "--transformer-impl local"
 # This optimizer's state gets no fingerprint and no snapshot, and it needs no GPU.
 UNSEALED = "--use-distributed-optimizer --untie-embeddings-and-output-weights --embedding-min-norm 0.1"
 

@@ -1,11 +1,13 @@
-"""Scenarios run on ranks that stay alive, and are compared with real launches."""
+"""Scenarios run on ranks that stay alive, and are compared with real launches.
+
+On CPU they run on Transformer Engine, with kernels that repeat. `PLAIN` and `LOCAL` choose local layers.
+"""
 
 import contextlib
-import functools
 
 import pytest
 
-from helpers.jobs import SHARDED
+from helpers.jobs import ENGINE, PLAIN, SHARDED
 from helpers.layouts import COMBINED, LAYOUTS
 from helpers.pool import Pools
 
@@ -16,10 +18,23 @@ def pools():
         yield pools
 
 
+def on_the_engine(flags):
+    words = flags.split() if isinstance(flags, str) else list(flags)
+    has_chosen = "--transformer-impl" in words or PLAIN in " ".join(words)
+    return words if has_chosen else [*ENGINE.split(), "--deterministic-mode", *words]
+
+
 @pytest.fixture
 def train(train, pools, device, tmp_path):
     """Runs a job in this test's folder. On GPUs it is a real launch."""
-    return train if device == "gpu" else functools.partial(pools.train, tmp_path)
+    if device == "gpu":
+        return train
+    return lambda flags, **options: pools.train(tmp_path, on_the_engine(flags), **options)
+
+
+@pytest.fixture
+def clean(clean, device):
+    return clean if device == "gpu" else lambda flags, **options: clean(on_the_engine(flags), **options)
 
 
 @pytest.fixture

@@ -67,6 +67,9 @@ class RebuiltModel(MegatronModel):
             config.moe_token_dispatcher_type = "alltoall"
             config.moe_shared_expert_overlap = False
         vars(config).update(_ON_ONE_DEVICE)
+        if config.fp8 and device.type == "cpu":
+            # Evidence that 0.1.0 saved in CPU mode has FP8 under the name of the local layers.
+            config.transformer_impl = "transformer_engine"
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         # Layers count from 1, and the output layer has 0.
         number = spec["layer_number"]

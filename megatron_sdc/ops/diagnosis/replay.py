@@ -121,7 +121,8 @@ def _start_megatron(devices: DeviceSet, about: About) -> None:
         if devices.device.type == "cpu":
             from megatron_sdc.lab.cpu import mode as cpu_mode
 
-            cpu_mode.enable()
+            config = about.blueprint["config"]
+            cpu_mode.enable(with_engine=bool(config["fp8"]) or config["transformer_impl"] != "local")
         check_megatron()
         verify_device(devices.device)
     from megatron_sdc.ops.diagnosis.rebuild import form_groups
