@@ -11,6 +11,7 @@ import zipfile
 from io import BytesIO
 
 import pytest
+import torch
 
 from helpers import diagnosis
 from helpers.checkpoints import statuses
@@ -18,6 +19,7 @@ from helpers.jobs import protect
 from helpers.layouts import PP2, SEQUENCE
 from helpers.outside import require
 from helpers.released import BUNDLES, SMALL_GPT, copied, unpacked
+from megatron_sdc.comm.identity import identify
 from megatron_sdc.formats.checkpoints.catalog import Catalog
 
 EXPERTS = (
@@ -132,6 +134,8 @@ def test_diagnose_rebuilds_the_evidence_and_names_a_faulty_device(tmp_path, name
     )
     job.assert_exit(86)
     assert (job.first_strikes, job.verdict["nodes"]) == ([(1, 1)], ["node1"])
-    # Another model of CPU may round differently from the one that recorded the results.
+    # Only a device of the recorded kind can judge the job's results. That release's FP8 was an emulation.
+    is_alike = identify(torch.device("cpu")).kind == "AVX512, torch 2.13.0"
+    opinion = "no reference is of its kind" if not is_alike else r"\w+" if "fp8" in name else "supported"
     healthy = 3 if name == "linears" else 0
-    assert re.search(rf"job's rank {healthy}.*, replay.*: supported", job.log)
+    assert re.search(rf"job's rank {healthy}.*, replay.*: {opinion}", job.log)

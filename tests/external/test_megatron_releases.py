@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT
 from helpers.outside import installed
 from helpers.processes import run_command
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.mcore.compat import TESTED, version
 
 CORE = {
@@ -56,22 +57,40 @@ WITH_CALLBACKS = {
 }
 
 
-def test_the_other_tests_run_on_the_newest_release():
+ON_THE_ENGINE = [
+    "tests/unit/test_engine_adapter.py",
+    "tests/lab/test_engine_kernels.py",
+    "tests/lab/test_engine_attention.py",
+    "tests/scenarios/test_precisions.py::test_every_fp8_recipe_is_clean_until_a_shards_lowest_bit_is_wrong",
+]
+VERSIONS = """
+from megatron_sdc.lab.cpu import engine
+engine.load()
+import megatron.core, transformer_engine
+print(megatron.core.__version__, transformer_engine.__version__)
+"""
+
+
+def test_the_other_tests_run_on_the_newest_releases():
     assert version() == TESTED[-1]
+    assert (engine.folder() / f"transformer_engine-{TESTED_ENGINES[-1]}.dist-info").is_dir()
 
 
-@pytest.mark.parametrize("release", TESTED[:-1])
-def test_the_core_scenarios_pass_on_an_older_release(release, tmp_path):
+# NeMo's image has about the first pair.
+@pytest.mark.parametrize(("release", "its_engine"), [*zip(TESTED[:-1], TESTED_ENGINES, strict=True)])
+def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path):
     site = installed(f"megatron-core=={release}")
-    path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     # The options and the worker of this run are not those of the inner one.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment["PYTHONPATH"] = path
-    asking = [sys.executable, "-c", "from megatron_sdc.mcore.compat import version; print(version())"]
-    assert run_command(asking, env=environment)[1].split()[-1] == release
-
+    environment["PYTHONPATH"] = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     chosen = CORE | WITH_CALLBACKS if release >= "0.20" else CORE
     tests = [f"tests/{file}::test_{name}" for file, names in chosen.items() for name in names]
+    if its_engine != TESTED_ENGINES[-1]:
+        environment["MEGATRON_SDC_TE_SOURCE"] = str(installed(f"transformer-engine=={its_engine}"))
+        tests += ON_THE_ENGINE
+    _, versions = run_command([sys.executable, "-c", VERSIONS], env=environment)
+    assert versions.split()[-2:] == [release, its_engine]
+
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "not gpu"]
     command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}", *tests]
     code, output = run_command(command, cwd=ROOT, env=environment, time_limit=1200)

@@ -11,6 +11,7 @@ import argparse
 import functools
 import gc
 import logging
+import math
 import os
 import sys
 import types
@@ -121,14 +122,16 @@ def _redirect_tensors() -> None:
 def _multiply_halves_in_fp32() -> torch.library.Library:
     """Makes half-precision matmuls sum in FP32 and round once, as on a GPU, while the returned library lives.
 
-    Torch's own kernels for a CPU are 10 to 25 times slower in FP16. In BF16 they are compiled for each shape.
+    Torch's own kernels for a CPU are 10 to 25 times slower in FP16, and in BF16 too without AVX-512. With
+    that, they are compiled for each shape.
     """
+    most_products = _FEW_PRODUCTS if torch.ops.mkldnn._is_mkldnn_bf16_supported() else math.inf
 
     def multiply(kernel: Any, keys: Any, *operands: Tensor, **scales: float) -> Any:
         *_, left, right = operands
         dtype = left.dtype
         is_slow = dtype is torch.float16 or (
-            dtype is torch.bfloat16 and left.numel() * right.shape[-1] <= _FEW_PRODUCTS
+            dtype is torch.bfloat16 and left.numel() * right.shape[-1] <= most_products
         )
         if not is_slow or any(operand.dtype is not dtype for operand in operands):
             return kernel.call_boxed(keys, *operands, **scales)
