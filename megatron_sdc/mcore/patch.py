@@ -127,7 +127,7 @@ TARGETS: tuple[Target, ...] = (
         "dist_all_gather_func",
         "dist_reduce_scatter_func",
     ),
-    # FP8's state and fused attention's dropout, during a replay.
+    # FP8's state, and attention's dropout and context parallelism, during a replay.
     *_targets(
         Scope.TE,
         f"{_TE}.quantization:FP8GlobalStateManager",
@@ -139,7 +139,7 @@ TARGETS: tuple[Target, ...] = (
     *_targets(
         Scope.TE, f"{_TE}.module.base:TransformerEngineBaseModule", "_fp8_workspaces", use=_ON_INSTANCE
     ),
-    *_targets(Scope.TE, f"{_TE}:DotProductAttention", "attention_dropout", use=_ON_INSTANCE),
+    *_targets(Scope.TE, f"{_TE}:DotProductAttention", "attention_dropout", "cp_group", use=_ON_INSTANCE),
     *_targets(
         Scope.TE,
         "megatron.core.extensions.transformer_engine:TELinear",

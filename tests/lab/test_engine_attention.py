@@ -1,23 +1,34 @@
-"""The attention kernels of CPU mode's extension, called through the real engine's modules, match plain torch."""
+"""The real engine's attention on CPU: its kernels against plain torch, its known answers, and its faults."""
 
+import contextlib
 import itertools
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from helpers.engine import on_engine
+from helpers.faults import site_of
+
+pytestmark = pytest.mark.slow
 
 HEADS, FEATURES = 4, 16
+both_backends = pytest.mark.parametrize("backend", ["fused", "unfused"])
 
 
-def engine_attention(backend="fused", groups=HEADS, **options):
-    from transformer_engine.pytorch import DotProductAttention
+def choose(backend):
     from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
 
     os.environ["NVTE_FUSED_ATTN"] = str(int(backend != "unfused"))
     os.environ["NVTE_UNFUSED_ATTN"] = str(int(backend != "fused"))
     dot_product_attention._attention_backends["backend_selection_requires_update"] = True
+
+
+def engine_attention(backend="fused", groups=HEADS, **options):
+    from transformer_engine.pytorch import DotProductAttention
+
+    choose(backend)
     return DotProductAttention(HEADS, FEATURES, groups, **options)
 
 
@@ -168,3 +179,97 @@ def test_fused_rope_matches_the_engines_unfused_one():
         options["cu_seqlens"] = torch.tensor([0, 4, 12]).int() * ranks if form == "thd" else None
         expected = apply_rotary_pos_emb(x.float(), freqs, **options)
         assert_same_with_gradients(apply_rotary_pos_emb(x, freqs, fused=True, **options), expected, [x])
+
+
+def megatrons_attention(backend, dtype=torch.bfloat16, **options):
+    """Returns the engine's attention as Megatron builds it, and the known-answer test's view of it."""
+    from megatron.core.extensions.transformer_engine import TEDotProductAttention
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+
+    from megatron_sdc.mcore.models.attention import CoreAttention
+
+    choose(backend)
+    os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int("apply_query_key_layer_scaling" in options))
+    config = TransformerConfig(
+        num_layers=3, hidden_size=HEADS * FEATURES, num_attention_heads=HEADS, params_dtype=dtype,
+        attention_backend=AttnBackend[backend], **options,
+    )  # fmt: skip
+    groups = ProcessGroupCollection(tp=torch.distributed.group.WORLD)
+    module = TEDotProductAttention(
+        config, 3, AttnMaskType.causal, "self", softmax_scale=config.softmax_scale, pg_collection=groups
+    )
+    return module, CoreAttention(module, config, 3, lambda _: contextlib.nullcontext())
+
+
+def job_of(*tokens):
+    return SimpleNamespace(device=torch.device("cpu"), token_shape=tokens)
+
+
+@both_backends
+@on_engine
+def test_healthy_attention_gives_the_known_answers(backend):
+    from megatron_sdc.checks.replay.known_attention import attends_correctly
+
+    variants = [
+        {"log_max_attention_logit": True},
+        {"kv_channels": 128, "num_query_groups": 2},
+        {"kv_channels": 64, "apply_query_key_layer_scaling": True},
+        {"window_size": (5, 0), "softmax_scale": 0.3},
+    ]
+    dtypes = [torch.bfloat16, torch.float16, *[torch.float32] * (backend == "unfused")]
+    for dtype, options in itertools.product(dtypes, variants):
+        module, attention = megatrons_attention(backend, dtype, **options)
+        assert attends_correctly(job_of(32, 2), attention, 0), (dtype, options)
+        assert module.fused_attention.attention_dropout == module.unfused_attention.attention_dropout.p == 0.1
+
+
+@both_backends
+@on_engine
+def test_a_stuck_bit_fails_the_known_answers(backend):
+    from megatron_sdc.checks.replay.known_answers import ATTENTION
+    from megatron_sdc.lab.faults import attention_sites
+
+    module, attention = megatrons_attention(backend)
+    places = ["context", "context,phase=input_grad", "scores,phase=input_grad"]
+    places += ["scores"] * (backend == "unfused")
+    for place, bit, value in itertools.product(places, ("mantissa:0", "exponent:1", "sign:0"), (0, 1)):
+        _, site = site_of(f"module=attention_{place},mode=permanent,pattern=stuck:{bit}:{value},index=677")
+        with attention_sites.armed({module: [site]}):
+            passes = ATTENTION.passes(job_of(32, 1), [attention], [1, 2])
+        assert passes is False and site.strikes, (place, bit, value)
+
+
+@both_backends
+@on_engine
+def test_a_fault_hits_only_its_own_tensor(backend):
+    from megatron_sdc.lab.faults import attention_sites
+
+    module, attention = megatrons_attention(backend)
+    inputs = [*operands(32, 2), operands(32, 2)[0].detach()]
+    healthy = attention.attend(*inputs)
+    # The results are the context, and the gradients of the queries, the keys and the values.
+    for place, hit in (("context", 0), ("scores,phase=input_grad", 1), ("context,phase=input_grad", 3)):
+        _, site = site_of(f"module=attention_{place},pattern=bits:1,index=677")
+        with attention_sites.armed({module: [site]}):
+            changed = [int((a != b).sum()) for a, b in zip(attention.attend(*inputs), healthy, strict=True)]
+        # A fused backward reads the context.
+        reached = changed[: 1 if (backend, hit) == ("fused", 0) else 4]
+        assert reached == [n == hit for n in range(len(reached))], place
+
+
+@on_engine
+def test_the_injector_refuses_what_it_cannot_reach():
+    from megatron_sdc.lab.faults import attention_sites
+    from megatron_sdc.lab.faults.spec import parse_fault
+
+    def reason(place, backend="auto", **options):
+        module, _ = megatrons_attention(backend)
+        vars(module.config).update(options)
+        fault = parse_fault(f"rank=0,pattern=zero,module=attention_{place}")
+        return attention_sites.unsupported_reason(fault, module, module.config)
+
+    assert "never stores its scores" in reason("scores")
+    assert "runs in FP8" in reason("context", fp8_dot_product_attention=True)
+    assert reason("scores", "unfused") is reason("scores,phase=input_grad") is reason("context") is None

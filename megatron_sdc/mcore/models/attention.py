@@ -36,7 +36,7 @@ def attentions_of(layers: Mapping[str, Any], replaying: Replaying) -> Iterator[t
         config = layer.config
         if config.softmax_type != "vanilla" or any(getattr(config, o, None) for o in _OTHER_ARITHMETIC):
             continue
-        if config.context_parallel_size == 1 or _is_emulated(module):
+        if config.context_parallel_size == 1 or _is_emulated(module) or hasattr(module, "cp_group"):
             yield name, CoreAttention(module, config, layer.layer_number, replaying)
 
 
@@ -71,7 +71,9 @@ class CoreAttention:
             mask = seen.triu_(1 - min(self.reach, len(key))).logical_not_()
         # Through the class: no hook fires, and the emulation gathers nothing.
         kind: Any = DotProductAttention if _is_emulated(module) else type(module)
-        with self._replaying(module), _without_dropout(module):
+        # Without its group, the engine's attention takes this rank's tokens for a whole sequence.
+        alone = patched(module, cp_group=None) if hasattr(module, "cp_group") else contextlib.nullcontext()
+        with self._replaying(module), _without_dropout(module), alone:
             context = kind.forward(module, *inputs, mask, attn_mask_type=AttnMaskType.causal)
             gradients = torch.autograd.grad(context, inputs, context_gradient.view(context.shape))
         return context.detach().reshape(query.shape), *gradients

@@ -9,9 +9,11 @@ import itertools
 import os
 import shlex
 import sys
+import types
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.mcore.compat import TESTED_ENGINES
@@ -98,6 +100,18 @@ def _is_called_from(package: str) -> bool:
     return name.startswith(package)
 
 
+def _let_the_ring_wait_twice() -> None:
+    """Makes a second wait for a transfer of ring attention return, as with NCCL. With gloo it would hang."""
+    from transformer_engine.pytorch.attention.dot_product_attention import context_parallel
+
+    start = context_parallel.flash_attn_p2p_communicate
+
+    def communicate(*args: Any) -> list[Any]:
+        return [types.SimpleNamespace(wait=functools.cache(request.wait)) for request in start(*args)]
+
+    vars(context_parallel).update(flash_attn_p2p_communicate=communicate)
+
+
 def answer_cuda_calls() -> None:
     """Tells the engine, and nobody else, that there is a GPU. CPU mode calls it after its own answers."""
     import torch
@@ -114,3 +128,4 @@ def answer_cuda_calls() -> None:
     vars(distributed).update(_lazy_init=lambda: None, _lazy_call=lambda function: function())
     # The device is a Hopper, which lacks MXFP8. For block scaling, the engine would ask for CUDA's version.
     vars(quantization).update(_MXFP8_SUPPORT=(True, ""), _FP8_BLOCK_SCALING_SUPPORT=(True, ""))
+    _let_the_ring_wait_twice()

@@ -1,8 +1,8 @@
 """The extension's fused attention, which is cuDNN's on a GPU.
 
-Like cuDNN, it sums in FP32, rounds the operands of each matmul to 16 bits, and keeps only each row's log-sum-exp
-and the dropout's seed for the backward. Inside, tensors are batch x heads x sequence x features, and a pack of
-sequences is one long sequence with a mask.
+Like cuDNN, it sums in FP32, rounds the operands of each matmul to 16 bits, and keeps only each row's
+log-sum-exp and the dropout's seed for the backward. Inside, tensors are batch x heads x sequence x features,
+and a pack of sequences is one long sequence with a mask.
 """
 
 import functools
@@ -156,7 +156,7 @@ def fused_attn_fwd(
     softmax_offset: Tensor | None, generator: torch.Generator | None, draws_per_thread: int,
     return_max_logit: bool, cuda_graph: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """Returns the context, the log-sum-exp, the maxima if asked for, the RNG state, and any softmax offset."""
+    """Returns the context, the log-sum-exp, any maxima, the RNG state, and any softmax offset."""
     form = _formats(layout)[0]
     cu_seqlens = cu_seqlens_q, padded_q, cu_seqlens_kv, padded_kv
     operands = _operands((q, k, v), form, mask, window, bottom_right, cu_seqlens)
@@ -194,9 +194,10 @@ def fused_attn_bwd(
     max_seqlen_q: int, max_seqlen_kv: int, scale: float, dropout: float, set_zero: bool, layout: Member,
     o_format: Member, do_format: Member, gradient_layout: Member, scale_inv_format: Member,
     do_scale_inv_format: Member, bias_type: Member, mask: Member, softmax: Member, window: Sequence[int],
-    bottom_right: bool, deterministic: bool, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, q: Tensor, k: Tensor,
-    v: Tensor, o: Tensor, d_o: Tensor, dtype: torch.dtype, saved: Sequence[Tensor], padded_q: Tensor | None,
-    padded_kv: Tensor | None, s_quantizer: None, dp_quantizer: None, dqkv_quantizer: None, cuda_graph: bool,
+    bottom_right: bool, deterministic: bool, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, q: Tensor,
+    k: Tensor, v: Tensor, o: Tensor, d_o: Tensor, dtype: torch.dtype, saved: Sequence[Tensor],
+    padded_q: Tensor | None, padded_kv: Tensor | None, s_quantizer: None, dp_quantizer: None,
+    dqkv_quantizer: None, cuda_graph: bool,
 ) -> list[Tensor | None]:  # fmt: skip
     """Returns the gradients of the queries, the keys, the values, the bias and the softmax offset."""
     form = _formats(layout)[0]

@@ -75,6 +75,6 @@ def build() -> types.ModuleType:
     members.update({name: functools.partial(int, value) for name, value in _ANSWERS.items()})
     members.update({name: type(name, (), {"__init__": _unknown(name)}) for name in _CLASSES})
     members.update({name: _OpenEnum() for name in _NAMED})
-    members.update({name: enum.IntEnum(name, names, start=0) for name, names in _NUMBERED.items()})  # type: ignore[misc]
+    members.update({name: enum.IntEnum(name, names, start=0) for name, names in _NUMBERED.items()})
     members.update(DType=memory.DType, __getattr__=_unknown)
     return module

@@ -1,10 +1,11 @@
 """The extension's kernels for packed sequences, in the format thd: tokens x heads x features.
 
-With context parallelism, each sequence is cut into 2 * ranks chunks, and rank n holds the n-th from either end.
-Those are the two halves of its part. Softmax statistics are heads x tokens, as cuDNN has them since 9.6.
+With context parallelism, each sequence is cut into 2 * ranks chunks, and rank n holds the n-th from either
+end. Those are the two halves of its part. Softmax statistics are heads x tokens, as in cuDNN since 9.6.
 """
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,21 +86,29 @@ def thd_second_half_lse_correction(
     raw(lse)[:, tokens] = lse[:, tokens].logaddexp(raw(step_lse)[:, : len(tokens)])
 
 
-def thd_out_correction(
-    out: Tensor, step_out: Tensor, lse: Tensor, step_lse: Tensor, cu_seqlens: Tensor, only_second_half: bool,
-    is_packed: bool,
-) -> None:  # fmt: skip
-    """Adds one step of the ring to the context, weighted by its share of the softmax."""
+def thd_out_correction(out: Tensor, step_out: Tensor, *rest: Any) -> None:
+    """Adds one step of the ring to the context, weighted by its share of the softmax.
+
+    Engine 2.17 adds all steps at the end. 2.21 adds each at once, and so also gives the log-sum-exp by which
+    the context has been weighted so far.
+    """
+    *earlier, lse, step_lse, cu_seqlens, only_second_half, is_packed = rest
     refuse("thd_out_correction", padded_statistics=not is_packed)
     tokens = _half(cu_seqlens, 1) if only_second_half else _tokens(_spans(cu_seqlens))
-    shares = (raw(step_lse)[:, : len(tokens)] - raw(lse)[:, tokens]).exp().T[..., None]
-    step = raw(step_out)[: len(tokens)]
-    # The statistics of padding are not numbers.
-    raw(out)[tokens] += (step * shares).masked_fill_(step == 0, 0).type_as(out)
+
+    def weighted(context: Tensor, own_lse: Tensor) -> Tensor:
+        shares = (own_lse - raw(lse)[:, tokens]).exp().T[..., None]
+        # The statistics of padding are not numbers.
+        return (context * shares).masked_fill_(context == 0, 0)
+
+    so_far = weighted(out[tokens], raw(earlier[0])[:, tokens]) if earlier else out[tokens]
+    step = weighted(raw(step_out)[: len(tokens)], raw(step_lse)[:, : len(tokens)])
+    raw(out)[tokens] = (so_far + step).type_as(out)
 
 
 def thd_grad_correction(gradient: Tensor, step: Tensor, cu_seqlens: Tensor, first: str, second: str) -> None:
     """Does "add", "copy" or "none" to each half of each sequence. `step` lacks a half that gets "none"."""
+    refuse("thd_grad_correction", fp8_attention="zero" in (first, second))
     for half, action in enumerate((first, second)):
         if action != "none":
             tokens = _half(cu_seqlens, half)
