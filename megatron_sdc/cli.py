@@ -15,6 +15,7 @@ from megatron_sdc.errors import SDCError, exit_with
 # Each module has `add_arguments(parser)` and `main(options)`. It is imported only for its own command.
 _COMMAND_MODULES = {
     "doctor": ("ops.doctor", "check this installation, and show a job's checks without starting it"),
+    "selftest": ("lab.selftest.command", "test the checks on this machine's GPUs, within 8 minutes"),
     "unpack": ("ops.unpack", "copy the launch scripts, the patch and the examples to a folder"),
     "status": ("ops.status", "show how a run's checks stand"),
     "checkpoints": (

@@ -1,24 +1,17 @@
 """What a test job needs to run on this machine's GPUs."""
 
-import importlib.util
 import os
 
 import torch
 
-HAS_ENGINE = importlib.util.find_spec("transformer_engine") is not None
+from megatron_sdc.lab import gpus
+
+HAS_ENGINE = gpus.has_engine()
 # Forked ranks start in a second or two, but they run without torch.compile.
 FORKS = "GPU_TESTS_FORK" in os.environ
-BACKEND = os.environ.get("GPU_TESTS_BACKEND", "nccl")
 LOCAL = "--transformer-impl local"
-_NO_FUSIONS = (
-    "--no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion --no-gradient-accumulation-fusion"
-)
 _ONLY_WITH_ENGINE = ("--fp8-format", "--sequence-parallel", "--context-parallel-size", "transformer_engine")
-_LEAST_CAPABILITY = {"--fp8-format": (8, 9), "blockwise": (9, 0), "mxfp8": (10, 0)}
-
-
-def are_shared(ranks):
-    return torch.cuda.device_count() < ranks
+_LEAST_CAPABILITY = {"--fp8-format": gpus.FP8_CAPABILITY, "blockwise": (9, 0), "mxfp8": (10, 0)}
 
 
 def obstacle(flags):
@@ -26,8 +19,6 @@ def obstacle(flags):
     for flag in _ONLY_WITH_ENGINE:
         if flag in flags and (LOCAL in flags or not HAS_ENGINE):
             return f"{flag} needs Transformer Engine"
-    if "--pipeline-model-parallel-size" in flags and BACKEND == "gloo":
-        return "a pipeline on GPUs needs NCCL"
     for flag, least in _LEAST_CAPABILITY.items():
         if flag in flags and torch.cuda.get_device_capability() < least:
             return f"{flag} needs compute capability {least}"
@@ -35,12 +26,8 @@ def obstacle(flags):
 
 
 def extra_flags(flags):
-    local = f"{LOCAL} {_NO_FUSIONS}" * (LOCAL in flags or not HAS_ENGINE)
-    return f"{local} --distributed-backend {BACKEND}".split()
+    return gpus.library_flags(with_engine=HAS_ENGINE and LOCAL not in flags)
 
 
 def environment(rank, ranks):
-    own = {"LOCAL_RANK": str(rank % torch.cuda.device_count()), "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk through sockets.
-    apart = {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return own | apart if are_shared(ranks) else own
+    return gpus.placement(rank, ranks, torch.cuda.device_count()) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
