@@ -4,13 +4,20 @@ In a pipeline each stage replays its own part, from the recorded input and outpu
 for another and a fault stays in its stage.
 """
 
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
+from megatron_sdc.comm.group import count_collectives_beyond, timed_barrier
 from megatron_sdc.interfaces import Tree, Workload
 
 # The fingerprints and clearing the gradient buffer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.3
+_SECONDS_TO_FAIL_TOGETHER = 15
 
 
 class MicrobatchAudit(Audit):
@@ -22,6 +29,10 @@ class MicrobatchAudit(Audit):
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
         self.uses_gradient_buffer = not self.model.records_microbatch
+        self._wide_collectives = 0
+        """How many collectives beyond the model-parallel group, as in a loss, the replay has begun."""
+        self._all_wide_collectives: int | None = None
+        """How many of those a whole replay has, once one has ended."""
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -41,9 +52,23 @@ class MicrobatchAudit(Audit):
         return self.send_and_compare(attempt, with_recording=not self.uses_gradient_buffer)
 
     def may_abandon_replay(self, place: str) -> bool:
-        # The loss may hold a collective over all replicas. But a replay that fails before the audit has ever
-        # passed most likely cannot work, and fails on all of them alike.
-        return not self.last_passes and super().may_abandon_replay(place)
+        begun, self._wide_collectives = self._wide_collectives, 0
+        # A replay that fails before any has ended most likely cannot work, and fails on all replicas alike.
+        if self._all_wide_collectives in (None, begun):
+            return super().may_abandon_replay(place)
+        # The other replicas would wait for this one, unless they have all failed here too.
+        ranks = self.peers.layout.stage_ranks(self.peers.stage)
+        return timed_barrier(f"{place} {begun} {ranks[0]}", len(ranks), _SECONDS_TO_FAIL_TOGETHER)
 
     def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
-        attempt.work.replay_microbatch(recording, tracer.attached_to)
+        @contextlib.contextmanager
+        def watching(chunk: nn.Module) -> Iterator[None]:
+            before = count_collectives_beyond(self.ring.mp_group)
+            try:
+                with tracer.attached_to(chunk):
+                    yield
+            finally:
+                self._wide_collectives += count_collectives_beyond(self.ring.mp_group) - before
+
+        attempt.work.replay_microbatch(recording, watching)
+        self._all_wide_collectives, self._wide_collectives = self._wide_collectives, 0

@@ -1,7 +1,9 @@
 """A process group with the few collectives that the checks need, on NCCL or gloo."""
 
+import contextlib
 import json
 import time
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -81,6 +83,17 @@ class Group:
         text = json.dumps(value).encode()
         longest = int(self.all_reduce_max(torch.tensor([len(text)])))
         return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+
+
+def count_collectives_beyond(ranks: Collection[int]) -> int:
+    """Returns how many collectives anyone in this process has begun with a rank that is not among these."""
+    count, known = 0, dist.distributed_c10d._world
+    for group in known.pg_map:
+        if any(member not in ranks for member in known.pg_group_ranks[group]):
+            # Only NCCL, gloo and their like count.
+            with contextlib.suppress(RuntimeError):
+                count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def timed_barrier(name: str, ranks: int, seconds: float) -> bool:

@@ -115,17 +115,15 @@ class Ring:
         if len(buffer) != capacity:
             outgoing = torch.nn.functional.pad(buffer, (0, capacity - len(buffer)))
         outgoing[:CHECKSUM_BYTES] = bytes_of(_checksum(outgoing, key))
-        incoming = torch.empty_like(outgoing, device=self.world.wire)
-        # They form one batch, since under NCCL a separate send and receive around a ring would deadlock.
-        operations = [
-            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.peer_at(offset), self.world.handle),
-            dist.P2POp(dist.irecv, incoming, self.peer_at(-offset), self.world.handle),
-        ]
-        for request in dist.batch_isend_irecv(operations):
-            request.wait()
-        incoming = incoming.to(buffer.device)
+        incoming = self._exchange(outgoing, offset)
         sent_checksum = incoming[:CHECKSUM_BYTES].view(torch.int64)[0].clone()
         return incoming, _checksum(incoming, key) != sent_checksum
+
+    def connect(self) -> None:
+        """Sends a byte to each peer and one back, as results travel. All ranks call it together."""
+        size = len(self.replica_ring)
+        for offset in sorted({way * offset % size for offset in self.offsets for way in (1, -1)}):
+            self._exchange(torch.zeros(1, dtype=torch.uint8, device=self.world.device), offset)
 
     def record_damaged_links(self, offset: int, is_damaged: Tensor) -> None:
         """Records which links damaged a transfer. All ranks call it together, once they know that one did."""
@@ -136,6 +134,17 @@ class Ring:
         """Returns the sender and receiver of each damaged transfer in the job since the last call."""
         links, self._damaged_links = self._damaged_links, []
         return links
+
+    def _exchange(self, outgoing: Tensor, offset: int) -> Tensor:
+        incoming = torch.empty_like(outgoing, device=self.world.wire)
+        # They form one batch, since under NCCL a separate send and receive around a ring would deadlock.
+        operations = [
+            dist.P2POp(dist.isend, outgoing.to(self.world.wire), self.peer_at(offset), self.world.handle),
+            dist.P2POp(dist.irecv, incoming, self.peer_at(-offset), self.world.handle),
+        ]
+        for request in dist.batch_isend_irecv(operations):
+            request.wait()
+        return incoming.to(outgoing.device)
 
 
 def _checksum(buffer: Tensor, key: int) -> Tensor:

@@ -5,7 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Measurement
+from megatron_sdc.checks.parking import parked_gradients, without_attribution
+from megatron_sdc.checks.replay.memory import AuditMemory
 from megatron_sdc.checks.state_verifier import StateVerifier
 from megatron_sdc.comm.all_reduce import FusedAllReduce, PiggybackedValues
 from megatron_sdc.comm.ring import MAX_SENDS, LinkDownError
@@ -28,7 +32,8 @@ class CheckRunner:
         self.checks = checks
         self._context = context
         self._verifier = verifier
-        self._piggybacks = piggybacks
+        self._memory = AuditMemory(checks, context)
+        self._piggybacks = *piggybacks, self._memory.shortages
         self.runs: Counter[str] = Counter()
         self.after_attribution: Callable[[Check, Attempt, Sequence[Attribution]], None] = lambda *_: None
         """Gets each attributed finding on a pass, while the check still holds the disputed work."""
@@ -43,6 +48,7 @@ class CheckRunner:
     def start_over(self) -> None:
         """Makes the next step like a launch's first, on which every check runs."""
         self._first_step = 0
+        self._memory.look_again()
 
     def before_forward(self, work: ReplayableStep, *, is_after_repair: bool) -> Attempt:
         """Begins an attempt, and returns it with the observers that its pass must serve."""
@@ -51,23 +57,30 @@ class CheckRunner:
         # launch's first, which Megatron may have been told to skip.
         self._first_step = self._first_step or work.step
         is_first = work.step == self._first_step
-        self._due = [
+        due = [
             c for c in self.checks if c.is_due(work.step, is_first=is_first, is_after_repair=is_after_repair)
         ]
+        self._due = self._memory.admit(due, work.step)
         self._running = []
         self._resolution = Resolution()
         for check in self._due:
-            with self._watching_links(check):
+            with self._watching_links(check), self._memory.measuring(check, "before_forward"):
                 check.before_forward(attempt)
                 self._running.append(check)
         return attempt
 
     def after_backward(self, attempt: Attempt) -> Resolution:
         """Checks the pass, and returns what the attempt has come to."""
-        measurements = self._collect(lambda check: check.after_backward(attempt))
+
+        def measure(check: Check) -> Measurement | None:
+            with self._memory.measuring(check, "after_backward"):
+                return check.after_backward(attempt)
+
+        measurements = self._collect(measure)
         findings = self._findings(attempt, *self.agree(measurements))
         findings = [check for check in findings if check.gather_finding(attempt)]
         if findings:
+            _release_cache()
             self._verify_state(findings, attempt)
             if not self._resolution.explains_others:
                 self._attribute_backward(findings, attempt)
@@ -88,7 +101,9 @@ class CheckRunner:
         flags, failed = self.agree(
             measurements, self._piggybacks, until=lambda: facts.update is None or not facts.update.is_applied
         )
+        self._memory.after_update()
         for check in self._findings(attempt, flags, failed):
+            _release_cache()
             self._attribute(check, attempt)
             if self._resolution.attributions and not self._resolution.can_commit:
                 break
@@ -98,6 +113,8 @@ class CheckRunner:
 
     def before_save(self, step: int, *, is_paused: bool) -> Resolution:
         """Checks weights and optimizer state between steps. In a pause, they only have to be finite."""
+        _release_cache()
+        self._memory.look_again()
         resolution = Resolution()
         if not is_paused:
             inspection = Inspection(step=step, key=self._new_key(step))
@@ -197,11 +214,15 @@ class CheckRunner:
 
     def _attribute_backward(self, findings: Sequence[Check], attempt: Attempt) -> None:
         with contextlib.ExitStack() as stack:
+            why_not_parked = ""
             # A step that can be retried is recomputed instead, so its gradients need not survive.
             if not self._context.can_retry and any(check.uses_gradient_buffer for check in findings):
-                stack.enter_context(self._context.model.parked_gradients())
+                why_not_parked = stack.enter_context(parked_gradients(self._context))
             for check in findings:
-                self._attribute(check, attempt, self.after_attribution)
+                if why_not_parked and check.uses_gradient_buffer:
+                    self._resolution += without_attribution(check, attempt.step, why_not_parked)
+                else:
+                    self._attribute(check, attempt, self.after_attribution)
 
     def _attribute(
         self,
@@ -234,3 +255,11 @@ class CheckRunner:
                 proposed_action=action,
             )
             self._resolution += Resolution([attribution])
+
+
+def _release_cache() -> None:
+    """Gives torch's unused memory back to the device, before an attribution or a save.
+
+    Those load new kernels, and a save opens new connections. Neither can take memory from torch's cache.
+    """
+    torch.cuda.empty_cache()

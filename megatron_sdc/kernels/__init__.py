@@ -9,5 +9,6 @@
 
 Each of these modules is the entry point, and picks the implementation by the tensor's device. A GPU runs the
 module's `_triton` companion, or torch's own operations for the sketch. A CPU runs NumPy or torch, or the
-faster loops of numba_loops.py where compiled.py has switched them on.
+faster loops of numba_loops.py where compiled.py has switched them on. verification.py compiles the
+Triton kernels at start-up, and compares their results with the CPU's.
 """

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_sdc.errors import SDCError
 from megatron_sdc.kernels import fingerprint_cpu
-from megatron_sdc.kernels.fingerprint_scheme import TILE_BYTES, Span, derive_key
+from megatron_sdc.kernels.fingerprint_scheme import Span, derive_key
 
-__all__ = ["bytes_of", "derive_key", "fingerprint", "fingerprints", "verify_device"]
+__all__ = ["bytes_of", "derive_key", "fingerprint", "fingerprints"]
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -46,23 +45,3 @@ def fingerprints(tensors: Sequence[Tensor], key: int) -> Tensor:
     from megatron_sdc.kernels import fingerprint_triton
 
     return fingerprint_triton.hash_spans(spans, key, device)
-
-
-def verify_device(device: torch.device) -> None:
-    """Raises SDCError unless the device's fingerprints equal the CPU's. Each rank calls it at start-up.
-
-    Every verdict would rest on them.
-    """
-    # The samples take several programs, and include a partial tile and an address that is not aligned.
-    sample = torch.arange(80 * TILE_BYTES + 7).remainder(251).to(torch.uint8)
-    key = derive_key("start-up")
-
-    def read(data: Tensor) -> list[int]:
-        return [int(fingerprint(data, key)), *fingerprints([data, data[1:], data[:5]], key).tolist()]
-
-    try:
-        agrees = read(sample.to(device)) == read(sample)
-    except Exception as error:
-        raise SDCError(f"the fingerprint kernel does not run on {device}: {error!r}") from error
-    if not agrees:
-        raise SDCError(f"the fingerprint kernel gives wrong results on {device}")

@@ -17,7 +17,7 @@ from megatron_sdc.core.reporter import Reporter
 from megatron_sdc.errors import EXIT_STOPPED, SDCError, exit_with
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.formats.identity import Identity
-from megatron_sdc.kernels.fingerprint import verify_device
+from megatron_sdc.kernels.verification import verify_kernels
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.checkpoints.load import Loads
 from megatron_sdc.mcore.checkpoints.save import Saves, UnsafeStateError, Write
@@ -72,7 +72,7 @@ class TrainerHooks:
             check_options(settings)
             if self._config.deterministic and not settings.deterministic_mode:
                 raise SDCError("deterministic=True comes too late here; set Megatron's deterministic_mode")
-            verify_device(world.device)
+            verify_kernels(world.device)
             self._folder = sdc_folder(self._config, storage.settings.save if storage else None)
             files = EventFiles(self._folder, is_drill=is_drill)
             ledger = _absolute("ledger", self._config.ledger or self._folder / "ledger")

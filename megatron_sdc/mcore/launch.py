@@ -3,6 +3,7 @@
 import torch
 
 from megatron_sdc.checks.suspect_window import Launch
+from megatron_sdc.comm.connections import open_connections
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.config import SDCConfig
@@ -40,6 +41,8 @@ def start_manager(
     workload = measure_workload(model, layout, world)
     nodes = [device.node for device in devices]
     plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
+    peers = Peers(layout, world, nodes)
+    open_connections(peers, model)
     # All ranks look before any allocates.
     with on_all_ranks_or_none(world):
         node = nodes[world.rank]
@@ -51,7 +54,7 @@ def start_manager(
     )
     with on_all_ranks_or_none(world):
         try:
-            manager = SDCManager(model, Peers(layout, world, nodes), plan, config, reporter, launch, history)
+            manager = SDCManager(model, peers, plan, config, reporter, launch, history)
         except torch.OutOfMemoryError as error:
             size = in_words(plan.snapshot_bytes)
             raise SDCError(

@@ -165,12 +165,33 @@ def mark_statistics(holder: object, names: Sequence[str]) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
+def waiting_after_error() -> Iterator[None]:
+    """Waits for the device if a replay inside fails, so that none of its work meets what comes next.
+
+    Autograd joins the stream of the parameters' hooks only at the end of a backward that succeeds.
+    """
+    try:
+        yield
+    except Exception:
+        torch.cuda.synchronize()
+        raise
+
+
+@contextlib.contextmanager
 def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[None]:
     """Sends the gradients below `root` to scratch memory. All of `layers` share one layer's worth of it."""
     names_in_layer = {p: name for layer in layers.values() for name, p in layer.named_parameters()}
     scratch: dict[object, Tensor] = {}
+    # Core 0.19 builds its DDP on a side stream, so the parameters' hooks run there. They read and add to the
+    # scratch memory, and may still be at work on one layer when the next layer's backward begins.
+    hook_streams: set[torch.cuda.Stream] = set()
+
+    def note_stream(_: Tensor) -> None:
+        hook_streams.add(torch.cuda.current_stream())
 
     def clear(layer_name: str, *_: Any) -> None:
+        while hook_streams:
+            torch.cuda.current_stream().wait_stream(hook_streams.pop())
         for parameter in layers[layer_name].parameters():
             if hasattr(parameter, "main_grad"):
                 parameter.main_grad.zero_()
@@ -187,4 +208,7 @@ def scratch_gradients(root: nn.Module, layers: Mapping[str, nn.Module]) -> Itera
             stack.enter_context(patched(parameter, main_grad=scratch[key], grad_added_to_main_grad=False))
             # A replay that fails halfway must not leave a gradient for the next step to pick up.
             stack.callback(setattr, parameter, "grad", None)
-        yield
+            if parameter in names_in_layer:
+                stack.enter_context(parameter.register_hook(note_stream))
+        with waiting_after_error():
+            yield

@@ -14,7 +14,7 @@ _MOST_RANKS = 2**20
 # The optional distributions, and what a user loses without each.
 _OPTIONAL = {
     "transformer-engine": "no FP8, and only --transformer-impl local",
-    "triton": "no fingerprints on a GPU",
+    "triton": "no checks on a GPU",
     "megatron-bridge": "no NeMo",
     "nvidia-resiliency-ext": "no ft_launcher",
     "numba": "slower checks on a CPU",
@@ -78,7 +78,11 @@ def _examine(*, is_on_cpu: bool) -> Iterator[_Line]:
     yield _megatron(is_on_cpu=is_on_cpu)
     for name, loss in _OPTIONAL.items():
         yield _Line(name, _installed(name) or f"not installed: {loss}")
-    yield from _kernels()
+    from megatron_sdc.kernels.verification import private_triton_cache
+
+    # With one cache for all GPUs, each kernel is compiled once.
+    with private_triton_cache():
+        yield from _kernels()
 
 
 def _megatron(*, is_on_cpu: bool) -> _Line:
@@ -96,20 +100,20 @@ def _megatron(*, is_on_cpu: bool) -> _Line:
 
 
 def _kernels() -> Iterator[_Line]:
-    """Runs the fingerprint kernels on each visible GPU, or on the CPU if there is none."""
+    """Runs the kernels on each visible GPU, or on the CPU if there is none."""
     import torch
 
-    from megatron_sdc.kernels.fingerprint import verify_device
+    from megatron_sdc.kernels.verification import verify_kernels
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     for device in [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]:
         name = f"kernels on {device}"
         try:
-            verify_device(device)
+            verify_kernels(device)
         except SDCError as error:
             yield _Line(name, str(error), is_problem=True)
             continue
         if gpus:
-            yield _Line(name, f"{torch.cuda.get_device_name(device)}: the CPU's fingerprints")
+            yield _Line(name, f"{torch.cuda.get_device_name(device)}: the CPU's results")
         else:
             yield _Line(name, "they run; no GPU is visible")

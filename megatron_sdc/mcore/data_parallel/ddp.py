@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from megatron_sdc.interfaces import GatheredWeights, Reduction
 from megatron_sdc.mcore.data_parallel.base import DataParallel
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.replay_state import waiting_after_error
 
 
 def _bucket_groups(ddp: Any) -> list[Any]:
@@ -42,6 +43,7 @@ class DDP(DataParallel):
             # Left to fire, a gather hook would mark the weights as gathered for the next real step.
             for group in self._bucket_groups:
                 stack.enter_context(patched(group, param_gather_dispatched=True))
+            stack.enter_context(waiting_after_error())
             yield
 
     def gather_weights(self) -> None:

@@ -16,6 +16,7 @@ from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.identity import Identity
 from megatron_sdc.interfaces import Tree
+from megatron_sdc.kernels.verification import private_triton_cache
 from megatron_sdc.mcore.startup import on_all_ranks_or_none
 from megatron_sdc.ops.slurm import host_names
 
@@ -91,7 +92,8 @@ def open_device_set(*, on_cpu: bool) -> Iterator[DeviceSet]:
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
     devices = DeviceSet(device)
-    yield devices
+    with private_triton_cache():
+        yield devices
     # The launcher kills the other ranks as soon as one exits, perhaps before the verdict is written.
     devices.world.gather(None)
     dist.destroy_process_group()

@@ -12,7 +12,8 @@ from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.formats.events import EventFiles
-from megatron_sdc.kernels.fingerprint import derive_key, verify_device
+from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.kernels.verification import verify_kernels
 from megatron_sdc.mcore.compat import check_megatron
 from megatron_sdc.ops.diagnosis import bundle, repro
 from megatron_sdc.ops.diagnosis.bundle import About, Evidence
@@ -124,7 +125,7 @@ def _start_megatron(devices: DeviceSet, about: About) -> None:
             config = about.blueprint["config"]
             cpu_mode.enable(with_engine=bool(config["fp8"]) or config["transformer_impl"] != "local")
         check_megatron()
-        verify_device(devices.device)
+        verify_kernels(devices.device)
     from megatron_sdc.ops.diagnosis.rebuild import form_groups
 
     form_groups()
