@@ -249,18 +249,31 @@ class OptimizerAdapter(Protocol):
 # The model.
 
 
+class Cast(Enum):
+    """What a module casts to FP8. A cast can turn a difference in the last place into one of a quarter."""
+
+    OPERANDS = auto()
+    """It casts its input and its output gradient as they come, so equal ones stay equal."""
+    NORMED_INPUT = auto()
+    """It casts its output gradient as it comes, but its input only after a norm, which rounds."""
+    INTERMEDIATES = auto()
+    """It casts what it has computed itself, in both passes."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
     """What is known about the kernels before any has run. Trace points are given by parts of their names."""
 
     drift: float
-    """The largest distance between sketches that rounding explains, also in operations between two points."""
+    """The largest distance between sketches that rounding explains, if no FP8 cast has amplified it."""
+    casts: Mapping[str, Cast] = field(default_factory=dict)
+    """The modules that compute in FP8, by their whole names."""
     unrepeatable: Mapping[str, str] = field(default_factory=dict)
     """The points that are known not to repeat bit for bit, each with the name of its kernel."""
     hidden_collectives: Sequence[str] = ()
     """The points that may have crossed ranks where `watching_collectives` does not see it."""
     routers: Sequence[str] = ()
-    """The points on which tokens are routed. After one, the least difference can change everything."""
+    """The points on which tokens are routed. The least difference in one can change all that follows."""
     routed: Sequence[str] = ()
     """The points that exist only if the router sends tokens their way."""
 

@@ -15,9 +15,10 @@ from megatron_sdc.checks.base import Attempt, Check, CheckContext
 from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.hooks import first_tensor
+from megatron_sdc.checks.replay.tolerance import FP8_DRIFT
 from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprint
-from megatron_sdc.kernels.sketch import distance, sketch
+from megatron_sdc.kernels.sketch import distances, sketch
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.suspects import FirstMismatch, Severity, suspects_in_mp_group
 from megatron_sdc.verdict.types import Attribution, Resolution
@@ -139,7 +140,10 @@ class RecomputeAudit(Check):
     def _as_mismatch(self, difference: _Difference) -> FirstMismatch:
         size = Severity.UNKNOWN
         if difference.gap is not None:
-            size = Severity.ROUNDING if difference.gap <= self.model.kernels.drift else Severity.LARGE
+            kernels = self.model.kernels
+            holds_cast = any(f"{name}.".startswith(f"{difference.module}.") for name in kernels.casts)
+            drift = FP8_DRIFT if holds_cast else kernels.drift
+            size = Severity.ROUNDING if difference.gap <= drift else Severity.LARGE
         return FirstMismatch(difference.order, f"{difference.module}.output", difference.is_shared, size)
 
     def _first_difference(self) -> _Difference | None:
@@ -149,7 +153,7 @@ class RecomputeAudit(Check):
             for (one, summary, is_shared), (other, again, _) in zip(call.results, repeated, strict=False):
                 order += 1
                 if one != other:
-                    gap = None if summary is None or again is None else float(distance(summary, again))
+                    gap = None if summary is None or again is None else float(distances([summary], [again]))
                     return _Difference(order, call.module, is_shared, gap)
         return None
 

@@ -6,10 +6,13 @@ So in a bucket of n elements, an error of about `2 * tolerance * sqrt(n)` typica
 tensor of 32 million elements, that is one element that is off by about six times a typical one.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from megatron_sdc.kernels import compiled
+from megatron_sdc.kernels.transfers import upload
 
 # This keeps a sketch within 32 KiB. It is a prime, so that neither the rows of a matrix nor a periodic fault
 # line up with the buckets.
@@ -41,18 +44,30 @@ def sketch(tensor: Tensor) -> Tensor:
     return torch.stack([sums, norms + floor])
 
 
-def distance(one: Tensor, other: Tensor, *, may_overflow: bool = False) -> Tensor:
-    """Returns the distance between two sketches, as a scalar on their device. Tolerances are in its units.
+def distances(ones: Sequence[Tensor], others: Sequence[Tensor], *, may_overflow: bool = False) -> Tensor:
+    """Returns the distance between each pair of sketches, on their device. Tolerances are in its units.
 
     It is the largest difference between the sums of a bucket, relative to the values in that bucket and in a
     typical one. It is infinite if the shapes differ, or if a bucket is finite in only one sketch. Such
     buckets are ignored if the values `may_overflow`, as they may under FP16 loss scaling.
+
+    The number of operations does not grow with the number of pairs, and the CPU does not wait for them.
     """
-    if one.shape != other.shape:
-        return torch.full((), torch.inf, device=one.device)
-    finite, other_finite = one[0].isfinite(), other[0].isfinite()
-    both = finite & other_finite
+    is_unlike = [one.shape != other.shape for one, other in zip(ones, others, strict=True)]
+    left = torch.cat(list(ones), 1)
+    right = torch.cat([ones[i] if unlike else others[i] for i, unlike in enumerate(is_unlike)], 1)
+    widths, unlike = upload([[one.shape[1] for one in ones], is_unlike], left.device, torch.int64)
+
+    def of_each_pair(buckets: Tensor, reduction: str) -> Tensor:
+        # The safe form would wait for the device to check the widths.
+        return torch.segment_reduce(buckets, reduction, lengths=widths, unsafe=True)
+
+    finite, right_finite = left[0].isfinite(), right[0].isfinite()
+    both = finite & right_finite
     # The smaller of the two counts, so that a huge error does not widen its own tolerance.
-    scales = torch.minimum(one.abs().amax(0), other.abs().amax(0)).where(both, 0).nan_to_num(posinf=0)
-    gaps = ((one[0] - other[0]).abs() / (scales + scales.mean())).where(both, 0).nan_to_num(0, torch.inf)
-    return gaps.amax() if may_overflow else gaps.where(finite == other_finite, torch.inf).amax()
+    scales = torch.minimum(left.abs().amax(0), right.abs().amax(0)).where(both, 0).nan_to_num(posinf=0)
+    typical = of_each_pair(scales, "mean").repeat_interleave(widths, output_size=len(scales))
+    gaps = ((left[0] - right[0]).abs() / (scales + typical)).where(both, 0).nan_to_num(0, torch.inf)
+    if not may_overflow:
+        gaps = gaps.where(finite == right_finite, torch.inf)
+    return of_each_pair(gaps, "max").where(unlike == 0, torch.inf)

@@ -10,7 +10,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import nn
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability, Kernels
+from megatron_sdc.interfaces import Capability, Cast, Kernels, Linear
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.compat import FORMER_NAMES
 from megatron_sdc.mcore.optimizers import OPTIMIZERS
@@ -24,7 +24,7 @@ class Refused:
 class Nondeterministic:
     """A kernel does not repeat bit for bit, so audits use a tolerance from this trace point on.
 
-    Such a kernel may fail to repeat so rarely that calibration would not see it.
+    Such a kernel may fail to repeat only on other ranks, or so rarely that calibration would not see it.
     """
 
     trace_point: str
@@ -146,11 +146,18 @@ FEATURES = [
         unless="enable_msc",
     ),
     Feature("dataloader_save", _RESCUE, "the data loader's state cannot be taken back"),
-    # `describe_kernels` derives `attention_may_use_atomics` and `is_on_gpu`.
+    # `describe_kernels` derives `attention_may_use_atomics`, `compiles_experts_sum` and `is_on_gpu`.
     Feature(
         "attention_may_use_atomics",
         Nondeterministic("core_attention.input"),
         "fused attention's backward",
+        unless="deterministic_mode",
+    ),
+    # This sum is the gradient of the tokens' probabilities. Each process picks its order by timing.
+    Feature(
+        "compiles_experts_sum",
+        Nondeterministic("experts.input1_grad"),
+        "the compiled sum in the experts' backward",
         unless="deterministic_mode",
     ),
     Feature("cross_entropy_loss_fusion", Nondeterministic("loss"), "the fused cross-entropy"),
@@ -164,8 +171,6 @@ FEATURES = [
 
 # Distances between sketches: a few units in the last place, and for FP32 what TF32 and long sums leave.
 _ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13}
-# A rounding difference now and then moves an FP8 operand to its neighbour, which is up to a quarter away.
-_FP8_DRIFT = 2**-2
 
 
 class _InUse(NamedTuple):
@@ -227,10 +232,52 @@ def has_fused(attention: Iterable[nn.Module]) -> bool:
     return any(type(module) is not DotProductAttention for module in attention)
 
 
-def describe_kernels(config: Any, device: torch.device, *, is_fused: bool) -> Kernels:
-    """Returns what the config says about the kernels before any has run. `is_fused` is about attention."""
+def _attention_may_use_atomics(config: Any) -> bool:
+    """Returns whether an attention that is not Megatron's own may run a backward that does not repeat."""
+    if config.transformer_impl != "local":
+        # Megatron sets the engine's NVTE_*_ATTN switches from the backend, an enum or its name, and refuses
+        # any that contradict it. The engine prefers a fused kernel if allowed one, but has none for FP32.
+        backend = getattr(config.attention_backend, "name", config.attention_backend)
+        is_cast = config.fp8 or getattr(config, "enable_autocast", False)
+        if backend == "unfused" or (config.params_dtype == torch.float32 and not is_cast):
+            return False
+    return os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") != "0"
+
+
+def _compiles_experts_sum(config: Any) -> bool:
+    """Returns whether the experts' activation is compiled together with the tokens' probabilities."""
+    if not config.num_moe_experts:
+        return False
+    if hasattr(config, "bias_activation_fusion"):
+        is_fused = config.bias_activation_fusion and config.gated_linear_unit
+    else:
+        # The arguments have a switch for each activation.
+        is_fused = (
+            config.bias_swiglu_fusion if config.swiglu else config.bias_gelu_fusion and config.quick_geglu
+        )
+    return bool(is_fused or config.use_fused_weighted_squared_relu)
+
+
+def _casts(config: Any, linears: Mapping[str, Linear]) -> Iterator[tuple[str, Cast]]:
+    """Yields the modules that compute in FP8. A layer's attention does only if its linears do."""
+    for name, linear in linears.items():
+        if linear.is_fp8:
+            yield name, Cast.NORMED_INPUT if hasattr(linear.module, "layer_norm_weight") else Cast.OPERANDS
+            parent, _, own = name.rpartition(".")
+            if own == "linear_proj" and (config.fp8_dot_product_attention or config.fp8_multi_head_attention):
+                yield f"{parent}.core_attention", Cast.INTERMEDIATES
+
+
+def describe_kernels(
+    config: Any, device: torch.device, *, is_fused: bool, linears: Mapping[str, Linear] | None = None
+) -> Kernels:
+    """Returns what is known of the kernels before any has run.
+
+    `is_fused` says that the attention is not Megatron's own. Comparing traces needs the `linears`.
+    """
     derived = {
-        "attention_may_use_atomics": is_fused and os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") != "0",
+        "attention_may_use_atomics": is_fused and _attention_may_use_atomics(config),
+        "compiles_experts_sum": _compiles_experts_sum(config),
         "is_on_gpu": device.type == "cuda",
     }
     nondeterministic = {
@@ -240,7 +287,9 @@ def describe_kernels(config: Any, device: torch.device, *, is_fused: bool) -> Ke
     }
     has_hooks = Capability.MODULE_HOOKS not in unsupported(config)
     return Kernels(
-        drift=_FP8_DRIFT if config.fp8 else _ROUNDING[config.params_dtype],
+        # FP8 matmuls may add up with few bits, whatever the type of their result.
+        drift=_ROUNDING[torch.bfloat16 if config.fp8 else config.params_dtype],
+        casts=dict(_casts(config, linears or {})),
         unrepeatable=nondeterministic,
         # The empty string is part of every trace point's name.
         hidden_collectives=te.hidden_collectives(config) if has_hooks else ("",),

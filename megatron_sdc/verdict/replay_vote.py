@@ -84,7 +84,7 @@ class ReplayVote:
         self.replay_results = [
             result for position in range(len(mp_groups)) for result in self._results_of(position)
         ]
-        """One result for each run of each group's work, except for runs that failed on any rank."""
+        """One result for each run of each group's work, except for runs that failed or take no side."""
 
     def suspects(self, result: ReplayResult, others: Sequence[ReplayResult]) -> Suspects:
         """Returns the ranks on which one run began to differ from other runs of the same work.
@@ -132,15 +132,25 @@ class ReplayVote:
         origin = self._ring[position]
         differing = self._differing_pairs(origin)
         offsets_by_run = zip(*(self._diffs_by_rank[rank].offsets for rank in origin), strict=True)
+        far_apart = [pair for pair in differing if self._is_large(origin, pair)]
         runs_by_label: list[list[int]] = []
         results = []
         for run, offsets in enumerate(offsets_by_run):
             if offsets[0] is None or None in offsets:
                 continue
+            # A run that agrees with both sides was not compared where they differ, say past a router.
+            if any(
+                _agrees(run, one, differing) and _agrees(run, other, differing) for one, other in far_apart
+            ):
+                continue
             runner = self._mp_group_at(position + offsets[0])
             label = _label_run(run, runs_by_label, differing) if differing else 0
             results.append(ReplayResult(origin[0], runner[0], label, is_original=run == 0, run=run))
         return results
+
+    def _is_large(self, origin: Sequence[int], pair: RunPair) -> bool:
+        earliest = earliest_mismatches(self._mismatches(origin, *pair))
+        return any(mismatch.severity == Severity.LARGE for mismatch in earliest.values())
 
     def _mp_group_at(self, position: int) -> Sequence[int]:
         return self._ring[position % len(self._ring)]
@@ -153,6 +163,10 @@ class ReplayVote:
         pair = (min(one, other), max(one, other))
         found = (self._diffs_by_rank[rank].mismatches.get(pair) for rank in origin)
         return {group_rank: mismatch for group_rank, mismatch in enumerate(found) if mismatch}
+
+
+def _agrees(one: int, other: int, differing: Set[RunPair]) -> bool:
+    return (min(one, other), max(one, other)) not in differing
 
 
 def _label_run(run: int, runs_by_label: list[list[int]], differing: Set[RunPair]) -> int:

@@ -46,9 +46,11 @@ def block(log):
         (f"{LLAMA} --use-distributed-optimizer --save saved --save-interval 9 --sdc-snapshot device", 2),
         (f"--bf16 {SEQUENCE} {FULL_RECOMPUTE} --sdc-budget 50", 2),
         (f"{PP2} --optimizer sgd --sdc-mode observe", 4),
-        (f"{jobs.SHARDED} {EXPERTS}", 4),
+        (f"{jobs.SHARDED} {EXPERTS} --swiglu", 4),
+        (f"--bf16 {jobs.ENGINE} --attention-backend unfused", 2),
+        (jobs.ENGINE, 2),
     ],
-    ids=["plain", "llama", "tensor", "pipeline", "experts"],
+    ids=["plain", "llama", "tensor", "pipeline", "experts", "unfused", "engine-fp32"],
 )
 def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     job = train(f"--sdc {flags}", ranks=ranks, steps=1)

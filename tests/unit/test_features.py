@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from megatron.core.transformer.enums import AttnBackend
 from megatron.training import arguments
 
 from helpers.float8 import config_with
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Capability
 from megatron_sdc.mcore import features, workload
+
+FUSED_SWIGLU = {"gated_linear_unit": True, "bias_activation_fusion": True}
 
 
 def test_every_option_is_one_that_megatron_has():
@@ -32,6 +35,7 @@ def test_every_option_is_one_that_megatron_has():
         "custom_manager_class",
         "dataloader_save",
         "attention_may_use_atomics",
+        "compiles_experts_sum",
         "is_on_gpu",
     ]
 
@@ -106,11 +110,28 @@ def test_the_trainer_decides_on_rescue_checkpoints(monkeypatch, checkpoints, has
         ),
         ({}, "cuda", True, "0", ["embeddings.weight"]),
         ({"cross_entropy_loss_fusion": True, "deterministic_mode": True}, "cuda", True, "1", ["loss"]),
+        ({"attention_backend": AttnBackend.unfused}, "cuda", True, "1", ["embeddings.weight"]),
+        ({"attention_backend": "unfused"}, "cpu", True, "1", []),
+        ({"attention_backend": AttnBackend.flash}, "cpu", True, "1", ["core_attention.input"]),
+        ({"attention_backend": AttnBackend.fused}, "cpu", True, "1", ["core_attention.input"]),
+        ({"params_dtype": torch.float32}, "cpu", True, "1", []),
+        (
+            {"attention_backend": "unfused", "transformer_impl": "local"},
+            "cpu",
+            True,
+            "1",
+            ["core_attention.input"],
+        ),
+        (FUSED_SWIGLU, "cpu", False, "1", []),
+        (FUSED_SWIGLU | {"num_moe_experts": 4}, "cpu", False, "1", ["experts.input1_grad"]),
+        (FUSED_SWIGLU | {"num_moe_experts": 4, "deterministic_mode": True}, "cuda", False, "1", []),
+        ({"gated_linear_unit": True, "num_moe_experts": 4}, "cpu", False, "1", []),
     ],
 )
 def test_nondeterministic_kernels(monkeypatch, options, device, is_fused, variable, trace_points):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", variable)
-    kernels = features.describe_kernels(config_with(**options), torch.device(device), is_fused=is_fused)
+    config = config_with(**{"params_dtype": torch.bfloat16} | options)
+    kernels = features.describe_kernels(config, torch.device(device), is_fused=is_fused)
     assert list(kernels.unrepeatable) == trace_points
 
 

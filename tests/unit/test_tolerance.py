@@ -8,7 +8,7 @@ import torch
 from helpers.outside import require
 from megatron_sdc.checks.replay.known_matmuls import multiplies_exactly
 from megatron_sdc.kernels import compiled
-from megatron_sdc.kernels.sketch import MAX_BUCKETS, distance, sketch
+from megatron_sdc.kernels.sketch import MAX_BUCKETS, distances, sketch
 
 BF16_TOLERANCE = 2**-5
 
@@ -18,7 +18,7 @@ def draw(size, seed=0):
 
 
 def gap(one, other, **options):
-    return float(distance(sketch(one), sketch(other), **options))
+    return float(distances([sketch(one)], [sketch(other)], **options))
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e15])
@@ -58,6 +58,21 @@ def test_an_overflow_under_loss_scaling_hides_only_its_own_bucket():
     assert gap(values, damaged, may_overflow=True) == 0
     damaged[4] = 100
     assert gap(values, damaged, may_overflow=True) > 1
+
+
+def test_pairs_that_are_compared_together_do_not_affect_each_other():
+    sizes = [(0, 0), (7, 7), (1000, 1000), (1000, 500), (1 << 16, 1 << 16), (300, 300), (50, 50)]
+    pairs = [(draw(n) * 100**i, (draw(m) + 0.01 * draw(m, 1)) * 100**i) for i, (n, m) in enumerate(sizes)]
+    pairs[5][1][0] = torch.nan
+    found = distances(*([sketch(values) for values in side] for side in zip(*pairs, strict=True))).tolist()
+    assert found == pytest.approx([gap(*pair) for pair in pairs])
+    assert [found[0], found[3], found[5]] == [0, torch.inf, torch.inf]
+    assert all(0 < found[i] < BF16_TOLERANCE for i in (1, 2, 4, 6))
+
+
+def test_a_distance_is_relative_to_its_bucket_and_a_typical_one():
+    one, other = torch.tensor([[1.0, 0, 0], [2, 4, 6]]), torch.tensor([[-2.0, 0, 0], [2, 4, 6]])
+    assert float(distances([one], [other])) == 3 / (2 + 4)
 
 
 def passes(matmul, outputs=48, inputs=4096, tokens=(64, 2)):

@@ -7,12 +7,15 @@ which reach the same attributions.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
+from megatron_sdc.checks.replay.comparison import Comparison
+from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.replay_vote import ReplayVote, RunDiffs, drop_propagated_mismatches
@@ -62,14 +65,14 @@ class ReplayRounds:
         for (i, (near, one)), (j, (far, other)) in itertools.combinations(enumerate(self._runs), 2):
             if one and other:
                 self._pairs[i, j] = audit.comparison(one, other, (near, far))
+        self._end_at_routers()
         self.gather_diffs()
         return self
 
     def gather_diffs(self) -> None:
         """Compares the runs under the tolerances as they are now, and tells all ranks."""
         audit = self._audit
-        prefix = f"{audit.subject}." if audit.subject else ""
-        found = {pair: comparison.mismatch(prefix) for pair, comparison in self._pairs.items()}
+        found = {pair: comparison.mismatch() for pair, comparison in self._pairs.items()}
         original = self._runs[0][1]
         offsets = [offset if trace else None for offset, trace in self._runs]
         own = {
@@ -111,8 +114,9 @@ class ReplayRounds:
             trace = audit.replay(self._attempt, buffer, tracer)
             if reference and trace:
                 pair = audit.comparison(reference, trace.to_cpu(), (0, 0))
-                if pair.distances():
+                if pair.distances() or pair.first_differing_router() < math.inf:
                     self._pairs[1, run] = pair
+        self._end_at_routers()
         self.gather_diffs()
 
     def noisy_points(self, *, include_originals: bool) -> list[str]:
@@ -154,16 +158,27 @@ class ReplayRounds:
         gathered = self._world.gather(_widest(list(self._pairs.values())))
         return {point: max(gaps) for point, gaps in _by_point(list(gathered.values())).items()}
 
+    def _end_at_routers(self) -> None:
+        """Ends each comparison at the first router that differs on any rank whose tokens this one meets."""
+        if not self._audit.routing_groups:
+            return
+        routers = {pair: comparison.first_differing_router() for pair, comparison in self._pairs.items()}
+        gathered = self._world.gather([[*pair, first] for pair, first in routers.items() if first < math.inf])
+        for rank in next(group for group in self._audit.routing_groups if self._world.rank in group):
+            for one, other, first in gathered[rank]:
+                if (comparison := self._pairs.get((one, other))) and first < comparison.last_router:
+                    self._pairs[one, other] = replace(comparison, last_router=first)
+
     def _send_back(self, offset: int, replays: Sequence[TensorTrace | None]) -> list[TensorTrace | None]:
         """Sends the traces to the rank whose work they are, and returns those of this rank's work."""
         audit = self._audit
         if offset:
             buffer = None
             with audit.failing_softly():
-                buffer = pack([trace and trace.as_tree() for trace in replays], audit.model.device)
+                buffer = pack([trace and trace.as_message() for trace in replays], audit.model.device)
             buffer = audit.ring.send_recv(buffer, -offset, channel=f"{audit.name} traces")
             trees = [] if buffer is None else unpack(buffer)
-            replays = [tree and TensorTrace.from_tree(tree) for tree in trees]
+            replays = [tree and TensorTrace.from_message(tree) for tree in trees]
         return [audit.if_complete(trace and trace.to_cpu(), audit.original) for trace in replays]
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
 from megatron_sdc.checks.replay.calibration import Calibration
+from megatron_sdc.checks.replay.comparison import AGREED, Comparison, is_mismatch
 from megatron_sdc.checks.replay.tolerance import MARGIN, Tolerances
-from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
+from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.group import timed_barrier
@@ -49,6 +50,8 @@ class Audit(Check):
         """Whether this is the audit's first run, which learns the tolerances."""
         self.calibration = Calibration(self)
         self._replays = 0
+        self._outcomes: list[Tensor] = []
+        """The outcomes of the latest comparisons: with the peer's work, and of this rank with itself."""
         # The first run's buffers hold sketches of everything, and later ones need not be padded to that.
         self._first_transfer = PeerTransfer(self, "first run")
         self._later_transfer = PeerTransfer(self, "later runs")
@@ -63,6 +66,14 @@ class Audit(Check):
             kinds = "; ".join(planning.device_kinds)
             return f"devices of different kinds draw other dropout masks and round differently ({kinds})"
         return ""
+
+    @functools.cached_property
+    def routing_groups(self) -> list[list[int]]:
+        """The groups of several ranks whose results depend on how each of them routes its tokens."""
+        groups = [list(mp_group) for ring in self.ring.replica_rings for mp_group in ring]
+        if self.model.layers_span_replicas:
+            groups = [[rank for mp_group in ring for rank in mp_group] for ring in self.ring.replica_rings]
+        return groups if self.model.kernels.routers and len(groups[0]) > 1 else []
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -113,7 +124,7 @@ class Audit(Check):
 
         All ranks call it together. Without the recording, that replay must already be in `replayed`.
         """
-        tree = [self.recording if with_recording else None, self.original and self.original.as_tree()]
+        tree = [self.recording if with_recording else None, self.original and self.original.as_message()]
 
         def compare(unpack_received: Unpack | None) -> Tensor:
             received = functools.cache(unpack_received) if unpack_received else None
@@ -121,10 +132,12 @@ class Audit(Check):
                 self.replayed = self._replay(attempt, received) if received else None
             theirs = received()[1] if received and self.replayed else None
             self.has_compared = bool(theirs)
-            return self._differs(attempt, theirs and TensorTrace.from_tree(theirs))
+            return self._differs(attempt, theirs and TensorTrace.from_message(theirs))
 
         transfer = self._first_transfer if self.is_calibrating else self._later_transfer
-        return transfer.send_and_compare(tree, self.offset, compare, is_whole=bool(self.original))
+        contribution = transfer.send_and_compare(tree, self.offset, compare, is_whole=bool(self.original))
+        may_reroute = self.routing_groups and not self.tolerances.is_exact()
+        return self._unless_rerouted(contribution) if may_reroute else contribution
 
     def send_recording(self, offset: int, *, with_trace: bool = False) -> Tensor | None:
         """Sends this rank's recording to the peer `offset` ahead, and returns that of the peer as far behind.
@@ -134,7 +147,7 @@ class Audit(Check):
         buffer = None
         if self.original or not with_trace:
             with self.failing_softly():
-                original = self.original.as_tree() if self.original and with_trace else None
+                original = self.original.as_message() if self.original and with_trace else None
                 buffer = pack([self.recording, original], self.model.device)
         return self.ring.send_recv(buffer, offset, channel=f"{self.name} recording {with_trace}")
 
@@ -155,8 +168,9 @@ class Audit(Check):
         """Returns the comparison of two runs, by the peers that are `offsets` ahead of this rank."""
         ranks = {rank for offset in offsets for rank in self.ring.mp_group_at(offset)}
         is_tolerant = offsets[0] != offsets[1] and not self.tolerances.tolerant_ranks.isdisjoint(ranks)
+        prefix = f"{self.subject}." if self.subject else ""
         return Comparison(
-            one, other, self.tolerances, is_tolerant, may_overflow=bool(self.model.loss_scaling)
+            one, other, self.tolerances, prefix, is_tolerant, may_overflow=bool(self.model.loss_scaling)
         )
 
     def if_complete(self, replay: TensorTrace | None, original: TensorTrace | None) -> TensorTrace | None:
@@ -187,14 +201,29 @@ class Audit(Check):
         return None
 
     def _differs(self, attempt: Attempt, theirs: TensorTrace | None) -> Tensor:
-        flags = [torch.zeros((), dtype=torch.bool, device=self.model.device)]
+        outcomes = self._outcomes = [torch.full((), AGREED, device=self.model.device)] * 2
         # On the first run, a difference near its tolerance is a finding too, so that it is learned.
         strictness = MARGIN if self.is_calibrating else 1
         if theirs and (replayed := self.if_complete(self.replayed, theirs)):
-            flags.append(self.comparison(theirs, replayed, (-self.offset, 0)).differs(strictness))
+            outcomes[0] = self.comparison(theirs, replayed, (-self.offset, 0)).outcome(strictness)
         if self.is_calibrating and not self.uses_gradient_buffer:
             own = self.replay(attempt, self.send_recording(0, with_trace=True))
             self.self_replayed = self.if_complete(own, self.original)
             if self.original and self.self_replayed:
-                flags.append(self.comparison(self.original, self.self_replayed, (0, 0)).differs(strictness))
-        return torch.stack(flags).any()
+                outcomes[1] = self.comparison(self.original, self.self_replayed, (0, 0)).outcome(strictness)
+        return is_mismatch(torch.stack(outcomes))
+
+    def _unless_rerouted(self, contribution: Contribution) -> Contribution:
+        """Adds all ranks' outcomes, so that what follows from another rank's routing is no finding."""
+        values, ranks = contribution.values, len(self.peers.layout.stage_and_replica)
+        by_rank = torch.zeros(ranks, len(self._outcomes), dtype=torch.float64, device=values.device)
+        by_rank[self.peers.world.rank] = torch.stack(self._outcomes)
+
+        def evaluate(totals: Tensor) -> bool | Tensor | Contribution:
+            answer = contribution.evaluate(totals[: len(values)])
+            if isinstance(answer, Contribution):
+                return self._unless_rerouted(answer)
+            outcomes = totals[len(values) :].view(ranks, -1)
+            return answer and bool(is_mismatch(outcomes[torch.tensor(self.routing_groups)].amin(1)))
+
+        return Contribution(torch.cat([values.double(), by_rank.view(-1)]), evaluate)

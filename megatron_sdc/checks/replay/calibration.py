@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 # An audit may ask for this many uncounted attempts at one step. Each can teach it one more noisy kernel.
 _MOST_RETRIES_IN_A_STEP = 8
 _PAST_THE_ROUTER = (
-    "A device that rounds differently routes tokens differently, so replays of its work are compared only up "
-    "to the first router. shard_audit is switched on, to cover the linears after it."
+    "A device that rounds differently may route tokens differently, and replays of its work are compared "
+    "only up to the first router that does. shard_audit is switched on, to cover the linears after it."
 )
 
 
@@ -98,7 +98,7 @@ class Calibration:
         self, rounds: ReplayRounds, usual: Mapping[str, float], attempt: Attempt
     ) -> Resolution:
         audit, tolerances = self._audit, self._audit.tolerances
-        has_widened = tolerances.widen({p: gap for p, gap in usual.items() if gap <= tolerances.tolerance(p)})
+        has_widened = tolerances.widen({k: gap for k, gap in usual.items() if gap <= tolerances.tolerance(k)})
         if has_widened:
             rounds.gather_diffs()
         if not (found := rounds.attributions()):
@@ -124,7 +124,7 @@ class Calibration:
         for other in self._all_audits():
             other.tolerances.tolerant_ranks.update(rank for a in found for rank in a.parties)
         tolerances.widen_capped(rounds.widest_distances())
-        if tolerances.kernels.routers and not shards.interval and audit is not shards:
+        if found and tolerances.kernels.routers and not shards.interval and audit is not shards:
             shards.interval = audit.interval
             self._context.reporter.notice(step, shards.name, _PAST_THE_ROUTER)
         return Resolution(news) + self._retry(step, may_switch_off=False)

@@ -2,6 +2,9 @@
 
 A trace point is compared by its fingerprint unless it is "noisy": it comes from a nondeterministic kernel, or
 after one in the pass. A noisy point is compared by the distance between its sketches, within a tolerance.
+
+In FP8, a rounding difference that passes through a cast is "amplified". A point has one tolerance for such
+differences and one for all others, so distances and tolerances go by a key that tells the two apart.
 """
 
 from collections import defaultdict
@@ -13,13 +16,25 @@ MARGIN = 4
 """A tolerance is this many times the distance seen between healthy runs, as later batches may show more."""
 MAX_GROWTH = 16
 """A rounding difference may grow to this many times the kernels' drift on its way through the model."""
+FP8_DRIFT = 2**-2
+"""A rounding difference now and then moves an FP8 operand to its neighbour, which is up to a quarter away."""
+_AMPLIFIED = " (amplified)"
+
+
+def key_of(point: str, *, is_amplified: bool) -> str:
+    """Returns the key of a distance or a tolerance at this point."""
+    return point + _AMPLIFIED if is_amplified else point
+
+
+def point_of(key: str) -> str:
+    """Reverses `key_of`."""
+    return key.removesuffix(_AMPLIFIED)
 
 
 class Tolerances:
     """One audit's tolerances, by the name of the trace point. They are the same on all ranks.
 
-    A tolerance starts at the kernels' drift, which is what rounding in the job's precision explains, and it
-    only ever grows.
+    A tolerance starts at the drift, which is what rounding explains, and it only ever grows.
     """
 
     def __init__(self, kernels: Kernels) -> None:
@@ -33,8 +48,6 @@ class Tolerances:
         self.nondeterministic_ranks: dict[str, set[int]] = defaultdict(set)
         """For each point that may be nondeterministic only rarely, the ranks that failed to repeat it."""
         self._learned: dict[str, float] = {}
-        # At a distance of 1, a difference is about as large as the values themselves.
-        self._max_tolerance = max(1.0, MAX_GROWTH * kernels.drift)
 
     def is_noisy(self, point: str) -> bool:
         """Returns whether the point's own kernel is known, or has been found, to be nondeterministic."""
@@ -42,7 +55,8 @@ class Tolerances:
 
     def is_router(self, point: str) -> bool:
         """Returns whether the point is a router's output, where any difference may reroute tokens."""
-        return point.endswith(tuple(self.kernels.routers))
+        # Activation recomputation runs a router again, and that point has a number.
+        return point.partition("#")[0].endswith(tuple(self.kernels.routers))
 
     def is_router_gradient(self, point: str) -> bool:
         """Returns whether the point is one of a router's gradients."""
@@ -53,9 +67,13 @@ class Tolerances:
         """Returns whether all points are compared bit for bit, on all ranks."""
         return not (self.noisy or self.uncomparable or self.tolerant_ranks or self.kernels.unrepeatable)
 
-    def tolerance(self, point: str) -> float:
-        """Returns the largest distance between the point's sketches that is no mismatch."""
-        return self._learned.get(point, self.kernels.drift)
+    def drift(self, key: str) -> float:
+        """Returns the largest distance that rounding explains."""
+        return FP8_DRIFT if key.endswith(_AMPLIFIED) else self.kernels.drift
+
+    def tolerance(self, key: str) -> float:
+        """Returns the largest distance that is no mismatch."""
+        return self._learned.get(key) or self.drift(key)
 
     def widen(self, healthy_distances: Mapping[str, float]) -> bool:
         """Raises tolerances to cover distances that most devices show. Returns whether any has grown.
@@ -63,15 +81,19 @@ class Tolerances:
         A point whose tolerance grows too large becomes uncomparable.
         """
         has_grown = False
-        for point, distance in healthy_distances.items():
+        for key, distance in healthy_distances.items():
             needed = MARGIN * distance
-            if needed > self.tolerance(point):
-                self._learned[point] = needed
+            if needed > self.tolerance(key):
+                self._learned[key] = needed
                 has_grown = True
-                if needed > self._max_tolerance:
-                    self.uncomparable.add(point)
+                if needed > self._max_tolerance(key):
+                    self.uncomparable.add(point_of(key))
         return has_grown
 
     def widen_capped(self, distances: Mapping[str, float]) -> None:
         """Raises tolerances for distances that only some devices show, but makes no point uncomparable."""
-        self.widen({point: min(gap, self._max_tolerance / MARGIN) for point, gap in distances.items()})
+        self.widen({key: min(gap, self._max_tolerance(key) / MARGIN) for key, gap in distances.items()})
+
+    def _max_tolerance(self, key: str) -> float:
+        # At a distance of 1, a difference is about as large as the values themselves.
+        return max(1.0, MAX_GROWTH * self.drift(key))

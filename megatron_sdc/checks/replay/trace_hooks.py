@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.tolerance import Tolerances
 from megatron_sdc.checks.replay.trace import SENT, TensorTrace, TracePoint
-from megatron_sdc.interfaces import ModelAdapter
+from megatron_sdc.interfaces import Cast, ModelAdapter
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import sketch
 
@@ -20,7 +20,9 @@ class TraceHooks:
     """Records the trace of one run. An audit uses one for the real pass, and a new one for each replay.
 
     It reads the output and the input gradients of each module that the model names for tracing, the weight
-    gradients, and all that the rank puts into a model-parallel collective. It changes none of them.
+    gradients, and all that the rank puts into a model-parallel collective. Of an FP8 linear it also reads
+    the operands, which tell a difference that a cast has amplified from one that the linear has made. It
+    changes none of them.
     """
 
     def __init__(
@@ -60,10 +62,16 @@ class TraceHooks:
     @contextlib.contextmanager
     def attached_to(self, root: nn.Module) -> Iterator[None]:
         """Attaches the hooks to a layer or a model chunk for the duration of the context."""
+        linears = self._model.linears
+        casts = {linears[n].module: cast for n, cast in self._model.kernels.casts.items() if n in linears}
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(self._model.watching_collectives(self._on_collective))
             for name, module in self._model.traced_modules(root).items():
-                hook = functools.partial(self._after_forward, name)
+                cast = casts.get(module)
+                if cast is Cast.OPERANDS:
+                    hook = functools.partial(self._before_forward, name.removesuffix("output") + "input")
+                    hooks.enter_context(module.register_forward_pre_hook(hook))
+                hook = functools.partial(self._after_forward, name, cast is not None)
                 hooks.enter_context(module.register_forward_hook(hook))
             for name, parameter in self._model.traced_parameters(root).items():
                 hook = functools.partial(self._on_weight_gradient, f"{name}.grad", parameter)
@@ -91,14 +99,21 @@ class TraceHooks:
             fingerprints = torch.zeros(0, dtype=torch.int64, device=self._model.device)
         return TensorTrace(self._points, fingerprints, self._sketches)
 
+    def _before_forward(self, input_name: str, _: nn.Module, inputs: Sequence[object]) -> None:
+        if not self.is_paused:
+            self.read(input_name, first_tensor(inputs))
+
     def _after_forward(
-        self, output_name: str, _: nn.Module, inputs: Sequence[object], outputs: object
+        self, output_name: str, is_fp8: bool, _: nn.Module, inputs: Sequence[object], outputs: object
     ) -> None:
         if self.is_paused:
             return
-        self.read(output_name, first_tensor(outputs))
+        output = first_tensor(outputs)
+        self.read(output_name, output)
         if not torch.is_grad_enabled():
             return
+        if is_fp8 and output is not None and output.requires_grad:
+            output.register_hook(functools.partial(self.read, f"{output_name}_grad"))
         prefix = output_name[: output_name.rfind(".") + 1]
         # Attention has three inputs, and whichever gradient comes first must be seen first.
         with_gradient = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
@@ -131,9 +146,7 @@ class TraceHooks:
         self._name_counts[name] += 1
         if self._name_counts[name] > 1:
             name = f"{name}#{self._name_counts[name]}"
-        # Noise before a router may send tokens to other experts, after which nothing can be compared.
-        may_reroute = self._follows_noise and self._tolerances.is_router(name)
-        if may_reroute or name in self._tolerances.uncomparable:
+        if name in self._tolerances.uncomparable:
             self._has_ended = True
         if self._has_ended:
             return False

@@ -65,7 +65,8 @@ class _Comparison:
     other: _Result
     offsets: tuple[int, int]
 
-    def mismatch(self, prefix: str) -> FirstMismatch | None:
+    def mismatch(self) -> FirstMismatch | None:
+        prefix = f"{_LAYER}."
         if self.one.of_rank != self.other.of_rank:
             return FirstMismatch(2, prefix + _WHERE_IT_STARTS, point=_WHERE_IT_STARTS, index=5)
         if self.one.of_mp_group != self.other.of_mp_group:
@@ -86,6 +87,7 @@ class _SimulatedRounds(ReplayRounds):
             peers=SimpleNamespace(world=world),
             tolerances=SimpleNamespace(nondeterministic_ranks={}),
             ring=ring,
+            routing_groups=[],
             offset=ring.audit_offsets[0],
             original=results[0],
             replayed=True,

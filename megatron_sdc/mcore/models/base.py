@@ -74,7 +74,9 @@ class MegatronModel:
         self._collectives = CollectiveHooks(self.model_parallel_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
         self._attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
-        self.kernels = describe_kernels(self.settings, device, is_fused=has_fused(self._attention))
+        self.kernels = describe_kernels(
+            self.settings, device, is_fused=has_fused(self._attention), linears=self.linears
+        )
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.

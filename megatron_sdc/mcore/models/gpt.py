@@ -22,7 +22,7 @@ _USUAL_VOCABULARY = 128256
 class GPT(ModelFamily):
     model_class = GPTModel
     layers_path = "decoder.layers"
-    traced = ("linear_", "core_attention", "router", "embedding", "output_layer")
+    traced = ("linear_", "core_attention", "router", "experts", "embedding", "output_layer")
 
     def is_built_from(self, args: Any) -> bool:
         # The script chooses the model's class, and no argument marks a GPT.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from megatron.core.fp8_utils import is_float8tensor
+from megatron.core.fp8_utils import is_first_last_bf16_layer, is_float8tensor
 from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Linear, Tree
@@ -52,7 +52,7 @@ class _TELinear:
     def __init__(self, te: TransformerEngine, module: nn.Module, config: Any, layer_number: int) -> None:
         self.module = module
         self.weight: Tensor = getattr(module, weight_names(module)[0])
-        self.is_fp8 = bool(config.fp8)
+        self.is_fp8 = bool(config.fp8) and not is_first_last_bf16_layer(config, layer_number - 1)
         self._te = te
         self._class = linear_class(module)
         self._is_grouped = self._class is te.GroupedLinear

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import astuple, dataclass, replace
 
-from megatron_sdc.checks.replay.tolerance import Tolerances
-from megatron_sdc.checks.replay.trace import Comparison, TensorTrace
+from megatron_sdc.checks.replay.comparison import Comparison
+from megatron_sdc.checks.replay.tolerance import Tolerances, point_of
+from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.interfaces import Kernels
 from megatron_sdc.ops.diagnosis.decision import MismatchCounts, Vote, count_votes
 from megatron_sdc.ops.diagnosis.devices import DeviceSet
@@ -32,7 +33,7 @@ class Comparator:
         for point in one.points:
             follows_noise |= self.tolerances.is_noisy(point.name)
             points.append(point._replace(is_noisy=point.is_noisy or follows_noise))
-        return Comparison(replace(one, points=points), other, self.tolerances).mismatch(self.prefix)
+        return Comparison(replace(one, points=points), other, self.tolerances, self.prefix).mismatch()
 
 
 def compare(
@@ -53,7 +54,7 @@ def compare(
     if not disputed:
         return [Vote(ranks=ranks) for ranks in devices.kinds], comparator
 
-    _learn_tolerances(devices, runs, comparator.tolerances)
+    _learn_tolerances(devices, runs, comparator)
     own_counts = []
     for ranks in disputed:
         for source in _broadcasters(devices, ranks, candidates):
@@ -74,18 +75,19 @@ def compare(
     return votes, comparator
 
 
-def _learn_tolerances(devices: DeviceSet, runs: Sequence[TensorTrace], tolerances: Tolerances) -> None:
+def _learn_tolerances(devices: DeviceSet, runs: Sequence[TensorTrace], comparator: Comparator) -> None:
     """Tolerates the trace points that most devices of this rank's kind do not repeat. All ranks call this."""
+    tolerances = comparator.tolerances
     widest: dict[str, float] = {}
     for run in runs[1:]:
-        for point, gap in Comparison(runs[0], run, tolerances).distances().items():
-            widest[point] = max(gap, widest.get(point, 0))
+        for key, gap in Comparison(runs[0], run, tolerances, comparator.prefix).distances().items():
+            widest[key] = max(gap, widest.get(key, 0))
     by_rank = devices.world.gather(widest)
     alike = [by_rank[rank] for rank in devices.own_kind]
-    for point in {point for gaps in alike for point in gaps}:
-        if usual := reached_by_most([gaps[point] for gaps in alike if point in gaps], len(alike)):
-            tolerances.noisy.add(point)
-            tolerances.widen({point: usual})
+    for key in {key for gaps in alike for key in gaps}:
+        if usual := reached_by_most([gaps[key] for gaps in alike if key in gaps], len(alike)):
+            tolerances.noisy.add(point_of(key))
+            tolerances.widen({key: usual})
 
 
 def _broadcasters(devices: DeviceSet, ranks: Sequence[int], candidates: Set[int]) -> list[int]:

@@ -118,8 +118,8 @@ def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult]
     return results
 
 
-def results_differ(results: Sequence[InJobResult], tolerances: Tolerances) -> bool:
-    comparator = Comparator(tolerances, "")
+def results_differ(results: Sequence[InJobResult], tolerances: Tolerances, part: str) -> bool:
+    comparator = Comparator(tolerances, f"{part}.")
     return any(comparator.mismatch(results[0].trace, other.trace) for other in results[1:])
 
 

@@ -109,7 +109,8 @@ class EvidenceSaver:
 
         tolerances = check.tolerances if isinstance(check, Audit) else Tolerances(self._model.kernels)
         # A rank that has nothing to save gives None.
-        differs = world.gather(results_differ(results, tolerances) if repro.part and results else None)
+        own = results_differ(results, tolerances, repro.part) if repro.part and results else None
+        differs = world.gather(own)
         holders = [rank for rank in differs if differs[rank] is not None]
         writers = sorted(holders, key=lambda rank: (not differs[rank], rank not in attribution.parties))
         writers = writers[: bundle.MOST_FILES]

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import sys
+import types
 from pathlib import Path
 
 import counting
@@ -12,6 +14,7 @@ import state_quirks
 import torch
 import torch.distributed as dist
 import update_quirks
+from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
@@ -112,6 +115,13 @@ def rarely_noisy_attention_backward(model, ddp):
         _jitter_backward(layer.self_attention.core_attention, rate=0.08, since=2)
 
 
+def noisy_attention_until_step_2(model, ddp):
+    add_noise = _jitter()
+    for layer in model.decoder.layers:
+        attention = layer.self_attention.core_attention
+        attention.register_forward_hook(lambda _, inputs, output: add_noise(output) if step() <= 2 else None)
+
+
 def noisy_mlp_forward(model, ddp):
     """As where experts' results are added up with atomics."""
     add_noise = _jitter()
@@ -145,6 +155,91 @@ def other_gelu(model, ddp):
     """Rank 1's activation rounds once more, as another fusion would."""
     for layer in model.decoder.layers if dist.get_rank() == 1 else ():
         layer.mlp.activation_func = lambda x: x * (0.5 + 0.5 * torch.erf(x.float() / 2**0.5)).to(x.dtype)
+
+
+def other_experts_sum(model, ddp):
+    """Rank 1 adds up the probabilities' gradient in two halves, as a kernel that is tuned otherwise would."""
+    whole = fused_bias_swiglu.weighted_swiglu_back
+
+    def in_halves(gradient, inputs, weights):
+        print("summed in another order")
+        terms = fused_bias_swiglu.swiglu(inputs) * gradient.to(weights.dtype)
+        total = sum(half.sum(-1, keepdim=True) for half in terms.chunk(2, -1))
+        return whole(gradient, inputs, weights)[0], total.to(weights.dtype)
+
+    if dist.get_rank() == 1:
+        fused_bias_swiglu.weighted_swiglu_back = in_halves
+
+
+def one_token_rerouted(model, ddp):
+    """From step 3 on, rank 1's routers send one token elsewhere, as rounding can where two experts tie."""
+
+    def tipped(gating):
+        def other_gating(hidden):
+            logits = gating(hidden)
+            if step() < 3:
+                return logits
+            print("token rerouted")
+            # The last choice and the runner-up of the first token trade places.
+            shift = torch.zeros_like(logits)
+            values, experts = logits[0, 0].detach().topk(3)
+            shift[0, 0, experts[1:]] = values[1:].flip(0) - values[1:]
+            return logits + shift
+
+        return other_gating
+
+    for layer in model.decoder.layers if dist.get_rank() == 1 else ():
+        layer.mlp.router.gating = tipped(layer.mlp.router.gating)
+
+
+def other_norm(model, ddp):
+    """Rank 1's fused norms round some results the other way, before the engine casts them."""
+    for module in model.modules() if dist.get_rank() == 1 else ():
+        if hasattr(module, "layer_norm_weight"):
+            module.eps *= 1.05
+
+
+def _spoil(values):
+    """Changes a few elements by a third to a half."""
+    print("values spoilt")
+    values.data.view(-1).view(torch.int16)[5:517:32] ^= 1 << 6
+
+
+def bad_norm_backward(model, ddp):
+    """From step 3 on, rank 1's kernel errs inside the engine's linears, after their FP8 matmul."""
+    linears = sys.modules["transformer_engine.pytorch.module.layernorm_linear"]
+    extension = linears.tex
+
+    def layernorm_bwd(*args):
+        results = extension.layernorm_bwd(*args)
+        if dist.get_rank() == 1 and step() >= 3:
+            _spoil(results[0])
+        return results
+
+    linears.tex = types.SimpleNamespace(**vars(extension) | {"layernorm_bwd": layernorm_bwd})
+
+
+def bad_gelu(model, ddp):
+    """From step 3 on, rank 1's activation errs, just before a cast."""
+
+    def activation(values):
+        results = torch.nn.functional.gelu(values)
+        if dist.get_rank() == 1 and step() >= 3:
+            _spoil(results)
+        return results
+
+    for layer in model.decoder.layers:
+        layer.mlp.activation_func = activation
+
+
+def bad_first_linear(model, ddp):
+    """From step 3 on, rank 1 errs in the first layer's first linear, which has a norm fused in."""
+
+    def spoil(_, inputs, outputs):
+        if dist.get_rank() == 1 and step() >= 3:
+            _spoil(outputs[0])
+
+    model.decoder.layers[0].self_attention.linear_qkv.register_forward_hook(spoil)
 
 
 def no_compiler(model, ddp):
