@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_sdc.checks.base import Attempt, Contribution, Planning
+from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Measurement, Planning
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.interfaces import MicrobatchContext, ModelAdapter, Tree, Workload
+from megatron_sdc.kernels.fingerprint import fingerprint
 
 # The fingerprints and the transfer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.4
+_MASK = "attention_mask"
+_LEFT_OUT = "mask left out"
 
 
 def layer_in_turn(model: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
@@ -31,6 +34,14 @@ class LayerAudit(Audit):
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
     most_share_for_every_step = 0.8
+
+    def __init__(self, context: CheckContext, interval: int) -> None:
+        super().__init__(context, interval)
+        self._masks_are_alike = True
+        """Whether all ranks' attention masks have so far been their peers', so that they need not be sent."""
+        self._own_mask: tuple[Tensor, Tensor] | None = None
+        """This rank's mask and its fingerprint, if it was left out of the transfer."""
+        self._had_other_mask: Tensor | None = None
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -86,13 +97,59 @@ class LayerAudit(Audit):
 
     def after_backward(self, attempt: Attempt) -> Contribution:
         self.keep_original(self._tracer)
-        return self.send_and_compare(attempt)
+        if not self._masks_are_alike:
+            return self.send_and_compare(attempt)
+        # The mask may be the largest tensor of the recording. Only its fingerprint is sent.
+        whole = self.recording
+        mask = whole.get("kwargs", {}).get(_MASK)
+        if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.device == self.model.device:
+            with self.failing_softly():
+                self._own_mask = mask, fingerprint(mask, attempt.key)
+                left_out = list(mask.shape), self._own_mask[1]
+                self.recording = whole | {"kwargs": whole["kwargs"] | {_MASK: None}, _LEFT_OUT: left_out}
+        try:
+            return self._unless_masks_differ(attempt, self.send_and_compare(attempt))
+        finally:
+            self.recording = whole
 
     def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
         if self.subject:
+            if _LEFT_OUT in recording:
+                mask = self._mask_in_place_of(*recording[_LEFT_OUT])
+                recording = recording | {"kwargs": recording["kwargs"] | {_MASK: mask}}
             layer = self.model.layers[self.subject]
             with tracer.attached_to(layer):
                 self.model.replay_layer(layer, recording)
+
+    def release(self) -> None:
+        super().release()
+        self._own_mask = self._had_other_mask = None
+
+    def _mask_in_place_of(self, shape: list[int], theirs: Tensor) -> Tensor:
+        """Returns this rank's mask for the replay, and notes on the device whether the peer's was another."""
+        if self._own_mask and list(self._own_mask[0].shape) == shape:
+            mask, is_other = self._own_mask[0], self._own_mask[1] != theirs
+        else:
+            # The replay must still run, since the rest of the model-parallel group waits for this rank.
+            mask, is_other = (theirs.new_ones(size, dtype=torch.bool) for size in (shape, ()))
+        self._had_other_mask = is_other if self._had_other_mask is None else self._had_other_mask | is_other
+        return mask
+
+    def _unless_masks_differ(self, attempt: Attempt, comparison: Contribution) -> Contribution:
+        """Returns `comparison`, which all ranks repeat with the masks sent if any replay had a wrong one."""
+
+        def evaluate(totals: Tensor) -> bool | Measurement:
+            answer = comparison.evaluate(totals[:-1])
+            if isinstance(answer, Contribution):
+                return self._unless_masks_differ(attempt, answer)
+            if not totals[-1]:
+                return answer
+            self._masks_are_alike = False
+            return self.send_and_compare(attempt)
+
+        flag, self._had_other_mask = self._had_other_mask, None
+        own = comparison.values.new_zeros(1) if flag is None else flag.view(1)
+        return Contribution(torch.cat([comparison.values, own]), evaluate)
 
     @contextlib.contextmanager
     def _recording_layer(self, _: nn.Module) -> Iterator[None]:

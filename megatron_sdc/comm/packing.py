@@ -29,6 +29,8 @@ CHECKSUM_BYTES = 8
 _HEADER = struct.Struct("<3q")
 # Every tensor starts at a multiple of this, so that its bytes can be viewed as any dtype.
 _ALIGNMENT = 16
+# Most of a tree is lists of these, which are not worth a call each.
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def pack(tree: Tree, device: torch.device) -> Tensor:
@@ -52,7 +54,7 @@ def pack_with_cpu_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor
             "dtype": str(value.dtype).removeprefix("torch."),
             "shape": value.shape,
             # Kernels are chosen by memory layout, and a replay must get the same ones.
-            "strides": torch.empty_like(value, device="meta").stride(),
+            "strides": (value if value.is_contiguous() else torch.empty_like(value, device="meta")).stride(),
             "requires_grad": value.requires_grad,
         }
 
@@ -67,7 +69,7 @@ def pack_with_cpu_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor
             case Tensor():
                 return describe_tensor(value, is_on_cpu=value.is_cpu and device.type != "cpu")
             case list():
-                return [describe(item) for item in value]
+                return [item if type(item) in _PLAIN else describe(item) for item in value]
             case tuple() if type(value) is tuple:
                 return {"tuple": describe(list(value))}
             case Mapping():
@@ -101,7 +103,7 @@ def unpack(buffer: Tensor, cpu_part: Tensor | None = None) -> Tree:
     def build(node: Any) -> Tree:
         match node:
             case list():
-                return [build(item) for item in node]
+                return [item if type(item) in _PLAIN else build(item) for item in node]
             case {"array": inner}:
                 # The empty index turns an array of no dimensions back into a NumPy scalar.
                 return build(inner).numpy()[()]

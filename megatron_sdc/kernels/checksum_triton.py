@@ -52,8 +52,8 @@ def column_kernel(
 
 def column_sums(rows: Tensor, lines: int = LINES, programs: int = PROGRAMS, warps: int = 4) -> Tensor:
     """Launches the kernel, and adds up its programs' partial sums in FP64."""
-    buckets = min(len(rows), checksum.ROW_BUCKETS)
-    per_bucket = max(min(programs, triton.cdiv(rows.numel(), lines * checksum.COLUMNS)) // buckets, 1)
+    buckets = min(rows.shape[0], checksum.ROW_BUCKETS)
+    per_bucket = max(min(programs, -(-rows.numel() // (lines * checksum.COLUMNS))) // buckets, 1)
     parts = torch.empty(per_bucket, 2, buckets, checksum.COLUMNS, device=rows.device)
     with torch.cuda.device(rows.device) if rows.is_cuda else contextlib.nullcontext():
         column_kernel[per_bucket, buckets](rows, parts, *rows.shape, lines, num_warps=warps)

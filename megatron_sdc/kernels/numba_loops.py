@@ -112,7 +112,7 @@ def hash_spans(spans: NDArray[np.int64], key: np.uint64) -> NDArray[np.uint64]:
 
 @numba.njit("void(int64[:, ::1], float32[:, ::1], float32[:, ::1])", **_OPTIONS)
 def tile_sums(table: NDArray[np.int64], factors: NDArray[np.float32], sums: NDArray[np.float32]) -> None:
-    """Fills `sums` for `update_sums.tile_sums`, given its `address_table` and its `divisor_terms`."""
+    """Fills `sums` for `update_sums.tile_sums`, given `Shards.address_table` and `divisor_terms`."""
     row = 0
     for shard in range(len(table)):
         master_address, exp_avg_address, exp_avg_sq_address, length = table[shard]

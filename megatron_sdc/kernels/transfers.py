@@ -1,10 +1,13 @@
 """Copies for which the CPU does not wait, and which do not take a kernel launch for each tensor."""
 
-from collections import defaultdict
+import itertools
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+_DTYPE = operator.attrgetter("dtype")
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -19,13 +22,11 @@ def upload(values: object, device: torch.device, dtype: torch.dtype | None = Non
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies each source into its target, asynchronously and in batches."""
     # torch batches the copies only if all tensors are of one type.
-    by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for target, source in zip(targets, sources, strict=True):
-        by_type[source.dtype].append((target, source))
-    for pairs in by_type.values():
-        torch._foreach_copy_(
-            [target for target, _ in pairs], [source for _, source in pairs], non_blocking=True
-        )
+    types = [*map(_DTYPE, sources)]
+    for dtype in dict.fromkeys(types):
+        are_of_it = [*map(operator.is_, types, itertools.repeat(dtype))]
+        own_targets, own_sources = ([*itertools.compress(each, are_of_it)] for each in (targets, sources))
+        torch._foreach_copy_(own_targets, own_sources, non_blocking=True)
 
 
 def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron_sdc.interfaces import Shard
 from megatron_sdc.kernels import compiled
+from megatron_sdc.kernels.shards import Shards
 
 type Floats = NDArray[np.float32]
 
@@ -33,32 +34,24 @@ PUBLISHED_EPSILON. With no second moment, as in SGD, both are `exp_avg`.
 """
 
 
-def tile_counts(shards: Sequence[Shard]) -> list[int]:
+def tile_counts(shards: Shards) -> NDArray[np.int64]:
     """Returns the number of tiles in each shard."""
-    return [-(-shard.master.numel() // TILE) for shard in shards]
+    return -(-shards.lengths // TILE)
+
+
+def tile_owners(shards: Shards) -> Tensor:
+    """Returns, on the shards' device, the index of each tile's shard."""
+    return _owners(tile_counts(shards).tobytes(), shards.device)
 
 
 @functools.lru_cache(maxsize=1)
-def tile_owners(counts: tuple[int, ...], device: torch.device) -> Tensor:
-    """Returns, on the device, the index of each tile's shard, given each shard's number of tiles."""
-    return torch.repeat_interleave(torch.tensor(counts)).to(device)
+def _owners(counts: bytes, device: torch.device) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(np.frombuffer(counts, np.int64))).to(device)
 
 
-def address_table(shards: Sequence[Shard]) -> list[tuple[int, int, int, int]]:
-    """Returns for each shard the addresses of its masters and two moments (0 if absent), and its length."""
-
-    def address(tensor: Tensor | None) -> int:
-        return 0 if tensor is None else tensor.data_ptr()
-
-    return [
-        (address(shard.master), address(shard.exp_avg), address(shard.exp_avg_sq), shard.master.numel())
-        for shard in shards
-    ]
-
-
-def divisor_terms(shards: Sequence[Shard]) -> list[tuple[float, float]]:
+def divisor_terms(shards: Shards) -> Floats:
     """Returns for each shard the two coefficients in the divisor of its steps."""
-    return [(shard.coefficients.unbias, shard.coefficients.epsilon) for shard in shards]
+    return np.stack([shards.coefficient("unbias"), shards.coefficient("epsilon")], 1, dtype=np.float32)
 
 
 def tile_sums(shards: Sequence[Shard]) -> Tensor:
@@ -66,14 +59,14 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
 
     A row is finite only if all of its tile's masters and moments are.
     """
-    if shards[0].master.is_cuda:
+    shards = Shards.of(shards)
+    if shards.masters[0].is_cuda:
         from megatron_sdc.kernels import update_sums_triton
 
         return update_sums_triton.tile_sums(shards)
     if loops := compiled.loops():
-        sums = torch.empty(sum(tile_counts(shards)), 5, dtype=torch.float32)
-        factors = np.array(divisor_terms(shards), np.float32)
-        loops.tile_sums(np.array(address_table(shards)), factors, sums.numpy())
+        sums = torch.empty(int(tile_counts(shards).sum()), 5, dtype=torch.float32)
+        loops.tile_sums(shards.address_table, divisor_terms(shards), sums.numpy())
         return sums
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.concatenate([_sums(*batch) for batch in _batches(shards)]))

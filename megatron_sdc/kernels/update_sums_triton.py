@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_sdc.interfaces import Shard
 from megatron_sdc.kernels import update_sums
+from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.kernels.transfers import upload
 
 TILE = tl.constexpr(update_sums.TILE)
@@ -22,7 +23,7 @@ PUBLISHED_EPSILON = tl.constexpr(update_sums.PUBLISHED_EPSILON)
 def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> None:
     """Writes one tile's row of sums in each program.
 
-    `owners` gives each tile's shard. A shard's row in `table` is that of `update_sums.address_table`, and
+    `owners` gives each tile's shard. A shard's row in `table` is that of `Shards.address_table`, and
     then the number of its first tile. Its row in `factors` is that of `update_sums.divisor_terms`.
     """
     tile = tl.program_id(0).to(tl.int64)
@@ -53,19 +54,19 @@ def tile_kernel(owners: tl.tensor, table: tl.tensor, factors: tl.tensor, sums: t
 
 def tile_sums(shards: Sequence[Shard]) -> Tensor:
     """Returns a row of five sums for each tile, without making the CPU wait."""
-    device = shards[0].master.device
-    counts = update_sums.tile_counts(shards)
-    *starts, total = itertools.accumulate(counts, initial=0)
-    rows = [(*row, start) for row, start in zip(update_sums.address_table(shards), starts, strict=True)]
-    factors = upload(update_sums.divisor_terms(shards), device, torch.float32)
-    sums = torch.empty(total, 5, device=device)
+    shards = Shards.of(shards)
+    device, owners = shards.device, update_sums.tile_owners(shards)
+    table = _table(shards.address_table.tobytes(), device)
+    factors = upload(update_sums.divisor_terms(shards), device)
+    sums = torch.empty(len(owners), 5, device=device)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        owners = update_sums.tile_owners(tuple(counts), device)
-        tile_kernel[(total,)](owners, _table(tuple(rows), device), factors, sums)
+        tile_kernel[(len(owners),)](owners, table, factors, sums)
     return sums
 
 
 @functools.lru_cache(maxsize=1)
-def _table(rows: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+def _table(address_table: bytes, device: torch.device) -> Tensor:
     """Uploads the table, which stays the same from step to step."""
-    return upload(rows, device, torch.int64)
+    rows = np.frombuffer(address_table, np.int64).reshape(-1, 4)
+    counts = -(-rows[:, 3] // update_sums.TILE)
+    return upload(np.column_stack([rows, counts.cumsum() - counts]), device)

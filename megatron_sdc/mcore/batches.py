@@ -1,22 +1,36 @@
 """A data iterator that can serve one step's batches again."""
 
 import copy
+import functools
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, Self
 
-import torch
+from torch import Tensor
 
 from megatron_sdc.interfaces import Tree
-from megatron_sdc.mcore import replay_state
+from megatron_sdc.mcore import masks, replay_state
 
 _MASK = "attention_mask"
 
 
+def _copy_of(value: Any) -> Any:
+    is_plain = type(value) is Tensor and value.is_contiguous() and not value.requires_grad
+    return value.clone() if is_plain else copy.deepcopy(value)
+
+
 def _copied(batch: Any) -> Any:
-    """Copies a batch, which a script may change in place. The attention mask is large and only read."""
+    """Copies a batch, which a script may change in place. It leaves the attention mask to the caller."""
     if type(batch) is dict:
-        return {key: value if key == _MASK else copy.deepcopy(value) for key, value in batch.items()}
+        return {key: value if key == _MASK else _copy_of(value) for key, value in batch.items()}
     return copy.deepcopy(batch)
+
+
+def _served(kept: Any) -> Any:
+    batch = _copied(kept)
+    if type(batch) is dict and masks.is_encoded(batch.get(_MASK)):
+        batch[_MASK] = masks.decode(batch[_MASK])
+    return batch
 
 
 class StepBatches:
@@ -27,7 +41,8 @@ class StepBatches:
     """
 
     def __init__(self, source: Iterator[Any] | None, entries: Tree = ()) -> None:
-        self.entries = list(entries)
+        self._entries = list(entries)
+        self._encoding: Future[None] | None = None
         self._source = source
         self._position = 0
         self._as_loaded: list[Any] = []
@@ -36,48 +51,53 @@ class StepBatches:
         return self
 
     def __next__(self) -> Any:
-        if self._position == len(self.entries):
+        if self._position == len(self._entries):
             self._load()
-        batch, state_after = self.entries[self._position]
+        batch, state_after = self._entries[self._position]
         self._position += 1
         if state_after is not None:
             replay_state.set_cpu_rng_state(state_after)
         # The first pass gets the loader's own tensors, which may be in pinned memory.
-        return self._as_loaded.pop() if self._as_loaded else _copied(batch)
+        if self._as_loaded:
+            return self._as_loaded.pop()
+        self._finish_encoding()
+        return _served(batch)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_source"), name)
 
     def first(self) -> Tree:
         """Returns the first entry, which is loaded ahead of time if need be."""
-        if not self.entries:
+        if not self._entries:
             self._load()
-        return self.entries[0]
+        return self.all()[0]
 
     def all(self) -> Tree:
-        """Returns every entry. Equal attention masks become one tensor, or a transfer would fill a device."""
-        previous = None
-        for batch, _ in self.entries:
-            mask = batch.get(_MASK) if type(batch) is dict else None
-            if not isinstance(mask, torch.Tensor):
-                continue
-            if previous is not None and torch.equal(mask, previous):
-                batch[_MASK] = previous
-            else:
-                previous = mask
-        return self.entries
+        """Returns every entry that has been loaded."""
+        self._finish_encoding()
+        return self._entries
 
     def rewind(self) -> None:
         self._position = 0
 
+    def _finish_encoding(self) -> None:
+        if self._encoding:
+            self._encoding.result()
+
     def _load(self) -> None:
         if self._source is None:
             raise RuntimeError("the forward step asked for more batches than were recorded")
+        # A loader may write the next mask into the same memory.
+        self._finish_encoding()
         before = replay_state.cpu_rng_state()
         batch = next(self._source)
         after = replay_state.cpu_rng_state()
+        kept = _copied(batch)
+        if type(batch) is dict and masks.can_encode(mask := batch.get(_MASK)):
+            served, self._encoding = masks.encode(mask, functools.partial(kept.__setitem__, _MASK))
+            batch = batch if served is mask else batch | {_MASK: served}
         self._as_loaded.append(batch)
-        self.entries.append((_copied(batch), None if after == before else after))
+        self._entries.append((kept, None if after == before else after))
         if after != before:
             # `first` loads early. The generators move on only when the batch is served.
             replay_state.set_cpu_rng_state(before)

@@ -14,7 +14,7 @@ from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
 
-_FORWARD_STEP_SIGNATURE = inspect.signature(schedules.forward_step)
+_FORWARD_STEP_PARAMETERS = tuple(inspect.signature(schedules.forward_step).parameters)
 
 
 def _copy(tensor: Tensor | None) -> Tensor | None:
@@ -48,7 +48,7 @@ def following(
             )
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        call = _FORWARD_STEP_SIGNATURE.bind(*args, **kwargs).arguments
+        call = dict(zip(_FORWARD_STEP_PARAMETERS, args, strict=False), **kwargs)
         chunk = model.chunks.index(call["model"])
         given = first_tensor(call["input_tensor"])
         is_first = chunk not in begun
@@ -70,7 +70,7 @@ def following(
         if is_first:
             awaiting[output] = chunk
             if parts and call["data_iterator"] is not None:
-                parts[chunk]["batches"] = list(call["data_iterator"].entries)
+                parts[chunk]["batches"] = list(call["data_iterator"].all())
         return results
 
     def backward(input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, config: Any) -> Any:

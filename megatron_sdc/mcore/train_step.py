@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import MicrobatchContext, Observers, Tree
+from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.microbatches import following, replay_parts
@@ -59,7 +60,7 @@ class MegatronStep:
         self._has_computed = False
         self._buffer_is_used = False
         self._result: list[Any] = []
-        self._means: list[Tensor] = []
+        self._tokens: list[Tensor | None] = []
         self._validations: list[Callable[[], None]] = []
 
     def compute(self, observers: Observers) -> None:
@@ -82,9 +83,14 @@ class MegatronStep:
         self._validations = []
 
     def mean_losses(self) -> Tensor:
-        if not self._means:
+        if not self.losses:
             return torch.zeros(0, dtype=torch.float64, device=self._model.device)
-        return torch.stack(self._means)
+        means = torch.stack([loss.double().mean() if loss.ndim else loss for loss in self.losses]).double()
+        tokens = [count for count in self._tokens if count is not None]
+        if len(tokens) < len(means):
+            return means
+        counts = torch.stack(tokens).view(-1).clamp_min(1)
+        return means / (counts if counts.device == means.device else upload(counts, means.device))
 
     def samples(self, microbatches: Sequence[int]) -> list[int]:
         size = self._arguments["micro_batch_size"]
@@ -188,7 +194,7 @@ class MegatronStep:
             return output, functools.partial(self._noting_loss, loss_function)
 
         self.losses = []
-        self._means = []
+        self._tokens = []
         iterator = list(batches) if isinstance(self._arguments["data_iterator"], list) else batches[0]
         with following(self._model, observers, parts), contextlib.ExitStack() as stack:
             for observer in observers.whole_pass:
@@ -200,8 +206,7 @@ class MegatronStep:
         outputs = loss_function(*args, **kwargs)
         self.losses.append(outputs[0].detach().clone())
         # A loss function returns either a mean, or a sum and the number of tokens.
-        tokens = outputs[1].clamp_min(1) if len(outputs) == 3 else 1
-        self._means.append((self.losses[-1].double().mean() / tokens).reshape(()))
+        self._tokens.append(outputs[1].clone() if len(outputs) == 3 else None)
         return outputs
 
 

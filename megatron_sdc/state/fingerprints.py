@@ -36,10 +36,11 @@ class StateFingerprint:
         return [name for name, is_different in zip(self._names, differs, strict=True) if is_different]
 
     def _read(self, tensors: Mapping[str, Tensor], known: Mapping[str, Tensor]) -> Tensor:
-        unread = [name for name in self._names if name not in known]
-        values = torch.zeros(0, dtype=torch.int64, device=self._device)
-        if unread:
-            values = fingerprints([tensors[name] for name in unread], self.key).to(self._device)
+        unread = [name for name in self._names if name not in known] if known else self._names
+        if not unread:
+            values = torch.zeros(0, dtype=torch.int64, device=self._device)
+        else:
+            values = fingerprints([*map(tensors.__getitem__, unread)], self.key).to(self._device)
         if len(unread) == len(self._names):
             return values
         by_name = {**known, **dict(zip(unread, values, strict=True))}

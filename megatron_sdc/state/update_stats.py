@@ -1,10 +1,12 @@
 """How large the latest update was, and whether the masters moved as the moments say that they did."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_sdc.interfaces import OptimizerAdapter
 from megatron_sdc.kernels import update_sums
+from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.kernels.transfers import upload
 
 # FP32 rounds away this share of a tile's weights.
@@ -51,36 +53,37 @@ class UpdateStats:
         published rule uses, and the count of elements.
         """
         totals = torch.zeros(self._optimizer.slots, 3, dtype=torch.float64, device=self._device)
-        if self._before is None or not (shards := self._optimizer.shards()):
+        if self._before is None or not (shards := self._shards()):
             return totals
         self._after = update_sums.tile_sums(shards)
-        counts = update_sums.tile_counts(shards)
-        owners = update_sums.tile_owners(tuple(counts), self._device)
-        rows = [
-            (*s.coefficients, s.slot, len(s.master), s.exp_avg is not None and s.name not in self._excused)
-            for s in shards
-        ]
-        columns = upload(rows, self._device, torch.float64).t()
-        keep, rate, _, _, learning_rate, slot, size, is_compared = columns
-        before, after = self._before.double().t(), self._after.double().t()
-        expected = keep[owners] * before[update_sums.WEIGHTS] - rate[owners] * after[update_sums.STEPS]
-        steps = rate[owners] * (update_sums.TILE * after[update_sums.SQUARED_STEPS]).sqrt()
+        owners = update_sums.tile_owners(shards)
+        keep, rate, learning_rate = map(shards.coefficient, ("keep", "rate", "learning_rate"))
+        with np.errstate(all="ignore"):
+            unbias = np.nan_to_num(rate / learning_rate)
+        is_skipped = (shards.address_table[:, 1] == 0) | [*map(self._excused.__contains__, shards.names)]
+        rows = keep, rate, is_skipped, unbias**2, learning_rate**2, shards.lengths, shards.slots
+        columns = upload(np.stack(rows), self._device)
+        keep_of_tile, rate_of_tile, skips_tile = columns[:3].index_select(1, owners)
+        before, after = self._before.double().unbind(1), self._after.double()
+        weights, _, steps, squared_steps, _ = after.unbind(1)
+        expected = keep_of_tile * before[update_sums.WEIGHTS] - rate_of_tile * steps
+        steps = rate_of_tile * (update_sums.TILE * squared_steps).sqrt()
         tolerance = (
             _ROUNDING * before[update_sums.MAGNITUDES] + _DIVISION * steps + torch.finfo().smallest_normal
         )
-        residuals = ((after[update_sums.WEIGHTS] - expected).abs() / tolerance).nan_to_num(torch.inf)
-        self.residuals = residuals.where(is_compared[owners] > 0, 0)
+        residuals = ((weights - expected).abs() / tolerance).nan_to_num(torch.inf)
+        self.residuals = residuals.masked_fill(skips_tile.bool(), 0)
         squares = totals.new_zeros(len(shards), 2).index_add_(
-            0, owners, after[update_sums.SQUARED_STEPS :].t()
+            0, owners, after[:, update_sums.SQUARED_STEPS :]
         )
-        unbias = (rate / learning_rate).nan_to_num(0)
-        own = torch.stack([squares[:, 0] * unbias**2, squares[:, 1] * learning_rate**2, size], 1)
-        return totals.index_add_(0, slot.long(), own)
+        own = columns[3:6].t()
+        own[:, :2].mul_(squares)
+        return totals.index_add_(0, columns[6].long(), own)
 
     def excuse_residuals(self) -> None:
         """Stops comparing the shards whose residuals are too large now."""
-        if shards := self._optimizer.shards():
-            of_shards = self.residuals.split(update_sums.tile_counts(shards))
+        if shards := self._shards():
+            of_shards = self.residuals.split(update_sums.tile_counts(shards).tolist())
             self._excused |= {s.name for s, own in zip(shards, of_shards, strict=True) if own.amax() > 1}
 
     def is_finite(self) -> Tensor:
@@ -105,6 +108,9 @@ class UpdateStats:
         tile = int(self.residuals.argmax())
         return self._place_of(tile) if self.residuals[tile] > 1 else None
 
+    def _shards(self) -> Shards:
+        return Shards.of(self._optimizer.shards())
+
     def _latest_sums(self) -> Tensor | None:
         return self._read_sums() if self._after is None else self._after
 
@@ -113,9 +119,9 @@ class UpdateStats:
         return update_sums.tile_sums(shards) if shards else None
 
     def _place_of(self, tile: int) -> Place | None:
-        shards = self._optimizer.shards()
-        for shard, count in zip(shards, update_sums.tile_counts(shards), strict=True):
+        shards = self._shards()
+        for name, count in zip(shards.names, update_sums.tile_counts(shards).tolist(), strict=True):
             if tile < count:
-                return shard.name, tile * update_sums.TILE
+                return name, tile * update_sums.TILE
             tile -= count
         return None

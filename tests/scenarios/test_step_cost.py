@@ -1,17 +1,22 @@
 """What a healthy step costs on a GPU, in things that can be counted without one. `counting` has the rules."""
 
 import json
+from collections import Counter
 
 import pytest
 
-from helpers.jobs import SHARDED, protect
+from helpers.jobs import ENGINE, PLAIN, SHARDED, protect
 from helpers.layouts import EXPERT_BIAS, EXPERTS, PP2, TP2
+from helpers.outside import require
 
 pytestmark = pytest.mark.slow
 
 ONE_BUCKET = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 # Until then, parcels find their sizes. Step 20 also has a peer redo a slice of the update.
 STEADY = range(11, 21)
+# A layer has a dozen parameters, so even one call for each of them is too many.
+MOST_CALLS_FOR_A_LAYER = 3
+MOST_CALLS_IN_A_STEP = 7000
 
 
 def counts_of(train, flags, ranks=2, steps=STEADY[-1], microbatch=0):
@@ -71,3 +76,36 @@ def test_the_collectives_do_not_grow_with_the_number_of_ranks(train):
     few, many = (counts_of(train, ONE_BUCKET, ranks, steps=4)[0][4] for ranks in (2, 5))
     assert values(few, "collectives") == values(many, "collectives")
     assert len(few["launches"]) == len(many["launches"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [ONE_BUCKET, PLAIN, f"{ONE_BUCKET} {ENGINE}"],
+    ids=["sharded", "plain", "fused optimizer"],
+)
+def test_a_layer_adds_hardly_any_python_to_a_step(train, flags):
+    require("triton")
+
+    def calls_on_step(layers):
+        job = train(
+            f"{flags} --num-layers {layers} {protect(1, 0, 1)}", ranks=2, steps=9, quirks="python_counted"
+        )
+        job.assert_exit(0)
+        assert (job.incidents, job.checks["layer_audit"], job.checks["weights"]) == ([], 9, 9)
+        # By then each layer has been audited, and what is looked up once for a layer is known.
+        return Counter(json.loads((job.folder / "counts-0.json").read_text())["9"])
+
+    shallow, deep = calls_on_step(2), calls_on_step(8)
+    assert 1000 < shallow.total() < MOST_CALLS_IN_A_STEP, shallow
+    assert (deep.total() - shallow.total()) / 6 <= MOST_CALLS_FOR_A_LAYER, deep - shallow
+
+
+def test_no_audit_sends_a_mask_that_is_the_same_in_every_sample(train):
+    tokens = 512
+    shape = (
+        f"--seq-length {tokens} --max-position-embeddings {tokens} --hidden-size 16 --num-attention-heads 1"
+    )
+    counts = counts_of(train, f"{ONE_BUCKET} {shape} --micro-batch-size 2", steps=4, microbatch=1)[0][4]
+    # The layer's recording, the microbatch and its trace. The mask has 2 x tokens x tokens bytes.
+    assert len(counts["transfers"]) == 3
+    assert max(values(counts, "transfers")) < tokens * tokens / 2

@@ -95,11 +95,14 @@ class GradNormCheck(Check):
         device, norm = self.peers.world.device, update.gradient_norm
         if norm is None or not update.is_applied:
             return upload([0, 0, not update.is_applied, 0, 0], device, torch.float64)
-        own = norm.double() if isinstance(norm, Tensor) else torch.tensor(norm, dtype=torch.float64)
-        own = own.reshape(())
-        finite = own.where(own.isfinite(), 0)
-        values = torch.stack([own.isfinite(), ~own.isfinite(), finite * 0, finite, finite**2])
-        return upload(values, device) if values.is_cpu else values
+        if not isinstance(norm, Tensor) or norm.device != device:
+            value = float(norm)
+            values = [1, 0, 0, value, value * value] if math.isfinite(value) else [0, 1, 0, 0, 0]
+            return upload(values, device, torch.float64)
+        own = norm.double().reshape(())
+        finite = own.nan_to_num(0, 0, 0)
+        is_finite = finite == own
+        return torch.stack([is_finite, ~is_finite, finite * 0, finite, finite**2])
 
     def _agreed(self, update: Update, totals: Tensor) -> Update | None:
         """Returns the update as all ranks see it, or None if they see different ones."""

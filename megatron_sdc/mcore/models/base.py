@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -59,6 +60,19 @@ class MegatronModel:
             model: family.renumbered(model, model.named_parameters()) for model in self.models
         }
         self.parameters: Mapping[str, Any] = names.parameters_of(self.models)
+        self._traced_modules = functools.cache(self._find_traced_modules)
+        self._traceable_parameters = functools.cache(self._find_traceable_parameters)
+        self._experts = {name: p for name, p in self.parameters.items() if names.is_expert(p)}
+        self._dense = {name: p for name, p in self.parameters.items() if name not in self._experts}
+        self._unsplit = {name: p for name, p in self._dense.items() if not names.is_split(p)}
+        self._masters = {
+            kind: {
+                n + names.MASTER: m
+                for n, p in own.items()
+                if (m := getattr(p, "main_param", None)) is not None
+            }
+            for kind, own in ((False, self._dense), (True, self._experts))
+        }
         self.layers: Mapping[str, Any] = {
             name: layer for model in self.models for name, layer in family.layers(model).items()
         }
@@ -110,6 +124,9 @@ class MegatronModel:
         return mark_statistics(*self.trainer.statistics())
 
     def portable(self, argument: Any) -> Tree:
+        # A script may write the next microbatch's mask into the same memory.
+        if isinstance(argument, Tensor) and argument.dtype == torch.bool:
+            return argument.clone()
         return replay_state.portable(argument)
 
     @contextlib.contextmanager
@@ -139,25 +156,10 @@ class MegatronModel:
                     output.backward(recording["output_grad"])
 
     def traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
-        if root in self._modules:
-            named = self._modules[root]
-            own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
-        else:
-            named = dict(root.named_modules())
-            own = "output"
-        traced = {
-            f"{name}.output": module
-            for name, module in named.items()
-            if name.rpartition(".")[2].startswith(self.family.traced)
-        }
-        return traced | {own: root}
+        return self._traced_modules(root)
 
     def traced_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
-        named = self._parameters.get(root) or dict(root.named_parameters())
-        # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
-        return {
-            name: p for name, p in named.items() if p.requires_grad and not re.search(r"\.bias\d*$", name)
-        }
+        return {name: p for name, p in self._traceable_parameters(root).items() if p.requires_grad}
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
         if not getattr(parameter, "grad_added_to_main_grad", False):
@@ -176,8 +178,7 @@ class MegatronModel:
         ]
 
     def tied_weights(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
-        dense = {n: p for n, p in self.parameters.items() if not (names.is_expert(p) or names.is_split(p))}
-        tied = [(self.groups.tp, {name: te.stored_values(p) for name, p in dense.items()})]
+        tied = [(self.groups.tp, _stored_values(self._unsplit))] if self.groups.tp.size() > 1 else []
         ends = [
             m
             for m in self.models
@@ -189,7 +190,7 @@ class MegatronModel:
         return tied
 
     def largest_attention_logit(self) -> Tensor:
-        tracked = (getattr(module, LOGITS, None) for module in self._attention)
+        tracked = map(getattr, self._attention, itertools.repeat(LOGITS), itertools.repeat(None))
         of_heads = [logits.detach().reshape(-1) for logits in tracked if logits is not None]
         return torch.cat([torch.zeros(1, device=self.device), *of_heads]).amax()
 
@@ -216,14 +217,11 @@ class MegatronModel:
         return {name: module for name, module in traced.items() if module is not root}
 
     def _weights(self, group: ProcessGroup, *, is_expert: bool) -> ReplicatedWeights:
-        parameters = {n: p for n, p in self.parameters.items() if names.is_expert(p) == is_expert}
-        tensors = {name: te.stored_values(parameter) for name, parameter in parameters.items()}
+        parameters = self._experts if is_expert else self._dense
+        tensors = _stored_values(parameters)
         optimizers = []
         if not self.data_parallel.is_sharded:
-            masters = {name: getattr(parameter, "main_param", None) for name, parameter in parameters.items()}
-            tensors |= {
-                name + names.MASTER: master.data for name, master in masters.items() if master is not None
-            }
+            tensors |= {name: master.data for name, master in self._masters[is_expert].items()}
             inner = [part.optimizer for part in self._optimizers if part.optimizer]
             optimizers = [
                 o for o in inner if any(g["is_expert_parallel"] for g in o.param_groups) == is_expert
@@ -252,12 +250,37 @@ class MegatronModel:
                 for path in self.family.selectively_recomputed(layer, self.config.recompute_modules):
                     yield f"{name}.{path}", layer.get_submodule(path)
 
+    def _find_traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
+        if root in self._modules:
+            named = self._modules[root]
+            own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
+        else:
+            named = dict(root.named_modules())
+            own = "output"
+        traced = {
+            f"{name}.output": module
+            for name, module in named.items()
+            if name.rpartition(".")[2].startswith(self.family.traced)
+        }
+        return traced | {own: root}
+
+    def _find_traceable_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
+        named = self._parameters.get(root) or dict(root.named_parameters())
+        # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
+        return {name: p for name, p in named.items() if not re.search(r"\.bias\d*$", name)}
+
     def _loss_scaling(self) -> LossScaling:
         scaler = self._optimizers[0].grad_scaler
         is_dynamic = isinstance(scaler, DynamicGradScaler)
         return LossScaling(
             is_static=not is_dynamic, at_floor=lambda: is_dynamic and bool(scaler.scale <= scaler.min_scale)
         )
+
+
+def _stored_values(parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+    return {
+        name: p.data if type(p) is nn.Parameter else te.stored_values(p) for name, p in parameters.items()
+    }
 
 
 def _require_family(model: nn.Module) -> ModelFamily:

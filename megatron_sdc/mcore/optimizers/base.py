@@ -6,7 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from megatron.core.utils import unwrap_model
@@ -16,7 +16,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from megatron_sdc.comm.group import Group
 from megatron_sdc.interfaces import (
     Capability,
-    Coefficients,
     GatheredWeights,
     Shard,
     Tree,
@@ -29,53 +28,13 @@ from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
+from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copied, is_moment
 from megatron_sdc.mcore.patch import patched
-
-
-class _Entry(NamedTuple):
-    """Where the optimizer keeps this rank's part of one parameter."""
-
-    inner: Any
-    """The optimizer of torch, Transformer Engine or Apex that Megatron's wraps."""
-    algorithm: Algorithm
-    group_index: int
-    master: Tensor
-
-    @property
-    def group(self) -> Any:
-        # Loading a checkpoint replaces the groups.
-        return self.inner.param_groups[self.group_index]
-
-    @property
-    def state(self) -> Any:
-        return self.inner.state.get(self.master, {})
-
-    @property
-    def moments(self) -> dict[str, Tensor]:
-        return {key: value for key, value in sorted(self.state.items()) if _is_moment(value)}
-
-
-def _is_moment(value: object) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 1 else tensor.view(-1)
-
-
-def _flat_moment(state: Mapping[str, Any], key: str | None) -> Tensor | None:
-    moment = state.get(key) if key else None
-    return None if moment is None else _flat(moment)
 
 
 def _has_step_hooks(inner: Any) -> bool:
     global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
     return bool(global_hooks or inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks)
-
-
-def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a copy of a parameter's state, or of a parameter group without its parameters."""
-    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in values.items() if k != "params"}
 
 
 def why_state_is_unsupported(settings: object) -> str:
@@ -100,8 +59,10 @@ class MegatronOptimizer:
         algorithm = algorithm_named(args.optimizer)
         self._entries = {} if self.unsupported_reason else self._find_entries(algorithm)
         self.state_bytes = algorithm.state_bytes(sum(entry.master.nbytes for entry in self._entries.values()))
+        self._state = StateReader(self._entries)
         self.slots = 0
-        self._slots: dict[str, int] = {}
+        self._slots: list[int] = []
+        self._sole_weights = {} if self.is_sharded else self._find_sole_weights()
 
     def number_slots(self, world: Group) -> None:
         """Gives each parameter its `Shard.slot`. All ranks call it once, before the first step.
@@ -113,9 +74,10 @@ class MegatronOptimizer:
         most_dense, most_experts = world.all_reduce_max(torch.tensor([len(dense), len(experts)])).tolist()
         per_stage = most_dense + most_experts * self._groups.ep.size()
         start = per_stage * self._groups.pp.rank()
-        self._slots = {name: start + index for index, name in enumerate(dense)}
+        slots = {name: start + index for index, name in enumerate(dense)}
         start += most_dense + most_experts * self._groups.ep.rank()
-        self._slots |= {name: start + index for index, name in enumerate(experts)}
+        slots |= {name: start + index for index, name in enumerate(experts)}
+        self._slots = [slots[name] for name in self._entries]
         self.slots = per_stage * self._groups.pp.size()
 
     def step(self, before_kernels: Callable[[], None], before_gather: WeightObserver | None) -> Update:
@@ -152,11 +114,7 @@ class MegatronOptimizer:
         return scale
 
     def tensors(self) -> Mapping[str, Tensor]:
-        found = {}
-        for name, entry in self._entries.items():
-            found[name + MASTER] = entry.master.data
-            found |= {f"{name}.{key}": moment for key, moment in entry.moments.items()}
-        return found
+        return self._state.tensors()
 
     def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
         if not self.unsupported_reason:
@@ -184,61 +142,27 @@ class MegatronOptimizer:
         ]
 
     def counters(self) -> Any:
-        states = {
-            name: (set(e.state), _copied({k: v for k, v in e.state.items() if not _is_moment(v)}))
-            for name, e in self._entries.items()
-        }
-        groups = [_copied(group) for group in self._optimizer.param_groups]
-        return states, groups, [copy.deepcopy(vars(scaler)) for scaler in self._scalers()]
+        groups = [copied(group) for group in self._optimizer.param_groups]
+        return self._state.counters(), groups, [copy.deepcopy(vars(scaler)) for scaler in self._scalers()]
 
     def set_counters(self, counters: Any) -> None:
         states, groups, scalers = counters
-        for name, (keys, values) in states.items():
-            entry = self._entries[name]
-            kept = {key: value for key, value in entry.state.items() if key in keys} | _copied(values)
-            entry.inner.state.pop(entry.master, None)
-            if kept:
-                entry.inner.state[entry.master] = kept
+        self._state.set_counters(states)
         for group, values in zip(self._optimizer.param_groups, groups, strict=True):
             parameters = group["params"]
             group.clear()
-            group.update(_copied(values), params=parameters)
+            group.update(copied(values), params=parameters)
         for scaler, values in zip(self._scalers(), scalers, strict=True):
             vars(scaler).update(copy.deepcopy(values))
 
     def shards(self) -> Sequence[Shard]:
-        shards = []
-        coefficients: dict[tuple[Any, int], Coefficients] = {}
-        for name, entry in self._entries.items():
-            state = entry.state
-            group = (entry.inner, entry.group_index)
-            if group not in coefficients:
-                coefficients[group] = entry.algorithm.coefficients(entry.inner, entry.group, state)
-            shards.append(
-                Shard(
-                    name=name,
-                    slot=self._slots[name],
-                    master=_flat(entry.master.data),
-                    exp_avg=_flat_moment(state, entry.algorithm.first_moment),
-                    exp_avg_sq=_flat_moment(state, entry.algorithm.second_moment),
-                    coefficients=coefficients[group],
-                )
-            )
-        return shards
+        return self._state.shards(self._slots)
 
     def own_weights(self) -> Mapping[str, Tensor]:
         if self.is_sharded:
             buckets = [(b, w.group.rank()) for w in self.gathered_weights() for b in w.buckets]
             return {f"weight bucket {number}": bucket[row] for number, (bucket, row) in enumerate(buckets)}
-        dense_copies = self._data_parallel.dense_group.size()
-        expert_copies = self._data_parallel.expert_group.size()
-        return {
-            name: parameter.data
-            for name, parameter in self._parameters.items()
-            if (expert_copies if is_expert(parameter) else dense_copies) == 1
-            and parameter.dtype != torch.float32
-            and parameter.requires_grad
-        }
+        return {name: p.data for name, p in self._sole_weights.items() if p.requires_grad}
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
         if self.is_sharded and not self.unsupported_reason:
@@ -267,8 +191,8 @@ class MegatronOptimizer:
         return {
             "master": cut(entry.master),
             "gradient": None if entry.master.grad is None else cut(entry.master.grad),
-            "state": _copied({k: cut(v) if _is_moment(v) else v for k, v in entry.state.items()}),
-            "groups": [_copied(dict(sorted((group | count).items()))) for group in groups],
+            "state": copied({k: cut(v) if is_moment(v) else v for k, v in entry.state.items()}),
+            "groups": [copied(dict(sorted((group | count).items()))) for group in groups],
             "is_own": torch.arange(len(groups), device=entry.master.device) == own,
         }
 
@@ -290,14 +214,25 @@ class MegatronOptimizer:
     def _scalers(self) -> list[Any]:
         return [part.grad_scaler for part in self._parts if getattr(part, "grad_scaler", None)]
 
-    def _find_entries(self, configured: Algorithm) -> dict[str, _Entry]:
-        entries: dict[Tensor, _Entry] = {}
+    def _find_sole_weights(self) -> dict[str, nn.Parameter]:
+        """Returns the parameters of which this rank has the only copy, unless they are their own masters."""
+        dense_copies = self._data_parallel.dense_group.size()
+        expert_copies = self._data_parallel.expert_group.size()
+        return {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if (expert_copies if is_expert(parameter) else dense_copies) == 1
+            and parameter.dtype != torch.float32
+        }
+
+    def _find_entries(self, configured: Algorithm) -> dict[str, Entry]:
+        entries: dict[Tensor, Entry] = {}
         for part in self._active_parts():
             for index, group in enumerate(part.optimizer.param_groups):
                 # A script may build its own inner optimizer, and leave the name in Megatron's config alone.
                 algorithm = next(known for known in (configured, *OPTIMIZERS) if known.fits(group))
                 entries |= {
-                    master: _Entry(part.optimizer, algorithm, index, master) for master in group["params"]
+                    master: Entry(part.optimizer, algorithm, index, master) for master in group["params"]
                 }
         # The shards of FP32 parameters are their own masters, and no `main_param` points to them.
         masters: dict[nn.Parameter, Tensor] = {}
@@ -328,10 +263,10 @@ def _updated(inner: Any, recording: Tree, group: Mapping[str, Any]) -> dict[str,
     scratch = object.__new__(type(inner))
     master = recording["master"].clone()
     master.grad = None if recording["gradient"] is None else recording["gradient"].clone()
-    state = defaultdict(dict, {master: _copied(recording["state"])})
+    state = defaultdict(dict, {master: copied(recording["state"])})
     vars(scratch).update(vars(inner), state=state, param_groups=[{**group, "params": [master]}])
     if "param_groups_master" in vars(inner):
         scratch.param_groups_master = [{"params": [None]}]
     # Through the class: a method that was set on the real optimizer would update the real weights.
     type(inner).step(scratch)
-    return {"master": master, **{key: value for key, value in state[master].items() if _is_moment(value)}}
+    return {"master": master, **{key: value for key, value in state[master].items() if is_moment(value)}}

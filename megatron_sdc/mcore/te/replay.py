@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +17,8 @@ from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.te.api import installed
 
 _STASH_POSITION = "global_fp8_buffer_pos_fwd_recompute"
+# Each step reads the scales, and to walk through all modules would take longer than that.
+_metas: weakref.WeakKeyDictionary[nn.Module, dict[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def _delayed_states(root: nn.Module) -> dict[str, Any]:
@@ -25,11 +28,13 @@ def _delayed_states(root: nn.Module) -> dict[str, Any]:
     """
     if not installed():
         return {}
+    if root not in _metas:
+        _metas[root] = {name: m.fp8_meta for name, m in root.named_modules() if "fp8_meta" in vars(m)}
     return {
-        f"{name}:{direction}": state
-        for name, module in root.named_modules()
+        f"{name}:{direction}": meta[direction]
+        for name, meta in _metas[root].items()
         for direction in ("scaling_fwd", "scaling_bwd")
-        if hasattr(state := vars(module).get("fp8_meta", {}).get(direction), "amax_history")
+        if direction in meta and hasattr(meta[direction], "amax_history")
     }
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
@@ -23,7 +23,14 @@ from torch.utils._pytree import tree_leaves
 from megatron_sdc.kernels import checksum, fingerprint_cpu, update_sums
 from megatron_sdc.mcore.compat.state import steps_done
 
-_NOT_THE_PLUGIN = ("/megatron/", "/torch/optim/", "/lab/demo/", "/emulation/")
+_NOT_THE_PLUGIN = (
+    "/megatron/",
+    "/torch/optim/",
+    "/lab/demo/",
+    "/emulation/",
+    "/lab/cpu/engine/",
+    "/transformer_engine/",
+)
 # They only pass on what their caller asked for.
 _WRAPPERS = ("mode.py", "collective_hooks.py")
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "barrier", "gather")
@@ -106,6 +113,11 @@ def _collective(function, name, *args, **kwargs):
     return function(*args, **kwargs)
 
 
+def _transfer(function, name, operations):
+    _note("transfers", operations[0].tensor.nbytes)
+    return function(operations)
+
+
 def _read(function, name, tensor, *args, **kwargs):
     if not _is_on_host(tensor):
         _note("waits", name)
@@ -165,6 +177,7 @@ def _count_from(first_step):
     """Counting makes a step several times slower."""
     _listen_to_cuda() if torch.cuda.is_available() else _imagine_a_device()
     _around(dist, _COLLECTIVES, _collective)
+    _around(dist, ("batch_isend_irecv",), _transfer)
 
     def step(function, name, *args, **kwargs):
         if steps_done() + 1 < first_step:
@@ -173,6 +186,32 @@ def _count_from(first_step):
             result = function(*args, **kwargs)
         Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(_counts))
         return result
+
+    _around(training, ("train_step",), step)
+
+
+def python_counted(context):
+    """Counts the calls to and from the plugin's Python, the Triton kernels' wrappers included."""
+    from megatron_sdc.lab.bench.host_sampler import HostSampler
+
+    sampler, calls = HostSampler(), defaultdict(Counter)
+
+    def step(function, name, *args, **kwargs):
+        own = calls[steps_done() + 1]
+
+        def note(frame, event, _):
+            caller = frame.f_back if event == "call" else frame
+            if event.endswith("call") and not sampler.is_left_out:
+                paths = filter(_is_the_plugins, (f.f_code.co_filename for f in (frame, caller) if f))
+                own.update([Path(path).name for path in paths][:1])
+
+        with sampler.as_on_a_gpu():
+            sys.setprofile(note)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+                Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(calls))
 
     _around(training, ("train_step",), step)
 

@@ -248,3 +248,49 @@ def sample_with_a_spike_that_varies(context):
 
 def script_counts_updates(context):
     _inner(context).register_step_post_hook(lambda *_: print("the script's hook ran"))
+
+
+def _move_state(context):
+    """Gives masters and moments new memory with the same values, and spoils the old."""
+    inner = _inner(context)
+    old = [master.data for group in inner.param_groups for master in group["params"]]
+    old += [value.data for state in inner.state.values() for value in state.values() if value.ndim]
+    inner.param_groups = [dict(group) for group in inner.param_groups]
+    for master, state in reversed(list(inner.state.items())):
+        master.data = master.data.clone()
+        del inner.state[master]
+        inner.state[master] = {key: value.clone() for key, value in reversed(state.items())}
+    for tensor in old:
+        tensor.fill_(torch.nan)
+    print("moved the state")
+
+
+def moved_moment_flipped(context):
+    def act(done):
+        _move_state(context)
+        if (dist.get_rank(), done) == (1, 3):
+            _flip(_first_moment(context))
+
+    after_step(context, act)
+
+
+def script_changes_masks_in_place(context):
+    """Each call hides one more key, so a replay that got the changed mask would hide two."""
+
+    def hide_a_key(_, inputs):
+        mask = inputs[2]
+        mask[..., -1, int(mask[0, 0, -1].sum())] = True
+
+    context.model[0].module.module.register_forward_pre_hook(hide_a_key)
+
+
+def one_mask_differs_at_step_3(context):
+    load = RerunDataIterator.__next__
+
+    def changed(iterator):
+        batch = load(iterator)
+        if (dist.get_rank(), step()) == (1, 3):
+            batch["attention_mask"][..., 4:, 0] = True
+        return batch
+
+    RerunDataIterator.__next__ = changed

@@ -1,0 +1,92 @@
+"""All of a rank's optimizer shards as columns, so that a step can read them with no Python for each."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_sdc.interfaces import Coefficients, Shard
+
+
+def _addresses(tensors: Sequence[Any]) -> list[int]:
+    if type(None) in map(type, tensors):
+        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return [*map(Tensor.data_ptr, tensors)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shards(Sequence[Shard]):
+    """Each field but `formulas` has an item for each shard. The tensors are contiguous, in any shape.
+
+    It holds the tensors and notes their addresses, so it is for one use and is not to be kept.
+    """
+
+    names: Sequence[str]
+    slots: Sequence[int]
+    masters: Sequence[Tensor]
+    exp_avg: Sequence[Tensor | None]
+    exp_avg_sq: Sequence[Tensor | None]
+    groups: NDArray[np.int64]
+    """The index of each shard's coefficients in `formulas`."""
+    formulas: Sequence[Coefficients]
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> Self:
+        if isinstance(shards, cls):
+            return shards
+        return cls(
+            names=[shard.name for shard in shards],
+            slots=[shard.slot for shard in shards],
+            masters=[shard.master for shard in shards],
+            exp_avg=[shard.exp_avg for shard in shards],
+            exp_avg_sq=[shard.exp_avg_sq for shard in shards],
+            groups=np.arange(len(shards)),
+            formulas=[shard.coefficients for shard in shards],
+        )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[Shard]:
+        return map(self._shard, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Shard: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Shard]: ...
+    def __getitem__(self, index: int | slice) -> Shard | Sequence[Shard]:
+        return list(self)[index] if isinstance(index, slice) else self._shard(index)
+
+    @property
+    def device(self) -> torch.device:
+        return self.masters[0].device
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.fromiter(map(Tensor.numel, self.masters), np.int64, len(self))
+
+    @functools.cached_property
+    def address_table(self) -> NDArray[np.int64]:
+        """For each shard, the addresses of its masters and two moments (0 if absent), and its length."""
+        addresses = np.array([*map(_addresses, (self.masters, self.exp_avg, self.exp_avg_sq))], np.int64)
+        return np.column_stack([*addresses, self.lengths])
+
+    def coefficient(self, name: str) -> NDArray[np.float64]:
+        """Returns one field of `Coefficients` for each shard."""
+        return np.array([getattr(formula, name) for formula in self.formulas], np.float64)[self.groups]
+
+    def _shard(self, index: int) -> Shard:
+        exp_avg, exp_avg_sq = self.exp_avg[index], self.exp_avg_sq[index]
+        return Shard(
+            name=self.names[index],
+            slot=self.slots[index],
+            master=self.masters[index].detach().view(-1),
+            exp_avg=None if exp_avg is None else exp_avg.view(-1),
+            exp_avg_sq=None if exp_avg_sq is None else exp_avg_sq.view(-1),
+            coefficients=self.formulas[self.groups[index]],
+        )
