@@ -109,9 +109,14 @@ class SDCConfig:
         (), "Corrupt training on purpose; see docs/experiments.md. The flag may be repeated.", metavar="SPEC"
     )
     snapshot: str = _flag(
-        "host",
-        "Where the copy lives from which an update is undone. See docs/how-it-works.md.",
-        choices=("host", "device", "off"),
+        "auto",
+        "Where the copy lives from which an update is undone. `auto` is `host`, but not on every step if a "
+        "GPU's steps are too short to hide the copy. See docs/how-it-works.md.",
+        choices=("auto", "host", "device", "off"),
+    )
+    snapshot_interval: int | None = _interval(
+        "Steps between snapshots on the host, from 1. By default 1 with `--sdc-snapshot host` and on CPU, "
+        "and otherwise it follows the budget."
     )
     on_reproducible: str = _flag(
         "apply",
@@ -151,6 +156,7 @@ class SDCConfig:
                 self._require(name, getattr(self, name) in flag.choices, expected)
         if self.update_rule == "published" and self.snapshot == "off" and self.mode == "protect":
             raise SDCError("--sdc-update-rule published judges a finished update, so it needs --sdc-snapshot")
+        self._check_snapshot_interval()
         is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
         self._require("budget", is_percentage, "a percentage from 0.001 to 100")
         for name in INTERVAL_FIELDS.values():
@@ -167,6 +173,17 @@ class SDCConfig:
 
             for spec in self.inject:
                 parse_fault(spec)
+
+    def _check_snapshot_interval(self) -> None:
+        if (steps := self.snapshot_interval) is None:
+            return
+        self._require(
+            "snapshot_interval", type(steps) is int and steps >= 1, "a whole number of steps from 1"
+        )
+        if self.snapshot == "off":
+            raise SDCError("--sdc-snapshot-interval has no effect with --sdc-snapshot off")
+        if self.update_rule == "published" and self.mode == "protect" and self.snapshot != "device":
+            self._require("snapshot_interval", steps == 1, "1 for --sdc-update-rule published")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -5,6 +5,11 @@ from typing import NamedTuple
 from megatron_sdc.interfaces import Workload
 
 _FLOPS_PER_TOKEN_AND_PARAMETER = 6
+# The plugin's Python on a GPU's host, with the two all-reduces. The GPU is taken to be idle for all of it.
+HOST_SECONDS_PER_STEP = 0.003
+HOST_SECONDS_PER_LAYER = 0.00006
+HOST_LINK_BYTES_PER_SECOND = 20e9
+"""The rate of a paced copy from a GPU to its host, while the node's other GPUs copy too."""
 
 
 class Hardware(NamedTuple):
@@ -17,13 +22,15 @@ class Hardware(NamedTuple):
     """The rate at which the checks read memory."""
     seconds_per_step: float
     """The time of the host's bookkeeping and of the two all-reduces, whatever the model's size."""
+    seconds_per_layer: float
+    """The host's further time in a step, for each of the rank's layers."""
     snapshot_reads: float
-    """What the snapshot's copy costs the step, in readings of the state. On a GPU it runs beside the pass."""
+    """What a copy of the state within the device's memory takes, in readings of the state."""
 
 
-_H100 = Hardware("an H100", 400e12, 0, 2.5e12, 0.003, 0)
+_H100 = Hardware("an H100", 400e12, 0, 2.5e12, HOST_SECONDS_PER_STEP, HOST_SECONDS_PER_LAYER, 2)
 # These are fitted to the first two shapes of `bench --suite budget`.
-_CPU = Hardware("a CPU core", 60e9, 34e-6, 4e9, 0.014, 1)
+_CPU = Hardware("a CPU core", 60e9, 34e-6, 4e9, 0.014, 0, 1)
 
 
 def hardware_of(workload: Workload) -> Hardware:
@@ -42,8 +49,27 @@ def cost_of_reading(bytes_per_parameter: float, workload: Workload) -> float:
     return seconds / step_seconds(workload)
 
 
-def fixed_cost_of_core(workload: Workload, *, has_snapshot: bool) -> float:
-    """Returns the cost that belongs to no check, as a share of a step: the snapshot and the bookkeeping."""
+def cost_of_host(workload: Workload) -> float:
+    """Returns the time of the host's bookkeeping, which belongs to no check, as a share of a step."""
     hardware = hardware_of(workload)
-    copy = cost_of_reading(hardware.snapshot_reads * workload.state_bytes, workload) if has_snapshot else 0
-    return copy + hardware.seconds_per_step / step_seconds(workload)
+    return (hardware.seconds_per_step + workload.layers * hardware.seconds_per_layer) / step_seconds(workload)
+
+
+def cost_of_copy_on_device(workload: Workload) -> float:
+    """Returns the time of one snapshot in the device's own memory, as a share of a step."""
+    return cost_of_reading(hardware_of(workload).snapshot_reads * workload.state_bytes, workload)
+
+
+def copy_to_host_seconds(workload: Workload) -> float:
+    """Returns the time for which one snapshot occupies a GPU's link to its host."""
+    return workload.snapshot_bytes / HOST_LINK_BYTES_PER_SECOND
+
+
+def cost_of_copy_to_host(workload: Workload) -> float:
+    """Returns the time that the update waits for one snapshot on the host, as a share of a step.
+
+    On a GPU that is the part of the copy which outlasts the forward and backward passes.
+    """
+    if workload.is_on_cpu:
+        return cost_of_copy_on_device(workload)
+    return max(copy_to_host_seconds(workload) / step_seconds(workload) - 1, 0)

@@ -54,8 +54,8 @@ class OptimizerCheck(Check):
         if layout.replicas <= 2 and layout.mp_group_size > 1:
             # Two replicas give no majority, and any rank can replay any slice.
             self.ring = self.peers.shards
-        # In protect mode, a wrong update that cannot be undone is not worth finding in a slice.
-        self._replays_slices = context.rollback.can_undo or not context.can_retry
+        # In protect mode without snapshots, a wrong update is not worth finding in a slice.
+        self._replays_slices = context.rollback.has_snapshots or not context.can_retry
         self._is_requested = True
         """Whether a slice of the next update is replayed, due or not."""
         self._requested_place: Place | None = None

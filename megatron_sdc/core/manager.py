@@ -64,7 +64,7 @@ class SDCManager:
         self._intervals = {check.name: check.interval for check in plan.checks}
         self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
         self.rollback = StateRollback(
-            model, peers.world, plan.snapshot, plan.host_copies, rescues=plan.rescues
+            model, peers.world, plan.snapshot, plan.snapshot_interval, plan.host_copies, rescues=plan.rescues
         )
         self._context = context = CheckContext(
             config=config,
@@ -104,7 +104,7 @@ class SDCManager:
     def begin_step(self, step: int, progress: Callable[[CheckpointTrust], object]) -> None:
         """Runs before Megatron's step. `progress` gives the trainer's part of a rescue checkpoint."""
         self.rollback.commit_script_changes()
-        self.rollback.fingerprints.before_step()
+        self.rollback.before_step(step)
         if self.rollback.rescues:
             trust = self.checkpoint_trust()
             self.rollback.hold_for_rescue(step - 1, trust.doubt_from, lambda: progress(trust))
@@ -116,7 +116,10 @@ class SDCManager:
         for check in self.runner.checks:
             check.begin_step()
         policy = RetryPolicy(work.step, self._strikes)
-        self.step = Step(work, self.runner, policy, self.rollback, self.stopwatch, can_retry=self.protects)
+        optimizer = self._context.model.optimizer
+        self.step = Step(
+            work, optimizer, self.runner, policy, self.rollback, self.stopwatch, can_retry=self.protects
+        )
         self.step.compute()
         return self.step
 
@@ -140,6 +143,7 @@ class SDCManager:
             if not self.protects or action not in (Action.REPAIR, Action.RECOMPUTE):
                 break
             if resolution.repair:
+                self.rollback.wait_for_copies()
                 resolution.repair()
         self._report(policy)
         return not self.protects or action is not Action.STOP

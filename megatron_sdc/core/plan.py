@@ -1,14 +1,28 @@
 """Which checks run how often, what they cost and what they cannot see. The plan is the same on every rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from megatron_sdc.checks import CHECKS
+from megatron_sdc.checks import CHECKS, costs
 from megatron_sdc.checks.base import Check, Planning
-from megatron_sdc.checks.costs import fixed_cost_of_core, hardware_of
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig, flag_of
 from megatron_sdc.core.startup_block import Plan, PlannedCheck
 from megatron_sdc.interfaces import Capability, Workload
+
+# These are shares of what the budget leaves for sampling. A snapshot of every step may take the larger one.
+_SNAPSHOT_SHARE, _MOST_SHARE_FOR_EVERY_SNAPSHOT = 0.25, 0.5
+# Where the budget is out of reach anyway, no undo is given up to save this share of the other costs.
+_NEGLIGIBLE = 0.1
+
+
+class _Snapshots(NamedTuple):
+    place: str
+    interval: int = 1
+    """The steps between two copies to the host."""
+    cost: float = 0.0
+    sampled_cost: float = 0.0
+    """The part of the cost that follows the budget."""
 
 
 def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds: Sequence[str]) -> Plan:
@@ -21,19 +35,28 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     why_off = {check: _why_off(check, planning) for check in checks}
     running = [check for check in checks if not why_off[check]]
     why_no_snapshot = _why_no_snapshot(planning, running)
-    core_cost = fixed_cost_of_core(workload, has_snapshot=not why_no_snapshot)
-    fixed_cost = core_cost + sum(check.cost(workload) for check in running if not check.budget_share)
+    why_no_rescue = why_no_snapshot or workload.unsupported.get(Capability.RESCUE, "")
+    budget, host_cost = config.budget / 100, costs.cost_of_host(workload)
+    fixed_cost = host_cost + sum(check.cost(workload) for check in running if not check.budget_share)
+    snapshots = _Snapshots("off")
+    if not why_no_snapshot:
+        snapshots = _plan_snapshots(planning, fixed_cost, rescues=not why_no_rescue)
+    fixed_cost += snapshots.cost - snapshots.sampled_cost
     intervals = {check.name: int(check in running) for check in checks}
-    intervals |= _sampling_intervals(running, planning, _left_for_sampling(config.budget / 100, fixed_cost))
+    left = _left_for_sampling(budget, fixed_cost) - snapshots.sampled_cost
+    intervals |= _sampling_intervals(running, planning, left)
     blind_spots = [spot for c in checks for spot in c.blind_spots(planning, intervals, why_no_snapshot)]
+    cost_of_checks = sum(check.cost(workload) / intervals[check.name] for check in running)
     return Plan(
         checks=tuple(PlannedCheck(c.name, intervals[c.name], why_off[c] or c.purpose) for c in checks),
-        estimated_cost=core_cost + sum(check.cost(workload) / intervals[check.name] for check in running),
-        estimated_for=hardware_of(workload).name,
-        blind_spots=(*blind_spots, *workload.blind_spots),
-        snapshot="off" if why_no_snapshot else config.snapshot,
+        estimated_cost=host_cost + snapshots.cost + cost_of_checks,
+        estimated_for=costs.hardware_of(workload).name,
+        blind_spots=(*blind_spots, *_snapshot_blind_spots(snapshots, workload), *workload.blind_spots),
+        snapshot=snapshots.place,
+        snapshot_interval=snapshots.interval,
+        snapshot_cost=snapshots.cost,
         snapshot_bytes=workload.snapshot_bytes,
-        why_no_rescue=why_no_snapshot or workload.unsupported.get(Capability.RESCUE, ""),
+        why_no_rescue=why_no_rescue,
     )
 
 
@@ -62,6 +85,44 @@ def _why_no_snapshot(planning: Planning, running: Sequence[type[Check]]) -> str:
         names = [check.name for check in reversed(CHECKS) if check.uses_snapshot]
         return f"neither {' nor '.join(names)} is in --sdc-checks"
     return ""
+
+
+def _plan_snapshots(planning: Planning, fixed_cost: float, *, rescues: bool) -> _Snapshots:
+    """Returns where the snapshots go and how often. `fixed_cost` is that of all other work of every step."""
+    config, workload = planning.config, planning.workload
+    place = "device" if config.snapshot == "device" else "host"
+    on_device = costs.cost_of_copy_on_device(workload) if place == "device" else 0
+    # With `device`, the host gets only the rescue's snapshots. On CPU those are too rare to count.
+    uses_host = place == "host" or (rescues and not workload.is_on_cpu)
+    copy = costs.cost_of_copy_to_host(workload) if uses_host else 0
+    is_every_step = config.snapshot == "host" or (place == "host" and config.update_rule == "published")
+    if config.snapshot_interval or is_every_step or workload.is_on_cpu:
+        interval = config.snapshot_interval or 1
+        return _Snapshots(place, interval, on_device + copy / interval)
+    left = _left_for_sampling(config.budget / 100, fixed_cost + on_device)
+    if copy <= _MOST_SHARE_FOR_EVERY_SNAPSHOT * left:
+        return _Snapshots(place, 1, on_device + copy, copy)
+    if copy <= _NEGLIGIBLE * fixed_cost:
+        return _Snapshots(place, 1, on_device + copy)
+    interval = math.ceil(copy / (_SNAPSHOT_SHARE * left))
+    return _Snapshots(place, interval, on_device + copy / interval, copy / interval)
+
+
+def _snapshot_blind_spots(snapshots: _Snapshots, workload: Workload) -> Iterator[str]:
+    if snapshots.place == "host" and snapshots.interval > 1:
+        yield (
+            "The update check decides early, and does not see what is written, so a finite one-off fault in "
+            "the optimizer's kernel is applied."
+        )
+        yield (
+            f"Only one update in {snapshots.interval} can be undone. A fault found in another stops the job, "
+            "as does damage to optimizer state without a copy."
+        )
+        yield (
+            "Both come from the snapshot's interval. --sdc-snapshot-interval 1 takes "
+            f"{costs.cost_of_copy_to_host(workload):.1%} of step time, and --sdc-snapshot device takes the "
+            "device's memory instead."
+        )
 
 
 def _left_for_sampling(budget: float, fixed_cost: float) -> float:

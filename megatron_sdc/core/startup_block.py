@@ -29,6 +29,10 @@ class Plan:
     estimated_for: str = "an H100"
     blind_spots: tuple[str, ...]
     snapshot: str = "off"
+    snapshot_interval: int = 1
+    """The steps between two copies to the host. A snapshot on the device is taken on every step."""
+    snapshot_cost: float = 0.0
+    """The snapshots' part of `estimated_cost`."""
     snapshot_bytes: int = 0
     why_no_rescue: str = ""
 
@@ -65,6 +69,19 @@ def _memory(plan: Plan) -> str:
     return f"{text}; no rescue checkpoint: {plan.why_no_rescue}"
 
 
+def _how_often(interval: int) -> str:
+    return {0: "off", 1: "every step"}.get(interval, f"every {interval} steps")
+
+
+def _snapshot_cost(plan: Plan) -> list[str]:
+    if plan.snapshot == "off":
+        return []
+    when = _how_often(plan.snapshot_interval if plan.snapshot == "host" else 1)
+    if plan.snapshot == "device" and plan.rescues and plan.snapshot_interval > 1:
+        when += f", and to the host at most {_how_often(plan.snapshot_interval)}"
+    return [f"         with {plan.snapshot_cost:.1%} for the snapshot, copied to the {plan.snapshot} {when}"]
+
+
 def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: Path) -> list[str]:
     lines = [
         f"megatron_sdc {__version__} is on",
@@ -73,12 +90,12 @@ def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: 
         "checks:  each runs on the first step, and then",
     ]
     for check in plan.checks:
-        when = {0: "off", 1: "every step"}.get(check.interval, f"every {check.interval} steps")
-        lines.append(f"  {check.name:<17} {when:<17} {check.note}")
+        lines.append(f"  {check.name:<17} {_how_often(check.interval):<17} {check.note}")
     return [
         *lines,
         f"cost:    {plan.estimated_cost:.1%} of step time, as estimated for {plan.estimated_for} "
         f"(budget {budget:g}%)",
+        *_snapshot_cost(plan),
         f"memory:  {_memory(plan)}",
         "blind spots:",
         *(f"  - {spot}" for spot in plan.blind_spots),

@@ -1,11 +1,14 @@
 """The step loop: compute, check, update, check again, and retry from the start for as long as that helps."""
 
+import functools
+
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.stopwatch import Stopwatch
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import ReplayableStep, Update
+from megatron_sdc.interfaces import OptimizerAdapter, ReplayableStep, Update, WeightObserver
 from megatron_sdc.state.rollback import StateRollback
+from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.policy import RetryPolicy
 from megatron_sdc.verdict.types import Action, Resolution
 
@@ -25,6 +28,7 @@ class Step:
     def __init__(
         self,
         work: ReplayableStep,
+        optimizer: OptimizerAdapter,
         checks: CheckRunner,
         policy: RetryPolicy,
         rollback: StateRollback,
@@ -33,6 +37,7 @@ class Step:
         can_retry: bool,
     ) -> None:
         self._work = work
+        self._optimizer = optimizer
         self._checks = checks
         self.policy = policy
         self._rollback = rollback
@@ -69,9 +74,7 @@ class Step:
         while not self.is_abandoned:
             if self._attempt is None:
                 raise SDCError("--sdc does not support a script that calls the optimizer twice in one step")
-            self._rollback.wait_for_copies()
-            with self._stopwatch.timing(is_ours=self._updates > 0):
-                self.latest_update = self._rollback.update(self._before_kernels)
+            self.latest_update = self._rollback.update(self._run_optimizer)
             self._updates += 1
             self._resolution = self._checks.after_update(self._attempt, self.latest_update)
             is_accepted = self._is_accepted()
@@ -87,6 +90,8 @@ class Step:
         self._attempt = None
         if not self._is_accepted():
             self._resolution += Resolution(self._rollback.undo())
+            if self._rollback.is_updated:
+                self._resolution = state_rules.stop_for_lack_of_snapshot(self._resolution)
         action = self.policy.choose(self._resolution)
         if not self._can_retry:
             return
@@ -96,12 +101,15 @@ class Step:
         if action is Action.SKIP:
             self._work.discard()
         elif action is Action.REPAIR and self._resolution.repair:
+            self._rollback.wait_for_copies()
             self._resolution.repair()
 
     def _is_accepted(self) -> bool:
         return self._resolution.can_commit or not self._can_retry
 
-    def _before_kernels(self) -> None:
+    def _run_optimizer(self, before_gather: WeightObserver | None) -> Update:
         assert self._attempt
-        with self._stopwatch.timing(is_ours=True):
-            self._checks.before_update(self._attempt)
+        as_ours = self._stopwatch.timing(is_ours=True)
+        before_kernels = as_ours(functools.partial(self._checks.before_update, self._attempt))
+        with self._stopwatch.timing(is_ours=self._updates > 0):
+            return self._optimizer.step(before_kernels, as_ours(before_gather) if before_gather else None)

@@ -131,7 +131,8 @@ class TrainerHooks:
 
     def train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         """Runs the trainer's `train_step` under the checks, and returns its result or raises StopError."""
-        self.monitoring.begin_step(self._step)
+        with self.manager.stopwatch.timing(is_ours=True):
+            self.monitoring.begin_step(self._step)
         is_stopped = False
         with self.manager.stopwatch.timing(is_ours=False):
             if self.manager.is_paused:
@@ -139,7 +140,8 @@ class TrainerHooks:
                 result = train_step(*call.args, **call.kwargs)
             else:
                 result, is_stopped = self._checked_train_step(train_step, call)
-        self.monitoring.end_step()
+        with self.manager.stopwatch.timing(is_ours=True):
+            self.monitoring.end_step()
         if is_stopped:
             raise StopError
         return result

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from megatron.training import arguments
 
-from megatron_sdc.checks.costs import step_seconds
+from megatron_sdc.checks.costs import HOST_LINK_BYTES_PER_SECOND, copy_to_host_seconds, step_seconds
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
@@ -50,11 +50,16 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
     )
     folder = sdc_folder(config, args.save)
     on_node = min(ranks, ranks_per_node)
+    copy = (
+        f"copy:    {copy_to_host_seconds(workload):.2g} s for a snapshot to reach the host, at "
+        f"{HOST_LINK_BYTES_PER_SECOND / 1e9:g} GB/s; only what outlasts a step costs time"
+    )
     return [
         *startup_block(plan, mode=config.mode, budget=config.budget, layout=layout, folder=folder)[1:],
         f"node:    {in_words(on_node * plan.host_copies * plan.snapshot_bytes)} of host memory, "
         f"for {count(on_node, 'rank')}",
         f"step:    {step_seconds(workload):.2g} s, as estimated for {plan.estimated_for}",
+        *([copy] if plan.host_copies and not is_on_cpu else []),
         *(f"assumed: {assumption}" for assumption in size.assumptions),
     ]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import ModelAdapter, OptimizerCounters, Update
+from megatron_sdc.interfaces import ModelAdapter, OptimizerCounters, Update, WeightObserver
 from megatron_sdc.state.fingerprints import CommittedFingerprints, StateFingerprint
 from megatron_sdc.state.snapshots import Snapshot, SnapshotPool, restore
 from megatron_sdc.state.update_stats import UpdateStats
@@ -29,16 +29,20 @@ class Rescue:
 class StateRollback:
     """Holds the committed state: the masters and moments that the last good step left.
 
-    An update is either committed or undone. All ranks make each call together.
+    An update is committed or undone, or else the job stops. All ranks make each call together.
     """
 
     def __init__(
-        self, model: ModelAdapter, world: Group, place: str, host_copies: int, *, rescues: bool
+        self, model: ModelAdapter, world: Group, place: str, interval: int, host_copies: int, *, rescues: bool
     ) -> None:
-        """Allocates the snapshots. `place` is the value of `--sdc-snapshot` that is in force."""
+        """Allocates the snapshots. `place` is host, device or off, and `interval` is that on the host."""
         self._model = model
         self._world = world
-        self.can_undo = place != "off"
+        self._interval = interval
+        self.has_snapshots = place != "off"
+        self.can_always_undo = place == "device" or (place == "host" and interval == 1)
+        self.can_undo = self.has_snapshots
+        """Whether the committed state has a snapshot. With any interval, the launch's first state has one."""
         self.rescues = rescues
         self.fingerprints = CommittedFingerprints(model.optimizer, model.device)
         self.update_stats = UpdateStats(model.optimizer, model.device)
@@ -60,29 +64,41 @@ class StateRollback:
         self._candidate: Rescue | None = None
         """The next state to become that."""
 
-    def update(self, before_kernels: Callable[[], None]) -> Update:
-        """Runs Megatron's optimizer step. Call `wait_for_copies` first."""
-        optimizer, fingerprints = self._model.optimizer, self.fingerprints
-        self._counters = optimizer.counters() if self.can_undo else None
+    def before_step(self, step: int) -> None:
+        """Takes the snapshot that is due before this step, unless the commit has."""
+        if self.has_snapshots and not self.can_undo and step % self._interval == 0:
+            self.can_undo = True
+            self._take_snapshot()
+        self.fingerprints.before_step()
+
+    def update(self, run: Callable[[WeightObserver | None], Update]) -> Update:
+        """Has `run` make Megatron's optimizer step, with an observer of the weights that it gathers."""
+        fingerprints = self.fingerprints
+        self.wait_for_copies()
+        self._counters = self._model.optimizer.counters() if self.can_undo else None
         self.is_updated = True
         fingerprints.before_update()
-        update = optimizer.step(
-            before_kernels, fingerprints.before_gather if fingerprints.are_checked else None
-        )
+        update = run(fingerprints.before_gather if fingerprints.are_checked else None)
         if update.is_applied:
             fingerprints.after_update()
         return update
 
     def commit(self) -> None:
         """Makes the present state the one to go back to."""
+        if self.is_updated:
+            self.can_undo = self.can_always_undo
+        else:
+            self._drop_candidate_of_this_state()
         self.update_stats.commit(is_stale=not self.is_updated)
-        if self.can_undo or self.fingerprints.are_checked:
+        if self.has_snapshots or self.fingerprints.are_checked:
             is_late = self.commits_late and not self.is_updated
             self.fingerprints.take(follows_update=self.is_updated, is_late=is_late)
         self.is_updated = False
         if self.can_undo:
-            tensors = self._model.optimizer.tensors()
-            self._latest = self._pool.take(tensors, self.fingerprints.state, self._held())
+            self._take_snapshot()
+        else:
+            self._latest = None
+            self._pool.forget_tensors()
 
     def commit_script_changes(self) -> None:
         """Commits what the script has changed, unless that is not finite. It precedes a step or a save."""
@@ -97,7 +113,10 @@ class StateRollback:
         self._host_pool.wait()
 
     def undo(self, check: str = "optimizer") -> list[Attribution]:
-        """Takes back the update, if there is one. If that fails, it returns why, in the name of `check`."""
+        """Takes back the update, if there is one. If that fails, it returns why, in the name of `check`.
+
+        Without a snapshot it does nothing, and `is_updated` stays set.
+        """
         if not (self.is_updated and self.can_undo):
             return []
         self.is_updated = False
@@ -109,11 +128,13 @@ class StateRollback:
 
         The state comes from the snapshot, or else from a replica.
         """
+        self.wait_for_copies()
         optimizer = self._model.optimizer
         is_whole = not is_damaged
         if is_damaged and self._latest is not None:
             is_whole = restore(self._latest, optimizer.tensors(), self._model.device)
-        failed = self._failing(is_whole)
+        if failed := self._failing(is_whole):
+            self._drop_candidate_of_this_state()
         if failed and not optimizer.is_sharded:
             self._copy_from_replicas(failed)
             failed = self._failing(not self.fingerprints.state.differs_from(optimizer.tensors()))
@@ -130,6 +151,8 @@ class StateRollback:
         if self._candidate is None and self._latest is not None:
             snapshot, optimizer = self._latest, self._model.optimizer
             if self._pool is not self._host_pool:
+                if (step + 1) % self._interval:
+                    return
                 snapshot = self._host_pool.take(optimizer.tensors(), snapshot.fingerprint, self._held())
             self._candidate = Rescue(
                 step, snapshot, self.fingerprints.weights, optimizer.counters(), progress()
@@ -141,12 +164,20 @@ class StateRollback:
 
     def go_back_to(self, rescue: Rescue) -> list[int]:
         """Puts an earlier state on the devices, to be saved. Returns the ranks on which that failed."""
-        self._latest = rescue.snapshot
+        self._latest, self.can_undo, self.is_updated = rescue.snapshot, True, False
         self.fingerprints.state = rescue.snapshot.fingerprint
         self.fingerprints.weights = rescue.weight_fingerprint
         self._candidate = self._verified = None
         self._model.optimizer.set_counters(rescue.counters)
         return self.restore(is_damaged=True)
+
+    def _take_snapshot(self) -> None:
+        self._latest = self._pool.take(self._model.optimizer.tensors(), self.fingerprints.state, self._held())
+
+    def _drop_candidate_of_this_state(self) -> None:
+        """Gives up a rescue of the committed state, which may have changed while it was being copied."""
+        if self._candidate and self._candidate.snapshot.fingerprint is self.fingerprints.state:
+            self._candidate = None
 
     def _held(self) -> list[Snapshot]:
         return [rescue.snapshot for rescue in (self._verified, self._candidate) if rescue]

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_sdc.errors import SDCError
 from megatron_sdc.kernels.transfers import copy_all
 from megatron_sdc.state.fingerprints import StateFingerprint
+from megatron_sdc.state.paced_copy import PacedCopier, pieces_of
+from megatron_sdc.state.pinned import allocate_pinned
 
 _ALIGNMENT = 16
 # This leaves room for each tensor's alignment.
@@ -30,36 +30,52 @@ class SnapshotPool:
     """A few buffers, allocated once on the device or pinned on the host, and the copies into them."""
 
     def __init__(self, buffers: int, size: int, place: torch.device, device: torch.device) -> None:
-        self.place, self._is_pinned = place, place.type == "cpu" and device.type == "cuda"
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._place = place
+        self._copier = PacedCopier(device) if place.type == "cpu" and device.type == "cuda" else None
         self._buffers = [self._allocate(size + _SPARE_BYTES) for _ in range(buffers)]
-        self._layouts: dict[int, tuple[object, Mapping[str, Tensor]]] = {}
+        self._filling: Tensor | None = None
+        """The buffer of the latest copy."""
+        self._layout: object = None
+        self._sources: list[Tensor] = []
+        self._targets: dict[int, tuple[Mapping[str, Tensor], list[Tensor]]] = {}
+        """For each buffer, the place of each tensor, and the pieces that match `_sources`."""
 
     def take(
         self, tensors: Mapping[str, Tensor], fingerprint: StateFingerprint, keep: Iterable[Snapshot]
     ) -> Snapshot:
-        """Copies `tensors` into a buffer that none of `keep` uses. Call `wait` before the next update.
+        """Copies `tensors` into a buffer that none of `keep` uses. Call `wait` before they change.
 
-        On a GPU the copy runs beside the next forward and backward.
+        From a GPU to the host, the copy runs beside whatever comes next. If the tensors change meanwhile,
+        the snapshot misses its fingerprint. So does an earlier one that is unfinished and not in `keep`.
         """
         taken = {id(snapshot.buffer) for snapshot in keep}
+        if id(self._filling) in taken:
+            self.wait()
         index = next(i for i, buffer in enumerate(self._buffers) if id(buffer) not in taken)
-        copies = self._places(index, tensors)
-        with contextlib.ExitStack() as stack:
-            if self._stream is not None:
-                self._stream.wait_stream(torch.cuda.current_stream())
-                stack.enter_context(torch.cuda.stream(self._stream))
-            copy_all(list(copies.values()), list(tensors.values()))
-        return Snapshot(copies, fingerprint, self._buffers[index])
+        copies, targets = self._places(index, tensors)
+        self._filling = self._buffers[index]
+        if self._copier:
+            self._copier.start(targets, self._sources)
+        else:
+            copy_all(targets, self._sources)
+        return Snapshot(copies, fingerprint, self._filling)
 
     def wait(self) -> None:
-        """Makes later work on the device come after the copies. The host does not wait."""
-        if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
+        """Makes later work on the device come after the copy, whose rest now goes at full speed."""
+        if self._copier:
+            self._copier.finish()
 
-    def _places(self, index: int, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-        if index not in self._layouts or self._layouts[index][0] != layout:
+    def forget_tensors(self) -> None:
+        """Lets go of the tensors of the latest `take`, which a load may have replaced."""
+        self._layout, self._sources, self._targets = None, [], {}
+
+    def _places(self, index: int, tensors: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], list[Tensor]]:
+        # `_sources` keeps the memory of the earlier tensors, so no other tensor can have got its address.
+        layout = [*tensors], [*map(Tensor.data_ptr, tensors.values())], [*map(Tensor.numel, tensors.values())]
+        if layout != self._layout:
+            self._layout, self._targets = layout, {}
+            self._sources = self._pieces(tensor.detach() for tensor in tensors.values())
+        if index not in self._targets:
             sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
             if sum(sizes) > len(self._buffers[index]):
                 self._buffers[index] = self._allocate(sum(sizes))
@@ -68,22 +84,23 @@ class SnapshotPool:
                 name: buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 for (name, tensor), start in zip(tensors.items(), starts, strict=False)
             }
-            self._layouts[index] = layout, places
-        return self._layouts[index][1]
+            self._targets[index] = places, self._pieces(places.values())
+        return self._targets[index]
+
+    def _pieces(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return pieces_of(tensors) if self._copier else list(tensors)
 
     def _allocate(self, size: int) -> Tensor:
-        buffer = torch.empty(size, dtype=torch.uint8, device=self.place)
-        if self._is_pinned:
-            # torch's own pinned memory comes in powers of two, so it could take twice what was asked for.
-            runtime = torch.cuda.cudart()
-            if error := int(runtime.cudaHostRegister(buffer.data_ptr(), size, 0)):
-                raise SDCError(f"--sdc-snapshot: cannot pin {size} bytes of host memory (CUDA error {error})")
-            weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
-        return buffer
+        if self._copier:
+            return allocate_pinned(size)
+        return torch.empty(size, dtype=torch.uint8, device=self._place)
 
 
 def restore(snapshot: Snapshot, tensors: Mapping[str, Tensor], device: torch.device) -> bool:
-    """Copies a snapshot back, and returns whether the result is whole. A damaged snapshot is not copied."""
+    """Copies a snapshot back, and returns whether the result is whole. A damaged snapshot is not copied.
+
+    Call its pool's `wait` first.
+    """
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     if snapshot.fingerprint.differs_from(snapshot.tensors):

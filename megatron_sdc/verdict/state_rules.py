@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from megatron_sdc.verdict.suspects import Suspects
-from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import is_majority
 
 # A finding lists at most this many links or tensors, so that its record does not grow with the job.
@@ -54,6 +54,28 @@ def attribute_lost_snapshot(check: str, ranks: Sequence[int]) -> list[Attributio
         )
         for rank in ranks
     ]
+
+
+def stop_for_lack_of_snapshot(resolution: Resolution) -> Resolution:
+    """Turns the rejection of an update that cannot be undone into a stop. The restart recomputes the step."""
+    if any(a.proposed_action is Action.STOP for a in resolution.attributions):
+        return resolution
+    ending = "The update cannot be undone, since this step has no snapshot."
+    # No recompute shows that the fault was a one-off, so the steps since the last pass are in doubt.
+    attributions = [
+        a
+        if a.proposed_action.is_harmless or a.is_already_fixed
+        else replace(a, reason=f"{a.reason} {ending}", proposed_action=Action.STOP, suspect_from=a.last_pass)
+        for a in resolution.attributions
+    ]
+    if all(a.proposed_action is not Action.STOP for a in attributions):
+        reason = f"The ranks disagree on the update, and only a recompute would tell why. {ending}"
+        attributions.append(
+            Attribution(
+                verdict=Verdict.INCONCLUSIVE, check="update", reason=reason, proposed_action=Action.STOP
+            )
+        )
+    return replace(resolution, attributions=attributions)
 
 
 def attribute_non_finite_update(check: str, suspects: Suspects, ending: str) -> Attribution:

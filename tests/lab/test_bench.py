@@ -72,6 +72,32 @@ def test_rare_work_counts_once_in_its_interval(costs, block):
     assert protected["by_interval"] == pytest.approx({1: 0} | costs, abs=1e-9)
 
 
+@pytest.mark.parametrize("block", [1, 6])
+def test_on_a_gpu_each_timed_step_pays_for_the_copy_of_the_one_before(block):
+    now, is_copying = [0], [False]
+
+    def step(number):
+        now[0] += 1.3 if is_copying[0] else 1
+        is_copying[0] = True
+
+    def drain():
+        now[0] += 5 * is_copying[0]
+        is_copying[0] = False
+
+    class Event(types.SimpleNamespace):
+        def record(self):
+            self.seconds = now[0]
+
+        def elapsed_time(self, later):
+            return 1000 * (later.seconds - self.seconds)
+
+    arm, world = Arm("sdc", types.SimpleNamespace(turn=mock.MagicMock(), step=step)), Machine(0)
+    arm.drain, world.device = drain, torch.device("cuda")
+    with mock.patch.multiple(torch.cuda, Event=Event, synchronize=drain):
+        laps = [seconds for round_ in range(2) for _, seconds in timing._turn(arm, round_, block, world)]
+    assert laps == pytest.approx([1.3] * 2 * block)
+
+
 def test_a_steady_drift_cancels():
     ran, control, protected = timed_rounds({1: 0.02}, drift=0.01, rounds=10)
     assert control["share"] == pytest.approx(0, abs=1e-9)

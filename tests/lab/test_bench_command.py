@@ -19,7 +19,10 @@ TINY += " --rounds 2 --breakdown-steps 2"
 def test_a_plain_step_runs_nothing_of_ours_and_both_arms_train_alike(tmp_path):
     script = SCRIPTS / "bench_arms.py"
     words = f"{jobs.SHARDED} {jobs.EVERYTHING} --hidden-dropout 0 --attention-dropout 0"
-    jobs.launch(tmp_path, words, ranks=2, script=script, with_plugin=False).assert_exit(0)
+    job = jobs.launch(tmp_path, words, ranks=2, script=script, with_plugin=False)
+    job.assert_exit(0)
+    # Both arms run Megatron's logging, and one has the plugin's part in it.
+    assert (job.logs[1].count("loss scale:"), job.logs[1].count("sdc overhead:")) == (6, 3)
     for rank in range(2):
         found = json.loads((tmp_path / f"found-{rank}.json").read_text())
         plain, protected = found["plain"], found["sdc"]
@@ -57,6 +60,7 @@ def test_the_command_measures_real_training(tmp_path):
     assert set(parts) == {*ours["intervals"], "snapshot", "rest"}
     assert sum(parts.values()) == pytest.approx(ours["breakdown"]["total"]["share"])
     assert min(ours["runs"].values()) >= 3
+    assert (ours["snapshot"]["place"], ours["snapshot"]["interval"]) == ("host", 1)
     # Each microbatch's loss, and the gradient's one bucket.
     assert arms["spike_checks"]["runs"]["spike_checks"] == 3 * arms["weight_hash"]["runs"]["weight_hash"] > 0
 
@@ -65,6 +69,13 @@ def test_the_command_measures_real_training(tmp_path):
     assert layer_gradients < memory["one_layer"] < memory["peak"]["plain"]["device"]
     assert memory["extra"]["defaults"]["device_first_step"] > 0
     assert (hashing["ranks"], hashing["hashes"]["bytes"]) == (1, 2 * hashing["parameters"])
+
+
+def test_rare_snapshots_are_sampled(tmp_path):
+    (trial,), _ = bench(tmp_path, "--no-memory -- --sdc-checks gradient,update --sdc-snapshot-interval 500")
+    ours = trial["arms"][2]
+    assert sum(step % 500 == 0 for _, step, _ in ours["samples"]) >= 3
+    assert set(ours["overhead"]["by_interval"]) == {"1", "500"}
 
 
 def test_without_rounds_there_is_still_a_breakdown(tmp_path):

@@ -40,7 +40,16 @@ def test_good_flags_become_the_config(parse):
         ("--sdc-budget lots", "--sdc-budget: invalid float value: 'lots'"),
         ("--sdc-budget", "--sdc-budget: expected one argument"),
         ("--sdc-mode observ", "--sdc-mode must be protect or observe, not 'observ'"),
-        ("--sdc-snapshot disk", "--sdc-snapshot must be host, device or off, not 'disk'"),
+        ("--sdc-snapshot disk", "--sdc-snapshot must be auto, host, device or off, not 'disk'"),
+        (
+            "--sdc-snapshot-interval 0",
+            "--sdc-snapshot-interval must be a whole number of steps from 1, not 0",
+        ),
+        ("--sdc-snapshot-interval 2 --sdc-snapshot off", "has no effect with --sdc-snapshot off"),
+        (
+            "--sdc-snapshot-interval 2 --sdc-update-rule published",
+            "must be 1 for --sdc-update-rule published",
+        ),
         ("--sdc-snapshot off --sdc-update-rule published", "so it needs --sdc-snapshot"),
         ("--sdc-inject rank=1,phase=optimizer,layer=1,pattern=nan", "phase=optimizer has no layer"),
         ("--sdc-weight-check-interval -1", "--sdc-weight-check-interval must be a whole number"),
@@ -74,4 +83,4 @@ def test_help_lists_a_flag_for_every_field(parse, capsys):
 def test_help_takes_each_text_from_the_config(parser):
     helps = {action.option_strings[0]: action.help for action in parser._actions if action.option_strings}
     assert all(helps[flag_of(name)].startswith(flag.help) for name, flag in FLAGS.items())
-    assert helps["--sdc-snapshot"].endswith("Default: host.")
+    assert helps["--sdc-snapshot"].endswith("Default: auto.")

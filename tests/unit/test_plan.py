@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from megatron_sdc import SDCConfig
-from megatron_sdc.checks import CHECKS
+from megatron_sdc.checks import CHECKS, costs
 from megatron_sdc.config import CHECK_NAMES
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.interfaces import Capability, Workload
@@ -21,6 +21,8 @@ LARGE = Workload(
     state_bytes=1.5,
 )
 SHARDS = dataclasses.replace(LARGE, mp_group_size=8, recomputed_bytes=0.5)
+# A step takes 0.49 s, and the copy of a snapshot 0.6 s.
+FINE_TUNING = dataclasses.replace(LARGE, microbatches=1, tokens=4096, snapshot_bytes=12 * 10**9)
 ALWAYS = dict.fromkeys(("gradient", "collective", "optimizer", "update"), 1)
 
 
@@ -77,13 +79,13 @@ def test_most_of_the_budget_is_used(budget, layers, microbatches):
 
 
 def test_short_steps_overrun_the_budget_only_by_what_keeps_the_audits_alive():
-    def costs(tokens):
+    def shares(tokens):
         workload = dataclasses.replace(LARGE, tokens=tokens)
         no_sampling = {"layer_audit_interval": 0, "microbatch_audit_interval": 0, "weight_check_interval": 0}
         fixed = plan(workload=workload, **no_sampling).estimated_cost
         return fixed / 0.02, plan(workload=workload).estimated_cost / 0.02
 
-    found = [costs(round(100 * 1.2**power)) for power in range(36)]
+    found = [shares(round(100 * 1.2**power)) for power in range(36)]
     assert min(found)[0] < 0.25 and max(found)[0] > 4
     for fixed, total in found:
         assert total - fixed > (0.4 if fixed > 2.5 else 0.16)
@@ -130,3 +132,71 @@ def test_a_snapshot_is_kept_only_where_it_can_be_used(fields, reason, snapshot, 
     )
     assert (chosen.snapshot, chosen.host_copies) == (snapshot, host_copies)
     assert reason in " ".join(chosen.blind_spots)
+
+
+def test_only_the_part_of_the_copy_that_outlasts_the_pass_is_charged():
+    hidden = plan(workload=dataclasses.replace(LARGE, snapshot_bytes=12 * 10**9))
+    assert (hidden.snapshot_interval, hidden.snapshot_cost) == (1, 0)
+    exposed = plan(workload=FINE_TUNING, snapshot="host")
+    assert exposed.snapshot_cost == pytest.approx(0.6 / 0.49152 - 1)
+    assert (
+        exposed.estimated_cost
+        > exposed.snapshot_cost + plan(workload=FINE_TUNING, snapshot="off").estimated_cost - 0.01
+    )
+
+
+def test_the_hosts_time_grows_with_the_layers():
+    def seconds(layers):
+        workload = dataclasses.replace(LARGE, layers=layers)
+        return plan(workload=workload, checks=["gradient"]).estimated_cost * costs.step_seconds(workload)
+
+    assert seconds(80) - seconds(16) == pytest.approx(64 * costs.HOST_SECONDS_PER_LAYER)
+
+
+@pytest.mark.parametrize("snapshot", ["auto", "device"])
+@pytest.mark.parametrize("budget", [2, 10, 30])
+def test_however_long_the_copy_is_the_budget_holds_if_it_would_without_the_copy(snapshot, budget):
+    found = set()
+    for tokens in (1024, 4096, 16_384, 65_536):
+        without = dataclasses.replace(LARGE, tokens=tokens)
+        least = plan(workload=without, snapshot=snapshot, budget=budget).estimated_cost
+        for power in range(60):
+            workload = dataclasses.replace(without, snapshot_bytes=round(1e9 * 1.1**power))
+            chosen = plan(workload=workload, snapshot=snapshot, budget=budget)
+            found.add(chosen.snapshot_interval)
+            is_in_reach = least <= budget / 100
+            assert chosen.estimated_cost <= (budget / 100 if is_in_reach else 1.1 * least + budget / 500)
+    assert min(found) == 1 and max(found) > 100
+
+
+def test_short_steps_get_fewer_snapshots_and_the_plan_says_what_that_gives_up():
+    chosen = plan(workload=FINE_TUNING)
+    assert (chosen.snapshot, chosen.snapshot_interval, chosen.rescues) == ("host", 89, True)
+    assert chosen.snapshot_cost <= 0.0025
+    spots = " ".join(chosen.blind_spots)
+    assert "Only one update in 89 can be undone" in spots
+    assert "--sdc-snapshot-interval 1 takes 22.1% of step time" in spots
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes", "interval"),
+    [
+        ({"snapshot": "host"}, {}, 1),
+        ({"snapshot_interval": 1}, {}, 1),
+        ({"snapshot": "host", "snapshot_interval": 7}, {}, 7),
+        ({"update_rule": "published"}, {}, 1),
+        ({}, {"is_on_cpu": True, "tokens": 1}, 1),
+        # The host's time dwarfs both the step and the copy of a tiny model.
+        ({}, {"parameters": 1e5, "tokens": 128, "snapshot_bytes": 1_200_000}, 1),
+    ],
+)
+def test_the_snapshots_interval_is_not_the_budgets_to_set(fields, changes, interval):
+    chosen = plan(workload=dataclasses.replace(FINE_TUNING, **changes), **fields)
+    assert chosen.snapshot_interval == interval
+    assert ("can be undone" in " ".join(chosen.blind_spots)) == (interval > 1)
+
+
+def test_a_snapshot_on_the_device_undoes_every_step_and_only_the_rescue_follows_the_budget():
+    chosen = plan(workload=FINE_TUNING, snapshot="device")
+    assert (chosen.snapshot, chosen.snapshot_interval) == ("device", 89)
+    assert "can be undone" not in " ".join(chosen.blind_spots)

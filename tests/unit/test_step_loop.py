@@ -1,5 +1,6 @@
 """The step loop, the check runner and the policy, with fake checks and no processes."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +11,7 @@ from megatron_sdc import SDCConfig, SDCError
 from megatron_sdc.checks.base import Check, CheckContext
 from megatron_sdc.checks.replay.calibration import Calibration
 from megatron_sdc.comm.ring import LinkDownError
+from megatron_sdc.core import stopwatch
 from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.step import Step
 from megatron_sdc.core.stopwatch import Stopwatch
@@ -65,8 +67,8 @@ class Job:
 
     step = 5
 
-    def __init__(self, *scripts, mode="protect", state=None, is_applied=True):
-        self.done, self._is_updated, self._is_applied = [], False, is_applied
+    def __init__(self, *scripts, mode="protect", state=None, is_applied=True, can_undo=True):
+        self.done, self.is_updated, self._is_applied, self.can_undo = [], False, is_applied, can_undo
         self.links = []
         world = SimpleNamespace(device=CPU, all_reduce_sum_to_cpu=lambda values: values)
         ring = SimpleNamespace(take_damaged_links=lambda: [self.links.pop() for _ in [*self.links]])
@@ -84,7 +86,10 @@ class Job:
         verifier = SimpleNamespace(compare=lambda *_: states.pop(0) if states else Resolution())
         self.runner = CheckRunner(self.checks, context, verifier)
         policy = RetryPolicy(self.step, Strikes(4))
-        self.loop = Step(self, self.runner, policy, self, Stopwatch(CPU), can_retry=context.can_retry)
+        optimizer, self.stopwatch = SimpleNamespace(step=self.run_optimizer), Stopwatch(CPU)
+        self.loop = Step(
+            self, optimizer, self.runner, policy, self, self.stopwatch, can_retry=context.can_retry
+        )
 
     def train(self):
         self.loop.compute()
@@ -102,16 +107,24 @@ class Job:
     def wait_for_copies(self):
         pass
 
-    def update(self, before_kernels):
+    def update(self, run):
+        self.wait_for_copies()
+        self.is_updated = True
+        return run(self.before_gather)
+
+    def run_optimizer(self, before_kernels, before_gather):
         before_kernels()
         self.done.append("update")
-        self._is_updated = True
+        before_gather({})
         return Update(self._is_applied, 1.0, None)
 
+    def before_gather(self, weights):
+        pass
+
     def undo(self):
-        if self._is_updated:
+        if self.is_updated and self.can_undo:
             self.done.append("undo")
-        self._is_updated = False
+            self.is_updated = False
         return []
 
 
@@ -242,3 +255,36 @@ def test_a_nan_that_follows_the_data_is_skipped_at_most_ten_times_in_a_row(setti
         for step in range(1, 13)
     ]
     assert actions == [Action.SKIP] * skips + [Action.STOP] * (12 - skips)
+
+
+@pytest.mark.parametrize(
+    ("resolution", "verdict", "ranks"),
+    [
+        (found(), Verdict.TRANSIENT, [1]),
+        (Resolution(retry=True), Verdict.INCONCLUSIVE, []),
+        (found(Verdict.HARDWARE, Action.STOP), Verdict.HARDWARE, [1]),
+    ],
+)
+def test_a_rejected_update_without_a_snapshot_stops_the_job(resolution, verdict, ranks):
+    job = Job({"updates": [resolution]}, can_undo=False)
+    assert (job.train(), job.incidents) == ("pass update", [(verdict, ranks, Action.STOP, 1)])
+
+
+def test_without_a_recompute_the_steps_since_the_last_pass_are_in_doubt():
+    job = Job({"updates": [Resolution([replace(attribution(), last_pass=2)])]}, can_undo=False)
+    job.train()
+    assert [incident.suspect_from for incident in job.loop.policy.incidents()] == [2]
+
+
+def test_the_wait_for_the_snapshot_and_the_work_inside_the_update_count_as_overhead(monkeypatch):
+    job, now = Job({}), [0]
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def taking(seconds):
+        return lambda *_: now.append(now.pop() + seconds)
+
+    job.compute, job.wait_for_copies, job.before_gather = taking(100), taking(20), taking(3)
+    with job.stopwatch.timing(is_ours=True):
+        job.train()
+    job.stopwatch.settle()
+    assert job.stopwatch.overhead == pytest.approx(0.23)

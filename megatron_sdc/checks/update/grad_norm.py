@@ -28,7 +28,7 @@ class GradNormCheck(Check):
     """Has all ranks agree on the update's gradient norm, and on whether Megatron skipped it for an overflow.
 
     Ranks may branch on the update only once they agree on it, so this part runs on every step, whatever
-    `--sdc-checks` says. A disagreement is a finding wherever the update can be undone.
+    `--sdc-checks` says. A disagreement is a finding in any job that takes snapshots.
     """
 
     name = "update"
@@ -36,7 +36,7 @@ class GradNormCheck(Check):
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval=1)
-        self._compares = context.rollback.can_undo
+        self._compares = context.rollback.has_snapshots
         self._has_agreed = False
         self._disputed: dict[int, float] = {}
         """Each rank's norm in the previous attempt at this step, if they differed."""

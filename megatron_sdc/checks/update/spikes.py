@@ -46,7 +46,7 @@ class UpdateCheck(Check):
         self._rule: rules.SpikeRule = (
             rules.PublishedRule(self.model.warm_up_steps) if is_published else rules.ScaleFreeRule()
         )
-        self._decides_early = not (context.rollback.can_undo or is_published)
+        self._decides_early = not (context.rollback.can_always_undo or is_published)
         """Whether it decides before the update, for lack of a snapshot. The update then goes unseen."""
         self.is_last_resort = self._decides_early
         self.uses_gradient_buffer = True

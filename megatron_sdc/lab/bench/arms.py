@@ -51,11 +51,6 @@ class _WeightHashArm(_CountingArm):
         ):
             yield
 
-    def step(self, number: int) -> None:
-        own = self.trainer
-        own.step(number)
-        training.post_training_step_callbacks(own.chunks, own.optimizer, own.scheduler, number, None, 0.0)
-
 
 class _SpikeChecksArm(_CountingArm):
     """Trains as with `--check-for-spiky-loss --check-for-large-grads`."""

@@ -50,11 +50,12 @@ _REFUSED = {
     "--sdc-inject": "it measures healthy steps",
     "--load": "it trains models of its own",
 }
-# The rate is low and steady, so that late steps do the same arithmetic as early ones.
+# The rate is low and steady, so that late steps do the same arithmetic as early ones. Every step is logged,
+# since the arms' steps have different numbers.
 _TRAINING = (
     "--sdc --use-distributed-optimizer --lr 1e-5 --lr-decay-style constant --train-iters 100 "
     "--mock-data --dataloader-type cyclic --tokenizer-type NullTokenizer --split 100,0,0 --num-workers 0 "
-    "--eval-iters 0 --eval-interval 1000"
+    "--eval-iters 0 --eval-interval 1000 --log-interval 1"
 )
 _WITHOUT_TE = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
 _SPLITS = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size")

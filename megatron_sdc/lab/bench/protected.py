@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from megatron.training import get_train_state, training
-from megatron.training.callbacks import CallbackManager
 from torch import Tensor, nn
 
 from megatron_sdc.checks.optimizer import OptimizerCheck
@@ -30,12 +29,11 @@ class ProtectedArm(Arm):
     def __init__(self, name: str, trainer: BenchTrainer, config: SDCConfig) -> None:
         super().__init__(name, trainer)
         self._callback = ProtectionCallback(config)
-        self._callback_manager = CallbackManager()
-        self._callback_manager.add(self._callback)
 
     def attach(self) -> None:
         own = self.trainer
-        context = self._callback_manager.callback_context
+        own.callbacks.add(self._callback)
+        context = own.callbacks.callback_context
         context.model = own.chunks
         context.optimizer = own.optimizer
         context.scheduler = own.scheduler
@@ -50,17 +48,14 @@ class ProtectedArm(Arm):
 
         with own.turn(), self._as_its_own(), patched(Reporter, start=note_plan):
             for event in ("on_setup_start", "on_data_init_start", "on_train_start"):
-                self._callback_manager.trigger(event)
+                own.callbacks.trigger(event)
             self._train_step = training.train_step
         assert self.plan
         self._manager = self._callback.hooks.manager
-        self.steps = StepNumbers(check.interval for check in self.plan.checks)
+        self.steps = StepNumbers([self.plan.snapshot_interval, *(c.interval for c in self.plan.checks)])
 
     def step(self, number: int) -> None:
-        get_train_state().iteration = number - 1
-        self._callback_manager.trigger("on_train_step_start")
         self.trainer.step(number, self._train_step)
-        self._callback_manager.trigger("on_train_step_end")
 
     def drain(self) -> None:
         self._manager.rollback.wait_for_copies()
@@ -81,7 +76,7 @@ class ProtectedArm(Arm):
         if not running:
             problems.append("none of its checks can run in this layout")
         with self._as_its_own():
-            self._callback_manager.trigger("on_train_end")
+            self.trainer.callbacks.trigger("on_train_end")
         return runs, problems
 
     @contextlib.contextmanager
@@ -101,7 +96,7 @@ class ProtectedArm(Arm):
                     time(check.name, check, *_OF_EVERY_CHECK)
             if rollback.fingerprints.are_checked:
                 time(OptimizerCheck.name, rollback.fingerprints, *_OF_THE_FINGERPRINTS)
-            time(SNAPSHOT, rollback, "commit", "wait_for_copies")
+            time(SNAPSHOT, rollback, "before_step", "commit", "hold_for_rescue", "wait_for_copies")
             stack.enter_context(_timing_hooks(sections))
             yield
 

@@ -66,6 +66,8 @@ def _breakdowns(record: Record) -> Iterator[str]:
         rows = []
         for name in arm["intervals"] | parts:
             interval = arm["intervals"].get(name)
+            if name == "snapshot" and arm["snapshot"]["place"] == "host":
+                interval = arm["snapshot"]["interval"]
             part = parts.get(name)
             each = ""
             if part:

@@ -58,24 +58,29 @@ def mean_over_ranks(world: Group, values: Sequence[float]) -> list[float]:
     return list((world.all_reduce_sum(torch.tensor(values, dtype=torch.float64)) / len(world)).tolist())
 
 
+def untimed_steps(block: int, device: torch.device) -> int:
+    """Returns the number of steps that come before the timed ones in a turn."""
+    return int(block > 1 or device.type == "cuda")
+
+
 def _turn(arm: Arm, round_: int, block: int, world: Group) -> list[tuple[int, float]]:
     """Runs one turn of the arm on all ranks. Returns the number and the seconds of each timed step.
 
-    A step alone is timed until all that it began has ended, on all ranks. A block begins with an untimed
-    step, so that each timed one runs beside its predecessor's asynchronous work, as in training.
+    A step is timed from its start to where the next would start. After an untimed step, each runs beside its
+    predecessor's snapshot copy, as in training. A step without one is timed until all ranks have ended it.
     """
     clock = Clock(world.device)
     numbers = []
+    is_alone = not untimed_steps(block, world.device)
     with arm.turn():
         barrier(world)
-        if block > 1:
+        if not is_alone:
             arm.step(arm.steps.following())
         for _ in range(block):
             numbers.append(arm.steps.sample(round_))
             clock.mark()
             arm.step(numbers[-1])
-        if block == 1:
-            arm.drain()
+        if is_alone:
             barrier(world)
         clock.mark()
         arm.drain()
@@ -194,16 +199,24 @@ def breakdown(arm: Arm, least_steps: int, world: Group) -> Record:
     """Returns each section's time as a share of Megatron's own in the same steps. All ranks call it."""
     assert arm.plan
     names = [*(check.name for check in arm.plan.checks), SNAPSHOT, REST]
-    rows: list[tuple[int, dict[str, float]]] = []
+    own: list[tuple[int, dict[str, float]]] = []
     arm.steps.start_sampling()
     with arm.turn(), arm.instrumented():
-        while len(rows) < least_steps or not arm.steps.is_sampled():
-            number = arm.steps.sample(len(rows))
+        # On a GPU, this gives the first recorded step a copy to run beside.
+        for _ in range(untimed_steps(1, world.device)):
+            arm.step(arm.steps.following())
+        while len(own) < least_steps or not arm.steps.is_sampled():
+            number = arm.steps.sample(len(own))
             with arm.trainer.sections.recording() as seconds:
                 arm.step(number)
-            means = mean_over_ranks(world, [seconds[name] for name in (*names, MEGATRON)])
-            rows.append((number, dict(zip((*names, MEGATRON), means, strict=True))))
+            own.append((number, seconds))
         arm.drain()
+    # Between two steps, the ranks' exchange would give the copy time that no section is charged with.
+    sections = (*names, MEGATRON)
+    rows = [
+        (number, dict(zip(sections, mean_over_ranks(world, [seconds[s] for s in sections]), strict=True)))
+        for number, seconds in own
+    ]
 
     def share(*parts: str) -> Record:
         samples = [

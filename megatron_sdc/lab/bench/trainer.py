@@ -1,4 +1,4 @@
-"""Megatron's own set-up and `train_step`, for several models in one process."""
+"""Megatron's own set-up, `train_step` and logging, for several models in one process."""
 
 import contextlib
 import functools
@@ -10,9 +10,10 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import check_param_hashes_across_dp_replicas, get_model_config, unwrap_model
 from megatron.training import get_run_config, get_timers, get_train_state, training
+from megatron.training.callbacks import CallbackManager
 from torch import nn
 
-from megatron_sdc.lab.bench.timing import MEGATRON, REST, Sections
+from megatron_sdc.lab.bench.timing import MEGATRON, REST, SNAPSHOT, Sections
 from megatron_sdc.lab.demo import train_gpt
 from megatron_sdc.mcore import flags
 from megatron_sdc.mcore.patch import patched
@@ -32,11 +33,16 @@ class BenchTrainer:
         self.layers = [layer for model in unwrap_model(self.chunks) for layer in model.decoder.layers]
         self.skipped = 0
         self.sections = sections = Sections(world_group().device)
+        self.callbacks = CallbackManager()
         self._batches = batches
+        self._logged: dict[str, Any] = {}
         self._config = get_model_config(self.chunks[0])
         self._schedule = sections.timed(MEGATRON, get_forward_backward_func())
         self._train_step = sections.timed(MEGATRON, training.train_step)
         self.optimizer.step = sections.timed(MEGATRON, self.optimizer.step)
+        self._training_log = sections.timed(MEGATRON, training.training_log)
+        # This is the first read of the device after a step, so it is the one that a copy would hold up.
+        self._loss_scale = sections.timed(SNAPSHOT, lambda: self.optimizer.get_loss_scale().item())
         for chunk in self.chunks:
             chunk.train()
 
@@ -81,15 +87,34 @@ class BenchTrainer:
         )
 
     def step(self, number: int, train_step: Callable[..., Any] | None = None) -> None:
+        """Runs one round of Megatron's loop: the step, and then its reads, logging and callbacks."""
         get_train_state().iteration = number - 1
-        parts = self.chunks, self.optimizer, self.scheduler, self._config, self._schedule
-        _, is_skipped, _, should_exit, exit_code, *_ = (train_step or self.train_step)(
-            train_gpt.forward_step, self._batches, *parts, iteration=number - 1
-        )
+        trained = self.chunks, self.optimizer, self.scheduler
+        self.callbacks.trigger("on_train_step_start")
+        losses, is_skipped, _, should_exit, exit_code, norm, zeros, logit, *_ = (
+            train_step or self.train_step
+        )(train_gpt.forward_step, self._batches, *trained, self._config, self._schedule, iteration=number - 1)
+        self.callbacks.trigger("on_train_step_end")
         if is_skipped:
             self.skipped += 1
         if should_exit:
             raise SystemExit(f"step {number} stopped the job, with exit code {exit_code}")
+        self._training_log(
+            losses,
+            self._logged,
+            learning_rate=training.get_canonical_lr_for_logging(self.optimizer.param_groups),
+            iteration=number,
+            loss_scale=self._loss_scale(),
+            report_memory_flag=False,
+            skipped_iter=is_skipped,
+            grad_norm=norm,
+            params_norm=None,
+            num_zeros_in_grad=zeros,
+            max_attention_logit=logit,
+            model=self.chunks,
+            callback_manager=self.callbacks,
+        )
+        training.post_training_step_callbacks(*trained, number, None, 0.0)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls Megatron's `train_step`, without charging it for wrappers of its schedule and update."""
@@ -116,6 +141,7 @@ def set_up(count: int) -> list[BenchTrainer]:
     ) -> None:
         trainers.append(BenchTrainer((model, optimizer, scheduler), batches))
         trainers.extend(BenchTrainer(builders[0](), batches) for _ in range(count - 1))
+        get_timers()("interval-time", log_level=0).start()
         raise _ReadyError
 
     # Only the flags are installed: the arms attach the callbacks themselves.

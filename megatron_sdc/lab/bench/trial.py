@@ -20,7 +20,7 @@ from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.lab.bench import hashing, memory
 from megatron_sdc.lab.bench.arm import Arm
 from megatron_sdc.lab.bench.suites import BASELINES, GROWTH, Effort, Record, Trial
-from megatron_sdc.lab.bench.timing import TimedRounds, breakdown
+from megatron_sdc.lab.bench.timing import TimedRounds, breakdown, untimed_steps
 from megatron_sdc.lab.cpu import mode as cpu_mode
 from megatron_sdc.mcore.compat import require_run_config
 
@@ -87,6 +87,11 @@ def _measure(arms: Sequence[Arm], effort: Effort, world: Group, *, is_long: bool
         if arm.plan:
             own["estimated"] = arm.plan.estimated_cost
             own["intervals"] = {check.name: check.interval for check in arm.plan.checks}
+            own["snapshot"] = {
+                "place": arm.plan.snapshot,
+                "interval": arm.plan.snapshot_interval,
+                "estimated": arm.plan.snapshot_cost,
+            }
             own["breakdown"] = None
             if effort.breakdown_steps:
                 own["breakdown"] = breakdown(arm, effort.breakdown_steps, world)
@@ -130,8 +135,7 @@ def _run_on(arms: Sequence[Arm], early: TimedRounds, effort: Effort, world: Grou
         return {"steps": arm.steps.due[1], "overhead": timed.metrics(arm)["overhead"], **levels}
 
     stages = [stage(early)]
-    # A block begins with an untimed step.
-    in_a_turn = effort.block + 1 if effort.block > 1 else 1
+    in_a_turn = effort.block + untimed_steps(effort.block, world.device)
     in_late_rounds = early.rounds * in_a_turn
     with arm.turn():
         for _ in range(GROWTH * arm.steps.due[1] - arm.steps.due[1] - in_late_rounds):

@@ -23,7 +23,7 @@ BUILT_IN = {
 }
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 # The campaign sets these itself, for each run.
-_NOT_FOR_USERS = ("dir", "ledger", "inject", "deterministic")
+_NOT_FOR_USERS = ("dir", "ledger", "inject", "deterministic", "snapshot_interval")
 _NUMBERS: dict[str, type] = {"budget": float, **dict.fromkeys(INTERVAL_FIELDS.values(), int)}
 _SWITCH = {"action": "store_true"}
 _OTHERS: dict[str, dict[str, Any]] = {

@@ -11,6 +11,7 @@ from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import bad_spec
 from megatron_sdc.mcore.data_parallel.ddp import DDP
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.state.paced_copy import wait_for_pacer
 
 PLACES = {
     "reduction": "the gradients that the reduction gives it",
@@ -48,8 +49,9 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
     def between_updates(*args: Any, **kwargs: Any) -> None:
         state = inner.state.get(_largest_master(inner), {})
         if (moment := state.get("exp_avg", state.get("momentum_buffer"))) is not None:
-            # The outcome must not depend on how far another stream has got.
+            # The outcome must not depend on how far another thread or stream has got.
             if moment.is_cuda:
+                wait_for_pacer()
                 torch.cuda.synchronize()
             site.visit(moment)
         zero_grad(*args, **kwargs)
