@@ -82,10 +82,33 @@ prepare() {
     # Bridge has no flags. Its script reads these.
     export CHECKPOINT_DIR SDC_LEDGER
   else
-    add_megatron_flags
+    add_megatron_flags "$@"
   fi
   # The user's arguments come last, since Megatron keeps the last value of a flag.
   training+=("$@")
+}
+
+# A new run uses current scaling, since Transformer Engine refuses to load the scales of delayed scaling.
+# A run in progress keeps its recipe. If it has noted none, it was started when delayed scaling was the default.
+choose_fp8_recipe() {
+  local argument previous='' kept=tensorwise note=$sdc_dir/fp8_recipe
+  for argument; do
+    [[ $previous != --fp8-recipe ]] || FP8_RECIPE=$argument
+    [[ $argument != --fp8-recipe=* ]] || FP8_RECIPE=${argument#*=}
+    previous=$argument
+  done
+  if [[ -e $CHECKPOINT_DIR/latest_checkpointed_iteration.txt || -e $CHECKPOINT_DIR/non_persistent ]]; then
+    kept=delayed
+    [[ ! -s $note ]] || kept=$(<"$note")
+    if [[ -z ${FP8_RECIPE:-} && ! -s $note ]]; then
+      echo "megatron_sdc: this run has checkpoints and no $note, so it keeps delayed FP8 scaling; FP8_RECIPE changes that" >&2
+    elif [[ ${FP8_RECIPE:-$kept} != "$kept" ]]; then
+      echo "megatron_sdc: this run changes its FP8 recipe from $kept to $FP8_RECIPE" >&2
+    fi
+  fi
+  setting FP8_RECIPE "$kept" '^(tensorwise|delayed|blockwise|mxfp8)$' "tensorwise, delayed, blockwise or mxfp8"
+  # Without Slurm, every node writes it.
+  { echo "$FP8_RECIPE" >"$note.$HOSTNAME.$$" && mv -f "$note.$HOSTNAME.$$" "$note"; } || fail "cannot write $note"
 }
 
 add_megatron_flags() {
@@ -104,7 +127,11 @@ add_megatron_flags() {
   case $PRECISION in
     bf16) training+=(--bf16) ;;
     fp16) training+=(--fp16) ;;
-    fp8) training+=(--bf16 --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024 --fp8-amax-compute-algo max) ;;
+    fp8)
+      choose_fp8_recipe "$@"
+      training+=(--bf16 --fp8-format hybrid --fp8-recipe "$FP8_RECIPE")
+      [[ $FP8_RECIPE != delayed ]] || training+=(--fp8-amax-history-len 1024 --fp8-amax-compute-algo max)
+      ;;
   esac
   ((TP_SIZE == 1)) || training+=(--sequence-parallel)
   [[ -z $DATA_PATH ]] || training+=(--data-path "$DATA_PATH")

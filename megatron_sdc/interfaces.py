@@ -134,6 +134,9 @@ class ReplayableStep(Protocol):
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext, /) -> None:
         """Replays what `first_microbatch` gave. Outside a pipeline, it overwrites the gradient buffer."""
 
+    def fp8_state(self) -> Sequence["ReplicatedWeights"]:
+        """Returns all that the latest real pass's FP8 matmuls have read besides `ModelAdapter.weights`."""
+
     def whole_step(self) -> Tree:
         """Returns what a peer needs to replay all microbatches. Call it after `compute`."""
 
@@ -292,10 +295,12 @@ class ReplicatedWeights:
     group: ProcessGroup
     tensors: Mapping[str, Tensor]
     """The weights, and any masters that are not sharded. They are valid between backward and update."""
-    derived: Callable[[str], Sequence[Tensor]]
-    """Returns what else a repair of this tensor must copy: a quantized weight's scales and transpose."""
+    outlives_update: Callable[[str], bool]
+    """Returns whether damage to the tensor of this name would survive the next update."""
     optimizer_state: Callable[[], Sequence[Tensor]]
     """Returns these weights' masters and moments, or nothing if the optimizer is sharded."""
+    is_recomputed: bool = False
+    """Whether each pass makes them anew, so that a repair has nothing to copy."""
 
 
 class Linear(Protocol):
@@ -411,8 +416,8 @@ class ModelAdapter(Protocol):
     def largest_attention_logit(self) -> Tensor:
         """Returns the largest logit of this rank's latest pass, or zero unless Megatron tracks it."""
 
-    def outlives_update(self, weight_name: str) -> bool:
-        """Returns whether damage to this weight survives an update, which rewrites weights from masters."""
+    def fp8_state(self) -> Sequence[ReplicatedWeights]:
+        """Returns the scales and transposes of FP8 weights, and delayed scaling's state, between steps."""
 
     def gradients(self) -> Mapping[str, Tensor]:
         """Returns the accumulated gradient of each parameter."""

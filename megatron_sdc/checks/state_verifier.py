@@ -96,7 +96,7 @@ class StateVerifier:
                 changed_weights = changes.of_weights
         if self._replicas_stay_unequal:
             return Resolution()
-        vote = WeightVote(self._weights, inspection.key)
+        vote = WeightVote(self._weights, inspection)
         by_vote = vote.attributions(self._context.windows.launch.first_step)
         by_owners = self._compare_with_owners(changed_weights)
         self._replicas_stay_unequal = not self._context.can_retry and vote.outlives_update

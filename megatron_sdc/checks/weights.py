@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +21,7 @@ from megatron_sdc.verdict.types import Attribution, Resolution
 class WeightsCheck(Check):
     """Compares the fingerprints of all copies of the weights.
 
+    With FP8, that includes their scales, transposes and cached casts, and the state of delayed scaling.
     It runs after the backward pass, because gathered weights are stale until the forward.
     """
 
@@ -55,10 +57,10 @@ class WeightsCheck(Check):
         return is_after_repair or super().is_due(step, is_first=is_first, is_after_repair=is_after_repair)
 
     def after_backward(self, attempt: Attempt) -> Contribution:
-        return self._contribution(attempt.key)
+        return self._contribution(attempt)
 
     def before_save(self, inspection: Inspection) -> Contribution | None:
-        return self._contribution(inspection.key) if self._runs_before_saves else None
+        return self._contribution(inspection) if self._runs_before_saves else None
 
     def attribute(self, attempt: Attempt) -> Resolution:
         """Returns nothing new: `StateVerifier` has attributed this finding, as it does before any other."""
@@ -82,8 +84,15 @@ class WeightsCheck(Check):
         self._runs_before_saves = False
         super().switch_off(step, why)
 
-    def _contribution(self, key: int) -> Contribution:
-        copies = [(weights.group, weights.tensors) for weights in self.model.weights()]
+    def replicated(self, inspection: Inspection) -> list[ReplicatedWeights]:
+        """Returns all that this rank shares with others, and that is valid at the time of the inspection."""
+        of_fp8 = inspection.work.fp8_state() if isinstance(inspection, Attempt) else self.model.fp8_state()
+        sets = [*self.model.weights(), *of_fp8]
+        return [weights for weights in sets if weights.tensors and weights.group.size() > 1]
+
+    def _contribution(self, inspection: Inspection) -> Contribution:
+        key = inspection.key
+        copies = [(weights.group, weights.tensors) for weights in self.replicated(inspection)]
         if self._compares_tied_weights:
             copies += self.model.tied_weights()
         differences = torch.zeros(4, dtype=torch.float64, device=self.model.device)
@@ -95,39 +104,56 @@ class WeightsCheck(Check):
         return Contribution(differences, lambda totals: bool(totals.any()))
 
 
+class _Damage(NamedTuple):
+    """How one rank's copy of a set of weights differs from the others'."""
+
+    first_tensor: str
+    has_majority: bool
+    outlives_update: bool
+    is_recomputed: bool
+
+
 class WeightVote:
     """Compares every replica's weights with the majority's. All ranks create it and call it together."""
 
-    def __init__(self, check: WeightsCheck, key: int) -> None:
+    def __init__(self, check: WeightsCheck, inspection: Inspection) -> None:
         self._check = check
-        sets = [weights for weights in check.model.weights() if weights.tensors and weights.group.size() > 1]
-        self._copies = [_Copies(check.model, weights, key) for weights in sets]
+        self._copies = [
+            _Copies(check.model, weights, inspection.key) for weights in check.replicated(inspection)
+        ]
         self._first_differing: dict[tuple[tuple[int, ...], bool], dict[int, str]] = {}
         """Each rank's first differing weight, by its group and by whether that has a majority."""
+        self._differing_casts: dict[tuple[int, ...], str] = {}
+        """The first differing cast of each group in which that has no majority."""
         self.outlives_update = False
         """Whether any of the damage would survive the next update."""
         own = [(copies.group.ranks, copies.damage()) for copies in self._copies]
         for group, findings in gather_by_group(check.peers.world, own):
-            by_majority: dict[bool, dict[int, str]] = {}
-            for rank, (has_majority, name, outlives_update) in findings:
-                by_majority.setdefault(has_majority, {}).setdefault(rank, name)
-                self.outlives_update |= outlives_update
-            self._first_differing |= {
-                (group, has_majority): names for has_majority, names in by_majority.items()
-            }
+            for rank, fields in findings:
+                damage = _Damage(*fields)
+                self.outlives_update |= damage.outlives_update
+                if damage.is_recomputed and not damage.has_majority:
+                    self._differing_casts.setdefault(group, damage.first_tensor)
+                else:
+                    names = self._first_differing.setdefault((group, damage.has_majority), {})
+                    names.setdefault(rank, damage.first_tensor)
 
     def attributions(self, first_step: int) -> list[Attribution]:
-        last_pass, suspect_from = self._check.last_pass(""), None
+        name, last_pass, suspect_from = self._check.name, self._check.last_pass(""), None
         # Damage that no update overwrites may have fed every step since the last comparison.
         if self.outlives_update:
             suspect_from = last_pass + 1 if last_pass else first_step
-        return [
-            replace(attribution, last_pass=last_pass or first_step, suspect_from=suspect_from)
+        found = [
+            attribution
             for (group, has_majority), names in self._first_differing.items()
-            for attribution in vote_rules.attribute_differing_weights(
-                self._check.name, names, group, has_majority
-            )
+            for attribution in vote_rules.attribute_differing_weights(name, names, group, has_majority)
         ]
+        # A damaged weight or scale explains a differing cast.
+        found = found or [
+            vote_rules.attribute_differing_casts(name, tensor, group)
+            for group, tensor in self._differing_casts.items()
+        ]
+        return [replace(a, last_pass=last_pass or first_step, suspect_from=suspect_from) for a in found]
 
     def repair(self) -> None:
         """Copies each damaged weight from a rank of the majority."""
@@ -148,18 +174,19 @@ class _Copies:
         self._differing = list(itertools.compress(weights.tensors, (own != reference).tolist()))
         anywhere = self.group.all_reduce_max((own != reference).long()).tolist()
         self._damaged = sorted(itertools.compress(weights.tensors, anywhere))
-        self._outlives_update = any(map(model.outlives_update, self._damaged))
+        self._outlives_update = any(map(weights.outlives_update, self._damaged))
 
-    def damage(self) -> tuple[bool, str, bool] | None:
-        """Returns whether there is a majority, this rank's first differing weight, and if damage lasts."""
-        return (
-            (self._holder is not None, self._differing[0], self._outlives_update) if self._differing else None
-        )
+    def damage(self) -> _Damage | None:
+        if not self._differing:
+            return None
+        has_majority = self._holder is not None
+        return _Damage(self._differing[0], has_majority, self._outlives_update, self._weights.is_recomputed)
 
     def repair(self) -> None:
+        if self._weights.is_recomputed:
+            return
         assert self._holder is not None
         tensors = [self._weights.tensors[name] for name in self._damaged]
-        tensors += [tensor for name in self._damaged for tensor in self._weights.derived(name)]
         if self._outlives_update:
             # What moved a master may sit in the moments, from where it would move the master again.
             tensors += self._weights.optimizer_state()

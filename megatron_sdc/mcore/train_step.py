@@ -10,7 +10,7 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from torch import Tensor
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import MicrobatchContext, Observers, Tree
+from megatron_sdc.interfaces import MicrobatchContext, Observers, ReplicatedWeights, Tree
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.batches import StepBatches
@@ -126,6 +126,10 @@ class MegatronStep:
             stack.enter_context(te.replaying(model.root))
             forward_step = self._arguments["forward_step_func"]
             replay_parts(model, recording, context, forward_step, recording[0]["microbatches"])
+
+    def fp8_state(self) -> Sequence[ReplicatedWeights]:
+        _, _, scales, _ = self._initial_state
+        return self._model.fp8.after_backward(scales)
 
     def whole_step(self) -> Tree:
         entries = [None if batches is None else batches.all() for batches in self._batches]

@@ -10,7 +10,7 @@ from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.interfaces import Capability, Kernels, Workload
-from megatron_sdc.mcore import features
+from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 
@@ -70,6 +70,11 @@ def recomputed_output_bytes(config: Any, modules: int, tokens: int) -> float:
     return float(modules * tokens * config.hidden_size * config.params_dtype.itemsize / shards)
 
 
+def fp8_copy_bytes(config: Any) -> int:
+    """Returns the bytes that cached FP8 casts add to each parameter, as if all belonged to linears."""
+    return 2 if config.fp8 and not getattr(config, "fp8_param_gather", False) else 0
+
+
 def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     """Returns the sentences of the start-up block that follow from Megatron's kernels and layout."""
     if Capability.MODULE_HOOKS in features.unsupported(config):
@@ -95,6 +100,9 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
     tokens = microbatches * batch * sequence
     work = model.family.measure(model, model.config)
     weight_bytes = sum(tensor.nbytes for weights in model.weights() for tensor in weights.tensors.values())
+    weight_bytes += fp8_copy_bytes(model.settings) * sum(p.numel() for p in model.parameters.values())
+    # An FP8 parameter has a columnwise copy of its own size.
+    weight_bytes += sum(p.numel() for p in model.parameters.values() if te.stored_values(p).itemsize == 1)
     buffer_bytes = sum(gradient.nbytes for gradient in model.data_parallel.gradients())
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
     recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)

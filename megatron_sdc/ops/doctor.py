@@ -4,7 +4,7 @@ import argparse
 import importlib.metadata
 import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from megatron_sdc import __version__
@@ -13,7 +13,6 @@ from megatron_sdc.errors import SDCError
 _MOST_RANKS = 2**20
 # The optional distributions, and what a user loses without each.
 _OPTIONAL = {
-    "transformer-engine": "no FP8, and only --transformer-impl local",
     "triton": "no checks on a GPU",
     "megatron-bridge": "no NeMo",
     "nvidia-resiliency-ext": "no ft_launcher",
@@ -43,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
     # Megatron warns of each GPU library that it lacks, and so do the lines below.
     warnings.simplefilter("ignore")
     problems = 0
-    for line in _examine(is_on_cpu=options.cpu):
+    for line in _examine(options.flags, is_on_cpu=options.cpu):
         state = line.state
         if line.is_problem:
             state = f"PROBLEM: {state}"
@@ -64,7 +63,7 @@ def _installed(distribution: str) -> str | None:
         return None
 
 
-def _examine(*, is_on_cpu: bool) -> Iterator[_Line]:
+def _examine(flags: Sequence[str], *, is_on_cpu: bool) -> Iterator[_Line]:
     """Yields each line as soon as it is known. A broken torch or Megatron is a line, not a traceback."""
     yield _Line("megatron-sdc", __version__)
     yield _Line("python", platform.python_version())
@@ -75,7 +74,11 @@ def _examine(*, is_on_cpu: bool) -> Iterator[_Line]:
         return
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     yield _Line("torch", f"{torch.__version__}, {cuda}")
-    yield _megatron(is_on_cpu=is_on_cpu)
+    from megatron_sdc.lab.cpu import engine
+
+    needs_source = is_on_cpu and engine.is_asked_for(flags)
+    yield _megatron(is_on_cpu=is_on_cpu, with_engine=needs_source and engine.is_present())
+    yield _engine(is_on_cpu=is_on_cpu, needs_source=needs_source)
     for name, loss in _OPTIONAL.items():
         yield _Line(name, _installed(name) or f"not installed: {loss}")
     from megatron_sdc.kernels.verification import private_triton_cache
@@ -85,18 +88,35 @@ def _examine(*, is_on_cpu: bool) -> Iterator[_Line]:
         yield from _kernels()
 
 
-def _megatron(*, is_on_cpu: bool) -> _Line:
+def _megatron(*, is_on_cpu: bool, with_engine: bool) -> _Line:
     from megatron_sdc.mcore import compat
 
     try:
         if is_on_cpu:
             from megatron_sdc.lab.cpu import mode as cpu_mode
 
-            cpu_mode.enable()
+            cpu_mode.enable(with_engine=with_engine)
         compat.check_megatron()
     except SDCError as error:
         return _Line("megatron-core", str(error), is_problem=True)
     return _Line("megatron-core", compat.caution() or f"{compat.version()}, a tested release")
+
+
+def _engine(*, is_on_cpu: bool, needs_source: bool) -> _Line:
+    """Says which Transformer Engine a job would get. In CPU mode, its source comes before an installed one."""
+    from megatron_sdc.lab.cpu import engine
+
+    name = "transformer-engine"
+    if is_on_cpu and not engine.is_present():
+        return _Line(name, str(engine.missing()), is_problem=needs_source)
+    sources = importlib.metadata.distributions(name=name, path=[str(engine.folder())])
+    source = next((f"{found.version} in {engine.folder()}" for found in sources), None)
+    if is_on_cpu:
+        return _Line(name, f"{source or _installed(name) or 'an unknown release'}, on CPU mode's kernels")
+    for_cpu = f"; --cpu finds {source}" if source else ""
+    return _Line(
+        name, _installed(name) or f"not installed: no FP8, and only --transformer-impl local{for_cpu}"
+    )
 
 
 def _kernels() -> Iterator[_Line]:

@@ -19,14 +19,14 @@ from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.interfaces import Capability, Workload
-from megatron_sdc.mcore import features, flags
+from megatron_sdc.mcore import features, flags, te
 from megatron_sdc.mcore.hooks import sdc_folder
 from megatron_sdc.mcore.models import FAMILIES
 from megatron_sdc.mcore.models.family import SizeEstimate
 from megatron_sdc.mcore.optimizers import algorithm_named
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.base import Settings
-from megatron_sdc.mcore.workload import blind_spots, describe, recomputed_output_bytes
+from megatron_sdc.mcore.workload import blind_spots, describe, fp8_copy_bytes, recomputed_output_bytes
 
 _FP32_BYTES = 4
 
@@ -39,8 +39,11 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
     settings = Settings(types.SimpleNamespace(num_moe_experts=args.num_experts), args)
     family = next(family for family in FAMILIES if family.is_built_from(settings))
     size = family.estimate(settings)
+    warning = te.refusal_warning(args, saves=bool(args.save))
+    warnings = [f"warning: {warning}"] if warning else []
     if size is None:
-        return [f"These flags are accepted, but there is no estimate for {family.model_class.__name__}."]
+        name = family.model_class.__name__
+        return [f"These flags are accepted, but there is no estimate for {name}.", *warnings]
     workload = _workload(settings, size, is_on_cpu=is_on_cpu)
     replicas = ranks // (workload.mp_group_size * args.pipeline_model_parallel_size)
     plan = make_plan(config, workload, replicas, ["one kind"])
@@ -61,6 +64,7 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         f"step:    {step_seconds(workload):.2g} s, as estimated for {plan.estimated_for}",
         *([copy] if plan.host_copies and not is_on_cpu else []),
         *(f"assumed: {assumption}" for assumption in size.assumptions),
+        *warnings,
     ]
 
 
@@ -127,6 +131,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     if weight_width < _FP32_BYTES and not args.use_distributed_optimizer:
         # Replicas then hold the same master weights too.
         weight_width += _FP32_BYTES
+    weight_width += fp8_copy_bytes(args)
     if args.accumulate_allreduce_grads_in_fp32:
         gradient_width = _FP32_BYTES
 

@@ -161,6 +161,21 @@ def attribute_differing_weights(
     ]
 
 
+def attribute_differing_casts(check: str, tensor: str, replicas: Sequence[int]) -> Attribution:
+    """Attributes FP8 casts or scales that a pass has made from equal ones, if no version has a majority.
+
+    Nobody is named, and the recompute makes them again.
+    """
+    return Attribution(
+        verdict=Verdict.TRANSIENT,
+        check=check,
+        reason=f"The {len(replicas)} replicas began the step alike, but their FP8 casts or scales differ.",
+        candidates=tuple(replicas),
+        tensor=tensor,
+        proposed_action=Action.REPAIR,
+    )
+
+
 def _attribute_vote(
     check: str, vote: Vote, results: Sequence[ReplayResult], find_suspects: SuspectFinder
 ) -> list[Attribution]:

@@ -1,13 +1,16 @@
 """`megatron-sdc doctor` foretells what a real job prints."""
 
+import importlib.util
+import os
 import re
 import sys
 
 import pytest
 
 from helpers import jobs
-from helpers.layouts import EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE
+from helpers.layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE
 from helpers.processes import run_command
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.mcore.compat import version
 
@@ -49,8 +52,10 @@ def block(log):
         (f"{jobs.SHARDED} {EXPERTS} --swiglu", 4),
         (f"--bf16 {jobs.ENGINE} --attention-backend unfused", 2),
         (jobs.ENGINE, 2),
+        (f"{jobs.SHARDED} {DELAYED} --sdc-budget 30", 2),
+        (f"{jobs.SHARDED} {DELAYED} --fp8-param-gather --sdc-budget 30", 2),
     ],
-    ids=["plain", "llama", "tensor", "pipeline", "experts", "unfused", "engine-fp32"],
+    ids=["plain", "llama", "tensor", "pipeline", "experts", "unfused", "engine-fp32", "fp8", "fp8-weights"],
 )
 def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     job = train(f"--sdc {flags}", ranks=ranks, steps=1)
@@ -65,6 +70,29 @@ def test_versions_and_kernels():
     assert code == 0, output
     assert re.search(rf"megatron-core +{version()}, a tested release", output)
     assert "kernels on c" in output
+
+
+def examine_fp8_job(*options, **variables):
+    flags = [*TINY_GPT, "--bf16", *DELAYED.split(), "--save", "saved", "--save-interval", "9"]
+    command = [sys.executable, "-m", "megatron_sdc", "doctor", *options, "--ranks=3", "--", *flags]
+    return run_command(command, env=os.environ | variables)
+
+
+def test_it_names_the_engine_and_warns_of_delayed_scaling():
+    code, output = examine_fp8_job("--cpu")
+    assert code == 0, output
+    assert re.search(rf"transformer-engine +2\.[\d.]+ in {re.escape(str(engine.folder()))}, on CPU", output)
+    assert "warning: This job could not resume" in output
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("transformer_engine")), reason="an engine is installed")
+def test_without_the_engine_only_a_job_in_cpu_mode_has_a_problem(tmp_path):
+    code, output = examine_fp8_job("--cpu", MEGATRON_SDC_TE_SOURCE=str(tmp_path))
+    assert code == 1 and "Traceback" not in output
+    assert re.search("transformer-engine +PROBLEM: .* Get it with: .*pip install", output)
+    code, output = examine_fp8_job()
+    assert code == 0, output
+    assert "warning: Transformer Engine is not installed here. Its releases" in output
 
 
 def test_a_missing_megatron_is_a_problem():

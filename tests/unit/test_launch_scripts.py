@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
+from helpers.launch_scripts import Shell
 from helpers.outside import give_up
 from helpers.processes import run_command
-from helpers.slurm_jobs import LAUNCH_SCRIPTS, write_program
+from helpers.slurm_jobs import LAUNCH_SCRIPTS
 
 # Megatron's own parser and validation, once for each list of arguments.
 PARSE = """
@@ -25,30 +26,6 @@ for words in json.loads(sys.argv[1]):
     validate_args(args)
     print("parsed", json.dumps([args.bf16, args.fp16, args.fp8, args.sdc, args.deterministic_mode]))
 """
-
-
-class Shell:
-    """Runs a script with a Python that only notes its arguments."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        note = '[[ $1 == -c ]] || printf "%s\\0" "$@" "END" >>calls'
-        python = write_program(folder / "python", note, '[[ " $* " != *" $FAILING "* ]]')
-        self.settings = {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHON": str(python)}
-        self.settings |= {"CHECKPOINT_DIR": "saved steps", "FAILING": "nothing"}
-
-    def run(self, script, *arguments, **settings):
-        (self.folder / "calls").write_text("")
-        command = [LAUNCH_SCRIPTS / script, *arguments]
-        return run_command(command, cwd=self.folder, env=self.settings | settings)
-
-    @property
-    def calls(self):
-        return [call.split("\0")[:-1] for call in (self.folder / "calls").read_text().split("END\0")[:-1]]
-
-    def last_call(self, *words, **settings):
-        assert self.run(*words, **settings) == (0, "")
-        return self.calls[-1]
 
 
 def value(words, flag):
@@ -86,6 +63,32 @@ def test_megatron_accepts_each_precision(shell):
         [False, True, None, True, True],
         [True, False, "hybrid", True, True],
     ]
+
+
+def test_an_fp8_run_keeps_its_recipe_unless_told_otherwise(shell):
+    def start(*arguments, **settings):
+        code, output = shell.run("gpt_fp8.sbatch", *arguments, **settings)
+        assert code == 0 and not any("UNSAFE" in word for word in shell.calls[-1])
+        return value(shell.calls[-1], "--fp8-recipe"), output
+
+    saved = shell.folder / "saved steps"
+    assert start() == ("tensorwise", "")
+    (saved / "latest_checkpointed_iteration.txt").write_text("500")
+    assert start() == ("tensorwise", "")
+
+    # Earlier scripts used delayed scaling, and left no note.
+    (saved / "sdc" / "fp8_recipe").unlink()
+    recipe, output = start()
+    assert recipe == "delayed" and "keeps delayed FP8 scaling" in output
+    assert value(shell.calls[-1], "--fp8-amax-history-len") == "1024"
+    assert start() == ("delayed", "")
+    recipe, output = start(FP8_RECIPE="tensorwise")
+    assert recipe == "tensorwise" and "from delayed to tensorwise" in output
+    assert "from tensorwise to mxfp8" in start("--fp8-recipe", "mxfp8")[1]
+    assert start("--fp8-recipe=mxfp8") == start() == ("mxfp8", "")
+
+    (saved / "latest_checkpointed_iteration.txt").unlink()
+    assert start() == ("tensorwise", "")
 
 
 def test_the_supervisor_the_preflight_and_the_job_share_their_folders(shell):
@@ -145,6 +148,7 @@ def test_plain_torchrun_trains_only_after_a_good_preflight(shell):
         ("gpt_bf16.sbatch --swiglu\r", {}, "an argument holds a Windows line end"),
         ("gpt_bf16.sbatch --save elsewhere", {}, "leave out --save"),
         ("gpt_bf16.sbatch --sdc-dir=elsewhere", {}, "leave out --sdc-dir"),
+        ("gpt_fp8.sbatch", {"FP8_RECIPE": "current"}, "FP8_RECIPE must be tensorwise, delayed"),
         ("gpt_hyperpod.sbatch", {"SDC_SPARE_NODES": "1"}, "SDC_SPARE_NODES must be 0"),
         ("gpt_torchrun.sh", {"PRECISION": "int8"}, "PRECISION must be bf16, fp16 or fp8"),
         ("gpt_torchrun.sh", {"NNODES": "2"}, "NODE_RANK must be a whole number"),

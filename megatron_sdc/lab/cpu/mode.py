@@ -112,6 +112,9 @@ def _redirect_tensors() -> None:
         return self
 
     def to_cpu(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # Transformer Engine moves an MXFP8 tensor to the GPU to dequantize it, and dequantizes it to move it.
+        if not args and kwargs.keys() == {"device"} and _on_cpu(kwargs["device"]) == "cpu" and self.is_cpu:
+            return self
         return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
 
     _replace(Tensor, to=to_cpu, type=type_as_on_cuda, cuda=stay, pin_memory=stay)

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
+from megatron_sdc.errors import exit_with
 from megatron_sdc.formats.checkpoints.records import CheckpointRecord
+from megatron_sdc.mcore import te
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
 from megatron_sdc.mcore.checkpoints.reject import comes_from_reading, reject, reject_unreadable
@@ -37,6 +39,8 @@ class Loads:
         """The `caveat` that the records of all checkpoints of this launch inherit."""
         self.origin = ""
         """The `origin` that the records of all checkpoints of this launch inherit."""
+        if warning := te.refusal_warning(settings, saves=bool(self._storage.settings.save)):
+            folders.reporter.notice(0, CHECK, warning)
 
     def reads(self, folder: Path) -> bool:
         """Returns whether a restart with the same flags looks for its checkpoint in this folder."""
@@ -109,6 +113,8 @@ class Loads:
         try:
             return load()
         except (Exception, CheckpointException) as error:
+            if advice := te.explain_refusal(error):
+                exit_with(advice)
             # With another model or layout, the cause is more likely in the flags.
             record = source.record
             is_known = record and stored_tensors(chunks, None).keys() <= record.fingerprints.keys()

@@ -80,6 +80,8 @@ class MegatronModel:
         self.attentions: Mapping[str, Attention] = dict(attentions_of(self.layers, self.replaying))
         self.recomputed: Mapping[str, nn.Module] = dict(self._find_recomputed())
         self._states = functools.cache(ModuleState)
+        module_names = {module: name for named in self._modules.values() for name, module in named.items()}
+        self.fp8 = te.FP8Weights(self.root, module_names, self.parameters, config, self._replicas_of)
 
         has_experts = bool(config.num_moe_experts)
         self.model_parallel_groups: list[ProcessGroup] = [groups.tp, groups.cp]
@@ -194,7 +196,10 @@ class MegatronModel:
         of_heads = [logits.detach().reshape(-1) for logits in tracked if logits is not None]
         return torch.cat([torch.zeros(1, device=self.device), *of_heads]).amax()
 
-    def outlives_update(self, weight_name: str) -> bool:
+    def fp8_state(self) -> Sequence[ReplicatedWeights]:
+        return self.fp8.between_steps()
+
+    def _outlives_update(self, weight_name: str) -> bool:
         if weight_name.endswith(names.MASTER):
             return True
         parameter = self.parameters[weight_name]
@@ -210,6 +215,10 @@ class MegatronModel:
 
     def parked_gradients(self) -> AbstractContextManager[None]:
         return self.data_parallel.parked_gradients()
+
+    def _replicas_of(self, parameter: nn.Parameter | None) -> ProcessGroup:
+        is_expert = parameter is not None and names.is_expert(parameter)
+        return self.data_parallel.expert_group if is_expert else self.data_parallel.dense_group
 
     def _scaled_modules(self, root: nn.Module) -> dict[str, nn.Module]:
         """Returns the modules below `root` that may hold delayed FP8 scales."""
@@ -229,7 +238,7 @@ class MegatronModel:
         return ReplicatedWeights(
             group=group,
             tensors=tensors,
-            derived=lambda name: te.derived_values(parameters[name]) if name in parameters else [],
+            outlives_update=self._outlives_update,
             optimizer_state=lambda: [tensor for o in optimizers for tensor in te.optimizer_state(o)],
         )
 

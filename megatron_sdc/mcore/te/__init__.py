@@ -7,38 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_sdc.mcore.te.extra_state import explain_refusal, refusal_warning
 from megatron_sdc.mcore.te.linear import linear_of
 from megatron_sdc.mcore.te.replay import autocast, replaying, scales, set_scales
+from megatron_sdc.mcore.te.weights import FP8Weights, stored_values
 
 __all__ = [
+    "FP8Weights",
     "autocast",
-    "derived_values",
+    "explain_refusal",
     "hidden_collectives",
     "linear_of",
     "optimizer_state",
+    "refusal_warning",
     "replaying",
     "scales",
     "set_scales",
     "stored_values",
 ]
-
-
-def stored_values(parameter: Tensor) -> Tensor:
-    """Returns the plain tensor that holds the parameter's bytes.
-
-    For a quantized one, that is the row-wise data. Its scales are left out, because they may have
-    uninitialized padding.
-    """
-    for name in ("_rowwise_data", "_data"):
-        if isinstance(values := getattr(parameter, name, None), Tensor):
-            return values
-    return parameter.data
-
-
-def derived_values(parameter: Tensor) -> list[Tensor]:
-    """Returns what a quantized parameter holds besides its stored values."""
-    names = ("_scale_inv", "_transpose", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
-    return [values for name in names if isinstance(values := getattr(parameter, name, None), Tensor)]
 
 
 def optimizer_state(optimizer: Any) -> list[Tensor]:

@@ -21,7 +21,7 @@ _STASH_POSITION = "global_fp8_buffer_pos_fwd_recompute"
 _metas: weakref.WeakKeyDictionary[nn.Module, dict[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
-def _delayed_states(root: nn.Module) -> dict[str, Any]:
+def delayed_states(root: nn.Module) -> dict[str, Any]:
     """Returns the delayed-scaling states below `root`, by module and direction.
 
     A module has none before its first forward pass, and none under any other recipe.
@@ -44,7 +44,7 @@ def _flat_views(states: list[Any]) -> list[torch.Tensor]:
 
 def scales(root: nn.Module) -> Tree:
     """Returns a copy of the delayed-scaling state of the modules in `root`, or None if there is none."""
-    states = _delayed_states(root)
+    states = delayed_states(root)
     return (list(states), torch.cat(_flat_views(list(states.values())))) if states else None
 
 
@@ -53,7 +53,7 @@ def set_scales(root: nn.Module, saved: Tree) -> None:
 
     It writes in place, because quantizers and the global amax buffers hold views of these tensors.
     """
-    states = _delayed_states(root)
+    states = delayed_states(root)
     if saved is not None:
         names, values = saved
         if absent := [name for name in names if name not in states]:

@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import counting
+import fp8_quirks
 import monitoring_quirks
 import numpy as np
 import state_quirks
@@ -54,7 +55,7 @@ class Quirks:
         """Not before, since the plugin's own callback comes after the script's."""
         while self.names:
             if (name := self.names.pop()) not in globals():
-                others = counting, monitoring_quirks, state_quirks, update_quirks
+                others = counting, fp8_quirks, monitoring_quirks, state_quirks, update_quirks
                 next(vars(module)[name] for module in others if name in vars(module))(context)
 
 

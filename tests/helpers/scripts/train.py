@@ -32,9 +32,22 @@ def digest(values):
     return result.hexdigest()
 
 
+def weight_state(parameter):
+    """Yields the parameter. For one in FP8, that is its values under its scales, and each copy's bytes."""
+    if not hasattr(parameter, "_fp8_dtype"):
+        yield parameter
+        return
+    yield parameter.dequantize(dtype=torch.float32)
+    for name in ("_data", "_rowwise_data", "_columnwise_data"):
+        yield getattr(parameter, name, None)
+    if not getattr(parameter, "_transpose_invalid", True):
+        yield parameter._transpose
+
+
 def model_state(chunks):
     for chunk in unwrap_model(chunks):
-        yield from chunk.parameters()
+        for parameter in chunk.parameters():
+            yield from weight_state(parameter)
         yield from chunk.buffers()
         for module in chunk.modules():
             for direction in ("scaling_fwd", "scaling_bwd"):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_sdc.lab.cpu.engine import scaling
+from megatron_sdc.lab.cpu.engine import scaling, shards
 from megatron_sdc.lab.cpu.engine.memory import TORCH_TYPES, raw, refuse, unsupported
 
 _PER_TENSOR = ("Float8Quantizer", "Float8CurrentScalingQuantizer")
@@ -87,6 +87,8 @@ def _quantize_blocks(tensor: Tensor, quantizer: Any, output: Any) -> Any:
             setattr(output, f"_{name}", new)
         else:
             raw(old).copy_(new)
+    if not hasattr(quantizer, "block_scaling_dim"):
+        output._fp8_dtype, output._with_gemm_swizzled_scales = quantizer.dtype, quantizer.optimize_for_gemm
     return output
 
 
@@ -234,4 +236,5 @@ KERNELS = (
     *(create_empty_quantized_tensor, quantize, dequantize, split_quantize, bgrad_quantize, fp8_transpose),
     *(fused_amax_and_scale_update_after_reduction, multi_tensor_compute_scale_and_scale_inv),
     *(compute_amax, fused_multi_row_padding, fused_multi_row_unpadding),
+    *shards.KERNELS,
 )

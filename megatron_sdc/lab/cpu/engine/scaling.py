@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 _LARGEST = torch.finfo(torch.float32).max
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
+_NAN_EXPONENT = 255
 
 
 def magnitudes(values: Tensor) -> Tensor:
@@ -76,13 +77,16 @@ def mx_blocks(*, columnwise: bool) -> Blocks:
 
 def mx_exponents(amax: Tensor, limit: float) -> Tensor:
     """Returns MXFP8's inverse scales: the least powers of two that bring `amax` within `limit`, biased."""
-    bits = (amax * (1 / limit)).view(torch.int32)
-    return ((bits + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS).clamp(max=254).to(torch.uint8)
+    ratio = amax * (1 / limit)
+    exponents = (ratio.view(torch.int32) + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
+    # The least scale is a subnormal number in FP32.
+    return exponents.clamp(max=_NAN_EXPONENT - 1).where(ratio > 2.0**-_EXPONENT_BIAS, 0).to(torch.uint8)
 
 
 def mx_factors(exponents: Tensor, shape: torch.Size, *, columnwise: bool) -> Tensor:
     """Returns what each element of an MXFP8 matrix is to be multiplied by."""
-    return mx_blocks(columnwise=columnwise).spread(torch.exp2(exponents.float() - _EXPONENT_BIAS), shape)
+    factors = torch.exp2(exponents.float() - _EXPONENT_BIAS).where(exponents != _NAN_EXPONENT, math.nan)
+    return mx_blocks(columnwise=columnwise).spread(factors, shape)
 
 
 def cast_mx(matrix: Tensor, dtype: torch.dtype, *, columnwise: bool) -> tuple[Tensor, Tensor]:
