@@ -103,7 +103,7 @@ def _megatron(*, is_on_cpu: bool, with_engine: bool) -> _Line:
 
 
 def _engine(*, is_on_cpu: bool, needs_source: bool) -> _Line:
-    """Says which Transformer Engine a job would get. In CPU mode, its source comes before an installed one."""
+    """Says which Transformer Engine a job would get. CPU mode prefers its own folder's."""
     from megatron_sdc.lab.cpu import engine
 
     name = "transformer-engine"

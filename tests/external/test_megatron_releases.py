@@ -10,7 +10,7 @@ from helpers import ROOT
 from helpers.outside import installed
 from helpers.processes import run_command
 from megatron_sdc.lab.cpu import engine
-from megatron_sdc.mcore.compat import TESTED, version
+from megatron_sdc.mcore.compat import TESTED, TESTED_ENGINES, version
 
 CORE = {
     "scenarios/test_audits.py": [

@@ -62,7 +62,8 @@ def test_one_off_in_audited_work_is_pinned_on_the_right_party(train, clean, audi
     ("megatron", "audits", "phase", "tensor"),
     [
         (PLAIN, protect(layer=1), "input_grad", "input_grad"),
-        (SHARDED, protect(microbatch=2), "input_grad", "input_grad"),
+        # The engine's linear holds the norm before it, whose backward comes before the input's gradient.
+        (SHARDED, protect(microbatch=2), "input_grad", "layer_norm_weight.grad"),
         (PLAIN, protect(microbatch=2), "weight_grad", "weight.grad"),
         (SHARDED, protect(layer=1), "weight_grad", "weight.grad"),
     ],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.jobs import PLAIN, SHARDED, UNSEALED, protect
+from helpers.jobs import LOCAL, PLAIN, SHARDED, UNSEALED, protect
 from helpers.layouts import INTERLEAVED, PP2, TP2
 
 GATHERED_AT_ONCE = "--bf16 --use-distributed-optimizer"
@@ -12,11 +12,11 @@ STRUCK = "the fault struck"
 @pytest.mark.parametrize(
     ("megatron", "ranks", "quirk"),
     [
-        (SHARDED, 3, "nan_after_the_reduction_once"),
+        (f"{SHARDED} {LOCAL}", 3, "nan_after_the_reduction_once"),
         (PLAIN, 3, "nan_after_the_reduction_once"),
         (SHARDED, 3, "second_moment_overflows_once"),
         pytest.param(
-            f"{SHARDED} {TP2} {PP2} --global-batch-size 4",
+            f"{SHARDED} {LOCAL} {TP2} {PP2} --global-batch-size 4",
             4,
             "nan_after_the_reduction_once",
             marks=pytest.mark.slow,
@@ -31,6 +31,13 @@ def test_an_update_that_is_not_finite_once_is_recomputed(train, clean, megatron,
     job.assert_same_as(clean(megatron, ranks=ranks), 6)
 
 
+def test_so_it_is_when_the_engines_clip_has_spread_the_nan_to_all_ranks(train, clean):
+    job = train(f"{SHARDED} {protect()}", quirks="nan_after_the_reduction_once")
+    assert STRUCK in job.logs[1]
+    assert job.outcomes == [(4, "transient", [], "recompute")]
+    job.assert_same_as(clean(SHARDED), 6)
+
+
 @pytest.mark.parametrize(
     ("flags", "quirk", "outcome"),
     [
@@ -41,7 +48,7 @@ def test_an_update_that_is_not_finite_once_is_recomputed(train, clean, megatron,
     ids=["gradient", "without-the-update-guard", "norm"],
 )
 def test_an_update_that_stays_so_stops_the_job(train, flags, quirk, outcome):
-    job = train(f"{SHARDED} {protect()} {flags}", quirks=quirk)
+    job = train(f"{SHARDED} {LOCAL} {protect()} {flags}", quirks=quirk)
     assert job.outcomes == [(4, *outcome, "stop")]
     assert job.verdict["suspect_from"] in (3, None)
     job.assert_stopped_at(4, is_unchanged=not flags)

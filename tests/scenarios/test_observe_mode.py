@@ -1,7 +1,8 @@
 """`observe` mode reports what `protect` mode would do, and changes nothing."""
 
-from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
+from helpers.jobs import ENGINE, EVERYTHING, PLAIN, SHARDED, launch, protect
 
+UNPROTECTED = f"{SHARDED} {ENGINE} --deterministic-mode"
 PERMANENT = "rank=2,layer=all,step=5,mode=permanent,pattern=scale:1000"
 BLOW_UP = "phase=weight_grad,step=14,call=2,pattern=column:1e5"
 
@@ -26,7 +27,7 @@ def test_observe_reports_and_changes_nothing(train, clean, tmp_path):
 
     # Unprotected, no replay runs before the first real microbatch.
     faults[0] = faults[0].replace("call=2", "call=1")
-    unprotected = launch(tmp_path / "unprotected", SHARDED, faults=faults)
+    unprotected = launch(tmp_path / "unprotected", UNPROTECTED, faults=faults)
     job.assert_same_as(unprotected, 6)
     assert unprotected.history[1] == clean(SHARDED).history[1]
     assert unprotected.history[2] != clean(SHARDED).history[2]
@@ -34,7 +35,7 @@ def test_observe_reports_and_changes_nothing(train, clean, tmp_path):
 
 def test_observe_mode_names_the_rank_and_changes_nothing(train, tmp_path):
     faults = ["rank=0,phase=moment,step=5,pattern=bits:1", f"rank=1,{BLOW_UP}"]
-    unprotected = launch(tmp_path / "unprotected", SHARDED, steps=15, faults=faults).history
+    unprotected = launch(tmp_path / "unprotected", UNPROTECTED, steps=15, faults=faults).history
     job = train(f"{SHARDED} {protect()} --sdc-mode observe", steps=15, faults=faults)
     assert job.outcomes == [(5, "transient", [0], "none"), (14, "transient", [1], "none")]
     assert job.history == unprotected

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 ROW_FORWARD = "module=mlp.linear_fc2,phase=forward"
 COLUMN_INPUT_GRAD = "module=mlp.linear_fc1,phase=input_grad"
-AN_EXPERT = "module=mlp.experts.local_experts.1.linear_fc2"
+AN_EXPERT = "module=mlp.experts.linear_fc2"
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_two_shards_and_one_replica_are_told_apart_on_integers(train):
         ("PP2 x DP3", protect(layer=1), 1, "layer=0", "decoder.layers.0.mlp.linear_fc1.output"),
         ("PP2 x DP3", protect(microbatch=3), 4, "layer=1,phase=input_grad", "decoder.layers.1.mlp"),
         ("CP2 x DP2, packed", protect(layer=1), 2, "module=self_attention.linear_qkv", "decoder.layers.0"),
-        ("MoE, EP2 x 2", protect(layer=1), 3, AN_EXPERT, "decoder.layers.0.mlp.experts.local_experts.1"),
+        ("MoE, EP2 x 2", protect(layer=1), 3, AN_EXPERT, "decoder.layers.0.mlp.experts.linear_fc2"),
         ("MoE, SP x EP2", protect(layer=1), 1, f"{AN_EXPERT},phase=input_grad", "decoder.layers.0.mlp.exp"),
         ("TP2 x DP2", protect(microbatch=3), 3, "module=output_layer", "output_layer.output"),
     ],

@@ -7,7 +7,7 @@ from helpers.layouts import COMBINED, EXPERTS, INTERLEAVED, LAYOUTS, PRECISIONS
 
 pytestmark = pytest.mark.slow
 
-AN_EXPERT = "module=mlp.experts.local_experts.1.linear_fc2"
+AN_EXPERT = "module=mlp.experts.linear_fc2"
 
 
 @pytest.mark.parametrize("layout", [*(name for name in LAYOUTS if name not in ("DP2", "DP3")), *COMBINED])

@@ -38,7 +38,8 @@ def explain_refusal(error: BaseException) -> str:
         return ""
     return (
         "Transformer Engine refuses to load this checkpoint's delayed FP8 scales, whatever the job's recipe. "
-        f"The checkpoint is left as it is. To resume, set {_SWITCH}=1, {_RISK}. With --fp8-recipe tensorwise, "
+        f"The checkpoint is left as it is. To resume, set {_SWITCH}=1, {_RISK}. "
+        "With --fp8-recipe tensorwise, "
         "which changes the numerics, later checkpoints load without it"
     )
 

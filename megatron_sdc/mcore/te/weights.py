@@ -132,7 +132,7 @@ class FP8Weights:
         return _sets(self._settled(states), outlives_update=lambda _: True)
 
     def _settled(self, states: Iterable[tuple[str, Tensor, Tensor]]) -> Iterator[_Part]:
-        """Yields each scale and history, but for the first row, which holds amaxes that are not yet reduced."""
+        """Yields each scale and history, but for the first row, whose amaxes are not yet reduced."""
         for key, scale, history in states:
             path, _, direction = key.rpartition(":")
             _, name, group = self._modules[path]
@@ -146,7 +146,7 @@ def _sets(
     outlives_update: Callable[[str], bool],
     is_recomputed: bool = False,
 ) -> list[ReplicatedWeights]:
-    """Returns a set for each group. All ranks of a stage hold the same modules, so their order is the same."""
+    """Returns a set for each group. All ranks of a stage hold the same modules, in the same order."""
     by_group: dict[ProcessGroup, dict[str, Tensor]] = {}
     for group, name, values in parts:
         by_group.setdefault(group, {})[name] = values

@@ -28,7 +28,7 @@ def _damage(tensor):
 
 
 def _from_step_2(linear, find, call=1):
-    """Damages the next of the tensors that `find` returns, once a step, after this real forward of `linear`."""
+    """Damages the next tensor that `find` returns, once a step, after this real forward of `linear`."""
     calls = []
 
     def hook(*_):

@@ -30,7 +30,9 @@ def numpy_of_device_data():
 
 
 def early_read_of_a_copy():
-    Group.all_reduce_sum_to_cpu = lambda group, values: group.all_reduce_sum(values).to("cpu", non_blocking=True)
+    Group.all_reduce_sum_to_cpu = lambda group, values: group.all_reduce_sum(values).to(
+        "cpu", non_blocking=True
+    )
 
 
 def forgotten_upload():
