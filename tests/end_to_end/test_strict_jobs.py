@@ -1,7 +1,6 @@
 """The plugin's CUDA and NCCL branches break no rule of the strict stand-in, whatever befalls a job."""
 
 import functools
-import re
 import sys
 
 import pytest
@@ -58,15 +57,6 @@ def suffer_everything(train, flags, ranks, replicas, **options):
     options["variables"] = {"NO_HISTORY": "1"}
     job = train(f"{flags} {protect(4, 4, 1)} {SAVING} 100", ranks=ranks, steps=8, faults=specs, **options)
     job.assert_exit(86)
-    print(
-        "DBG",
-        flags,
-        actions(job),
-        job.outcomes,
-        job.verdict.get("resume_from"),
-        re.findall(r"CPU ([0-9.]+)\n", job.log),
-        [{k: v for k, v in r.first_uses.items() if v > 1} for r in job.reports[:2]],
-    )
     assert job.first_strikes == sorted({(rank, step) for rank, step, _ in faults})
     assert actions(job) == [
         (2, "gradient", "recompute"),

@@ -3,11 +3,14 @@
 import itertools
 from typing import NamedTuple
 
-from helpers.jobs import EVERYTHING
+from helpers.jobs import ENGINE, EVERYTHING
 from helpers.layouts import LAYOUTS, OVERLAPS, PRECISIONS
 
 # Flags and quirks.
-CPU_KERNELS = {"repeating": ("", ""), "jittering": ("", "noisy_attention_backward")}
+CPU_KERNELS = {
+    "repeating": (f"{ENGINE} --deterministic-mode", ""),
+    "jittering": (ENGINE, "noisy_attention_backward"),
+}
 GPU_KERNELS = {
     "Transformer Engine": ("--transformer-impl transformer_engine", ""),
     "Transformer Engine, deterministic": ("--transformer-impl transformer_engine --sdc-deterministic", ""),

@@ -16,7 +16,7 @@ from helpers.matrix import CPU_KERNELS, cells, support_table
 
 
 def share(cell):
-    """A third of the steps jitter. Many ranks on few cores are slow, and so is emulated FP8."""
+    """A third of the steps jitter. Many ranks on few cores are slow, and so is FP8."""
     kernels = {"repeating": 2, "jittering": 1}[cell.kernels]
     return kernels / LAYOUTS[cell.layout].ranks ** 2 / (2 if "FP8" in cell.precision else 1)
 

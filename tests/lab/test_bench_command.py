@@ -71,6 +71,12 @@ def test_the_command_measures_real_training(tmp_path):
     assert (hashing["ranks"], hashing["hashes"]["bytes"]) == (1, 2 * hashing["parameters"])
 
 
+def test_it_times_fp8_on_the_engine(tmp_path):
+    (trial,), _ = bench(tmp_path, "--no-memory -- --fp8-format hybrid --fp8-recipe tensorwise")
+    assert trial["arms"][2]["problems"] == []
+    assert trial["arms"][2]["runs"]["layer_audit"] > 0
+
+
 def test_rare_snapshots_are_sampled(tmp_path):
     (trial,), _ = bench(tmp_path, "--no-memory -- --sdc-checks gradient,update --sdc-snapshot-interval 500")
     ours = trial["arms"][2]

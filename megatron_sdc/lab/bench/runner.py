@@ -13,6 +13,7 @@ from torch.distributed.rendezvous import rendezvous
 from megatron_sdc.errors import SDCError
 from megatron_sdc.lab import launcher
 from megatron_sdc.lab.bench.suites import Effort, Record, Trial
+from megatron_sdc.lab.cpu import engine
 from megatron_sdc.ops.diagnosis.devices import find_ranks
 
 _LINES_OF_A_LOG = 30
@@ -41,7 +42,7 @@ class TrialRunner:
     def run(self, trial: Trial, effort: Effort, flags: list[str], ranks: int, folder: Path) -> Record:
         """Returns what the trial measured. Raises `SDCError` as soon as a rank of this process fails."""
         folder.mkdir(parents=True, exist_ok=True)
-        with launcher.running(self._starter()) as job:
+        with launcher.running(self._starter(flags)) as job:
             environments = self._environments(ranks, job.port)
             for rank, environment in environments.items():
                 arguments = (_result_path(folder, rank), flags, trial, effort, not self.gpus)
@@ -52,13 +53,16 @@ class TrialRunner:
                 raise _failure(folder, rank, code)
         return dict(json.loads(_result_path(folder, self.rank).read_text()))
 
-    def _starter(self) -> launcher.Starter:
+    def _starter(self, flags: list[str]) -> launcher.Starter:
         # Ranks inherit these variables, which must be set before they import torch.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         if not self.gpus:
             os.environ["PYTHONWARNINGS"] = "ignore"
-        return launcher.starter_for(on_gpu=bool(self.gpus), preload=["megatron.training", "torch._dynamo"])
+        # The engine must be loaded before Megatron, so with it each rank imports both by itself.
+        with_engine = engine.is_asked_for(flags) or engine.would_be_imported()
+        preload = ["torch._dynamo", *["megatron.training"] * (not with_engine)]
+        return launcher.starter_for(on_gpu=bool(self.gpus), preload=preload)
 
     def _environments(self, ranks: int, port: int) -> dict[int, dict[str, str]]:
         """Returns the variables of each rank that this process must start."""

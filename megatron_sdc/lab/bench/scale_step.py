@@ -121,7 +121,8 @@ class HealthySteps:
                 self._record()
 
     def _communicate(self) -> None:
-        attempt = Attempt(step=self._step, key=self._step, work=_NOT_USED, observers=Observers())
+        work: Any = SimpleNamespace(fp8_state=list)
+        attempt = Attempt(step=self._step, key=self._step, work=work, observers=Observers())
         self._collective.before_forward(attempt)
         for reduction, observer in itertools.product(self._reductions, attempt.observers.reductions):
             observer(reduction)

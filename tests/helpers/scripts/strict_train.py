@@ -11,8 +11,4 @@ if __name__ == "__main__":
         import planted_bugs
 
         getattr(planted_bugs, name)()
-    import multiprocessing.util as u
-    import time
-
-    u.Finalize(None, lambda: print("CPU", time.process_time(), flush=True), exitpriority=1)  # TEMP
     runpy.run_path(str(SCRIPTS / "train.py"), run_name="__main__")
