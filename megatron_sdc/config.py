@@ -8,6 +8,8 @@ from typing import Any
 from megatron_sdc.errors import SDCError, suggest
 
 CHECK_NAMES = (
+    "settings",
+    "pipeline",
     "weights",
     "shard_audit",
     "layer_audit",
@@ -15,6 +17,8 @@ CHECK_NAMES = (
     "recompute_audit",
     "gradient",
     "collective",
+    "clip",
+    "cast",
     "optimizer",
     "update",
 )

@@ -18,6 +18,9 @@ type OptimizerCounters = Any
 """An optimizer's step counts, rates and loss scaler, in a form that only its adapter reads."""
 type WeightObserver = Callable[[Mapping[str, Tensor]], None]
 
+TABLE = "the table "
+"""The beginning of a constant's name, if it is a tensor such as the rotary frequencies."""
+
 
 # What the plan of checks is made from.
 
@@ -57,11 +60,15 @@ class Workload:
     """The bytes of all masters and moments, on the rank that has most."""
     recomputed_bytes: float = 0.0
     """The bytes of output for each parameter that a step's activation recomputation computes again."""
+    boundary_bytes: float = 0.0
+    """The bytes for each parameter that a step sends to and receives from other pipeline stages."""
     mp_group_size: int = 1
     """The number of ranks that run one replica's stage together, by tensor, context or expert parallelism."""
     weight_copies: int = 0
     """The number of ranks that hold the same dense weights, if that is more than there are replicas."""
     has_tied_weights: bool = False
+    has_sole_casts: bool = False
+    """Whether a rank casts masters to 16-bit weights that no other rank casts too."""
     unsupported: Mapping[Capability, str] = field(default_factory=dict)
     """Each capability that the job lacks, with the reason as a clause."""
     blind_spots: Sequence[str] = ()
@@ -100,6 +107,9 @@ class Observers:
 
     first_microbatch: list[MicrobatchContext] = field(default_factory=list)
     whole_pass: list[AbstractContextManager[object]] = field(default_factory=list)
+    whole_update: list[AbstractContextManager[object]] = field(default_factory=list)
+    gathers: list[Callable[[Tensor], None]] = field(default_factory=list)
+    """Each gets every bucket of gathered weights, once it has arrived and before the pass reads it."""
     boundaries: list[Callable[[StageBoundary], None]] = field(default_factory=list)
     reductions: list[Callable[[Reduction], None]] = field(default_factory=list)
     gradient_reader: Callable[[Reduction], None] | None = None
@@ -134,8 +144,17 @@ class ReplayableStep(Protocol):
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext, /) -> None:
         """Replays what `first_microbatch` gave. Outside a pipeline, it overwrites the gradient buffer."""
 
-    def fp8_state(self) -> Sequence["ReplicatedWeights"]:
-        """Returns all that the latest real pass's FP8 matmuls have read besides `ModelAdapter.weights`."""
+    def other_state(self) -> Sequence["ReplicatedWeights"]:
+        """Returns the buffers and FP8 state that the latest real pass has read and written."""
+
+    def initial_buffers(self) -> Mapping[str, Tensor]:
+        """Returns the copies of `ModelAdapter.trained_buffers` from which each attempt begins."""
+
+    def read_batches_again(self) -> bool | None:
+        """Returns whether this rank's samples now differ from its batches, or None if it cannot read them."""
+
+    def use_batches_read_again(self) -> None:
+        """Gives later attempts what `read_batches_again` has read."""
 
     def whole_step(self) -> Tree:
         """Returns what a peer needs to replay all microbatches. Call it after `compute`."""
@@ -192,6 +211,15 @@ class Update:
     """What the caller of Megatron's `step` expects back."""
 
 
+class NormCall(NamedTuple):
+    """One norm that Megatron has taken of the gradients of a group of ranks."""
+
+    term: Tensor
+    """This rank's sum of squares, as it went into the all-reduce."""
+    norm: Tensor | float
+    ranks: int
+
+
 class OptimizerAdapter(Protocol):
     """This rank's part of the optimizer, for as long as training lasts."""
 
@@ -204,6 +232,8 @@ class OptimizerAdapter(Protocol):
     """The number of different values of `Shard.slot` in the job."""
     state_bytes: int
     """The size of `tensors`, once all of them exist."""
+    clip_limit: float
+    """The norm to which the gradients are clipped, or 0 if they are not."""
 
     def step(self, before_kernels: Callable[[], None], before_gather: WeightObserver | None) -> Update:
         """Runs Megatron's own step. All ranks call it together.
@@ -211,6 +241,23 @@ class OptimizerAdapter(Protocol):
         `before_kernels` is called when the gradients are unscaled and clipped. `before_gather` gets those of
         `own_weights` that have just been written, if they are gathered before this returns.
         """
+
+    def watching_norms(
+        self, observer: Callable[[Sequence[Tensor], NormCall], None]
+    ) -> AbstractContextManager[None]:
+        """Shows `observer` each norm that `step` takes, with this rank's gradients as they still are."""
+
+    def settings(self) -> dict[str, str]:
+        """Returns the rate and the other settings of each parameter group, as text by name."""
+
+    def model_gradients(self) -> Sequence[Tensor]:
+        """Returns the part of the reduced gradients that belongs to each shard."""
+
+    def master_gradients(self) -> Sequence[Tensor]:
+        """Returns the gradient of each shard as the kernels read it. It is valid in `before_kernels`."""
+
+    def casts(self) -> tuple[Sequence[str], Sequence[Tensor], Sequence[Tensor]]:
+        """Returns the names, masters and 16-bit weights of the shards that no other rank casts too."""
 
     def has_step_hooks(self) -> bool:
         """Returns whether the script takes part in the update."""
@@ -373,6 +420,8 @@ class ModelAdapter(Protocol):
     """Whether a NaN that one rank passes to its model-parallel group always comes back to that rank."""
     layers_span_replicas: bool
     """Whether a layer holds a collective over all replicas."""
+    trains_buffers: bool
+    """Whether any stage has `trained_buffers`."""
 
     @property
     def optimizer(self) -> OptimizerAdapter: ...
@@ -401,6 +450,14 @@ class ModelAdapter(Protocol):
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
         """Returns where the first microbatch's gradient is, when a hook on `parameter` gets `incoming`."""
 
+    def watching_accumulation(
+        self, root: nn.Module, observer: Callable[[str, nn.Parameter], None]
+    ) -> AbstractContextManager[None]:
+        """Gives `observer` each parameter below `root` whose gradient has just been added to `main_grad`.
+
+        It leaves out those whose own kernel writes there, which `produced_gradients` shows.
+        """
+
     def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
         """Gives `observer` what this rank puts into each collective in a layer, and whether it is a sum."""
 
@@ -416,8 +473,14 @@ class ModelAdapter(Protocol):
     def largest_attention_logit(self) -> Tensor:
         """Returns the largest logit of this rank's latest pass, or zero unless Megatron tracks it."""
 
-    def fp8_state(self) -> Sequence[ReplicatedWeights]:
-        """Returns the scales and transposes of FP8 weights, and delayed scaling's state, between steps."""
+    def other_state(self) -> Sequence[ReplicatedWeights]:
+        """Returns the trained buffers, FP8 weights' scales and transposes, and delayed scaling's state."""
+
+    def trained_buffers(self) -> Mapping[str, Tensor]:
+        """Returns the buffers that training changes alike on all replicas, such as the expert bias."""
+
+    def constants(self) -> dict[str, str]:
+        """Returns all else that ranks must share, as text by name: arguments, libraries and tables."""
 
     def gradients(self) -> Mapping[str, Tensor]:
         """Returns the accumulated gradient of each parameter."""

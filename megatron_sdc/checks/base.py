@@ -13,6 +13,7 @@ from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig
 from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, ReplayableStep, Update, Workload
 from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict.policy import ReproduciblePolicy
+from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Attribution, Resolution
 
 if TYPE_CHECKING:
@@ -107,8 +108,10 @@ class CheckContext:
     rollback: StateRollback
     on_reproducible: ReproduciblePolicy
     failures: "Failures"
+    strikes: Strikes
     checks: list["Check"] = field(default_factory=list)
     """All checks that have a row in the plan, those that are off too."""
+    parts: list["Check"] = field(default_factory=list)
     windows: "SuspectWindows" = field(init=False)
     kernel_tests: "KernelTests" = field(init=False)
 
@@ -118,7 +121,7 @@ class CheckContext:
         return self.config.mode != "observe"
 
     def find[C: Check](self, kind: type[C]) -> C:
-        return next(check for check in self.checks if isinstance(check, kind))
+        return next(check for check in (*self.checks, *self.parts) if isinstance(check, kind))
 
 
 class Check(ABC):
@@ -251,6 +254,13 @@ class Check(ABC):
         It runs only after a finding, and only if weights and optimizer state have proved whole. It may run
         collectives and replay work.
         """
+
+    def review(self, resolution: Resolution) -> Resolution:
+        """Returns what an attempt has come to, in view of what this check knows. It may run collectives.
+
+        Every check gets this call, due or not, if any has attributed a finding.
+        """
+        return resolution
 
     def on_pass(self) -> list[Attribution]:
         """Returns the attributions that this pass confirms: the fault of an earlier attempt was a one-off."""

@@ -5,7 +5,7 @@ Every replica would accept a damaged sum alike, so no comparison of weights show
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,6 +73,15 @@ class CollectiveCheck(Check):
     @staticmethod
     def cost(workload: Workload) -> float:
         return cost_of_reading(workload.reduced_bytes, workload)
+
+    @classmethod
+    def blind_spots(
+        cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
+    ) -> Iterator[str]:
+        if not intervals[cls.name]:
+            yield "The gradient reduction is not checked."
+        elif planning.workload.has_tied_weights:
+            yield "The later sums of tied embeddings and of norms' gradients have no checksum."
 
     @classmethod
     def why_off(cls, planning: Planning) -> str:

@@ -12,13 +12,14 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_reductions
 from megatron_sdc.checks.nan_tracer import NaNTracer
+from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import ModelAdapter, Observers, Tree, Workload
-from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict.overflow import OverflowTracker
 from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, suspects_in_replica
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
-from megatron_sdc.verdict.votes import ReplayResult
+from megatron_sdc.verdict.votes import ReplayResult, Vote
 
 # After a NaN that could not be traced to one rank, collectives are traced for this many steps.
 _STEPS_OF_TRACING = 1000
@@ -61,6 +62,7 @@ class GradientCheck(Check):
             )
         if not intervals[cls.name]:
             yield "NaN and Inf are left to Megatron."
+        yield "Damage to a batch is seen only if it gives a NaN or a spike, and not if the loader repeats it."
 
     def before_forward(self, attempt: Attempt) -> None:
         self._summed = summed_reductions(attempt.observers)
@@ -85,6 +87,11 @@ class GradientCheck(Check):
         found = self.context.kernel_tests.refine_whole_step(self._pass.attributions(), attempt)
         if self._pass.is_for_the_loss_scaler():
             found = [a for a in found if a.verdict is not Verdict.REPRODUCIBLE]
+        found = [
+            new
+            for a in found
+            for new in (reread_batches(self, attempt, a) if a.verdict is Verdict.REPRODUCIBLE else [a])
+        ]
         if any(a.candidates for a in found):
             self.alert_until = attempt.step + _STEPS_OF_TRACING
         found = self.context.on_reproducible.on_non_finite(
@@ -145,7 +152,7 @@ class NonFinitePass:
         return self._scaling is not None and self._is_overflow and not self._scaling.at_floor()
 
     def attributions(self) -> list[Attribution]:
-        check, ring = self._check, self._check.ring
+        check = self._check
         if not self.originals:
             return [] if self._scaling else [self._damaged_in_reduction()]
         recording = self._work.whole_step()
@@ -158,18 +165,39 @@ class NonFinitePass:
         ] + replayed
         # A whole step is costly, so peers replay it only if it has failed again where it came from.
         if again:
-            buffer = None
-            with contextlib.suppress(TypeError, torch.OutOfMemoryError):
-                buffer = pack(recording, check.model.device)
-            for offset in ring.offsets:
-                received = ring.send_recv(buffer, offset, channel=check.name)
-                if received is None:
-                    return [] if self._is_overflow else [self._without_peers(results)]
-                results += self._replay(offset, unpack(received))
-        return [
+            if (of_peers := self._replay_on_peers(recording)) is None:
+                return [] if self._is_overflow else [self._without_peers(results)]
+            results += of_peers
+        found = [
             replace(a, samples=self._samples(again)) if a.verdict is Verdict.REPRODUCIBLE else a
             for a in vote_rules.attribute_non_finite_runs(check.name, self._with_counterparts(results))
         ]
+        if not check.ring.offsets:
+            return found
+
+        def redo() -> Vote:
+            runs = [*self._replay(0, recording), *(self._replay_on_peers(recording) or ())]
+            return vote_rules.vote_on_finiteness(runs)
+
+        return trial.try_suspects(
+            found,
+            step=self._work.step,
+            strikes=check.context.strikes,
+            redo=redo,
+            device_of=self._layout.first_of_replica,
+            effort=trial.FOR_WHOLE_STEPS,
+        )
+
+    def _replay_on_peers(self, recording: Tree) -> list[ReplayResult] | None:
+        """Returns the results of all peers, or None if the batches cannot be sent."""
+        check, buffer, results = self._check, None, []
+        with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+            buffer = pack(recording, check.model.device)
+        for offset in check.ring.offsets:
+            if (received := check.ring.send_recv(buffer, offset, channel=check.name)) is None:
+                return None
+            results += self._replay(offset, unpack(received))
+        return results
 
     def _replay(self, offset: int, recording: Tree) -> list[ReplayResult]:
         """Runs the batches of the replica that is `offset` behind, and returns every replica's result."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
@@ -40,3 +41,9 @@ def before_each_backward(
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(after_forward, name)))
         yield
+
+
+@functools.cache
+def is_bias(parameter_name: str) -> bool:
+    """Returns whether it is a bias, whose gradient a compiler sums in an order that it picks by timing."""
+    return bool(re.search(r"\.bias\d*$", parameter_name))

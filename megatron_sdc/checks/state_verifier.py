@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Inspection
+from megatron_sdc.checks.buffers import BufferCheck
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.weights import WeightsCheck, WeightVote
 from megatron_sdc.comm.group import Group
@@ -42,6 +43,7 @@ class StateVerifier:
         self._rollback = context.rollback
         self._weights = context.find(WeightsCheck)
         self._optimizer = context.find(OptimizerCheck)
+        self._buffers = context.find(BufferCheck)
         # `observe` mode repairs nothing, so the same damage would be found again and again.
         self._replicas_stay_unequal = False
         self._stays_non_finite = False
@@ -85,6 +87,8 @@ class StateVerifier:
         return Resolution([attribution], repair=optimizer.rewrite_weights, explains_others=True)
 
     def _find_damage(self, findings: Sequence[Check], inspection: Inspection) -> Resolution:
+        if self._buffers in findings and (damage := self._buffers.find_damage(inspection)).attributions:
+            return damage
         changed_weights: dict[int, str] = {}
         if self._optimizer in findings:
             changes = self._changes_since_commit(inspection)
@@ -98,10 +102,10 @@ class StateVerifier:
             return Resolution()
         vote = WeightVote(self._weights, inspection)
         by_vote = vote.attributions(self._context.windows.launch.first_step)
-        by_owners = self._compare_with_owners(changed_weights)
+        by_owners = self._compare_with_owners(changed_weights, inspection.key)
         self._replicas_stay_unequal = not self._context.can_retry and vote.outlives_update
         # A majority can be wrong: all replicas accept what was damaged before or while it was gathered.
-        if by_owners and [(a.verdict, a.ranks) for a in by_owners] != [(a.verdict, a.ranks) for a in by_vote]:
+        if by_owners and [*map(_blame, by_owners)] != [*map(_blame, by_vote)]:
             return Resolution(by_owners, repair=self._model.optimizer.rewrite_weights)
         return Resolution(by_vote, repair=vote.repair) if by_vote else Resolution()
 
@@ -149,7 +153,7 @@ class StateVerifier:
             self._rollback.commit()
         return state_rules.attribute_memory_change(self._optimizer.name, changed, lost)
 
-    def _compare_with_owners(self, changed: dict[int, str]) -> list[Attribution]:
+    def _compare_with_owners(self, changed: dict[int, str], key: int) -> list[Attribution]:
         """Compares each gathered part of the weights with the fingerprint that its owner took."""
         optimizer, committed = self._model.optimizer, self._rollback.fingerprints
         if not (committed.are_checked and optimizer.is_sharded):
@@ -164,4 +168,9 @@ class StateVerifier:
                     != expected
                 ):
                     wrong.append((owner, len(by_owner)))
-        return state_rules.attribute_gathered_weights(self._world.gather(wrong[:_MOST_OWNERS]))
+        since_gather = self._world.gather(self._weights.has_changed_since_gather(key))
+        return state_rules.attribute_gathered_weights(self._world.gather(wrong[:_MOST_OWNERS]), since_gather)
+
+
+def _blame(attribution: Attribution) -> object:
+    return attribution.verdict, attribution.ranks, attribution.is_strike

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Planning
 from megatron_sdc.checks.costs import cost_of_reading
@@ -21,7 +22,7 @@ from megatron_sdc.verdict.types import Attribution, Resolution
 class WeightsCheck(Check):
     """Compares the fingerprints of all copies of the weights.
 
-    With FP8, that includes their scales, transposes and cached casts, and the state of delayed scaling.
+    That includes trained buffers, and FP8's scales, transposes and cached casts.
     It runs after the backward pass, because gathered weights are stale until the forward.
     """
 
@@ -34,6 +35,8 @@ class WeightsCheck(Check):
         super().__init__(context, interval)
         self._runs_before_saves = context.config.checks is None or self.name in context.config.checks
         self._compares_tied_weights = True
+        self._arrived: list[tuple[Tensor, Tensor]] = []
+        """Each bucket of gathered weights, with its fingerprint from before the pass read it."""
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -55,6 +58,21 @@ class WeightsCheck(Check):
 
     def is_due(self, step: int, *, is_first: bool, is_after_repair: bool) -> bool:
         return is_after_repair or super().is_due(step, is_first=is_first, is_after_repair=is_after_repair)
+
+    def before_forward(self, attempt: Attempt) -> None:
+        if self.context.rollback.fingerprints.are_checked:
+            attempt.observers.gathers.append(
+                lambda bucket: self._arrived.append((bucket, fingerprint(bucket, attempt.key)))
+            )
+
+    def has_changed_since_gather(self, key: int) -> bool | None:
+        """Returns whether this rank's gathered weights differ from what arrived, if it has looked."""
+        return (
+            any(fingerprint(bucket, key) != own for bucket, own in self._arrived) if self._arrived else None
+        )
+
+    def release(self) -> None:
+        self._arrived = []
 
     def after_backward(self, attempt: Attempt) -> Contribution:
         return self._contribution(attempt)
@@ -86,8 +104,8 @@ class WeightsCheck(Check):
 
     def replicated(self, inspection: Inspection) -> list[ReplicatedWeights]:
         """Returns all that this rank shares with others, and that is valid at the time of the inspection."""
-        of_fp8 = inspection.work.fp8_state() if isinstance(inspection, Attempt) else self.model.fp8_state()
-        sets = [*self.model.weights(), *of_fp8]
+        holder = inspection.work if isinstance(inspection, Attempt) else self.model
+        sets = [*self.model.weights(), *holder.other_state()]
         return [weights for weights in sets if weights.tensors and weights.group.size() > 1]
 
     def _contribution(self, inspection: Inspection) -> Contribution:

@@ -60,6 +60,11 @@ class Layout:
     def mp_group_size(self) -> int:
         return len(self.stages[0][0])
 
+    @property
+    def can_name(self) -> bool:
+        """Whether a test of one rank alone may convict it. Two lone replicas give no second proof."""
+        return self.mp_group_size > 1 or self.replicas >= _MIN_VOTERS
+
     @cached_property
     def stage_and_replica(self) -> dict[int, tuple[int, int]]:
         """Maps each rank to the numbers of its stage and its replica."""
@@ -80,6 +85,15 @@ class Layout:
         _, other_replica = self.stage_and_replica[other]
         group_rank = self.stages[stage][replica].index(rank)
         return self.stages[stage][other_replica][group_rank]
+
+    def neighbour(self, rank: int, distance: int) -> int:
+        """Returns the rank in the same place of the stage that is so far ahead, around the end."""
+        stage, replica = self.stage_and_replica[rank]
+        group_rank = self.stages[stage][replica].index(rank)
+        return self.stages[(stage + distance) % len(self.stages)][replica][group_rank]
+
+    def first_of_replica(self, rank: int) -> int:
+        return self.stages[0][self.stage_and_replica[rank][1]][0]
 
     def stage_ranks(self, stage: int) -> list[int]:
         """Returns the ranks of one pipeline stage, in all replicas."""

@@ -87,6 +87,7 @@ class CheckRunner:
         for check in self._due:
             check.release()
         self._running = [check for check in self._running if check.interval]
+        self._resolution = self._reviewed(self._resolution)
         return self._resolution
 
     def before_update(self, attempt: Attempt) -> None:
@@ -96,7 +97,7 @@ class CheckRunner:
     def after_update(self, attempt: Attempt, update: Update) -> Resolution:
         """Checks the update, and returns what the whole attempt has come to."""
         facts = attempt.facts
-        facts.update = update
+        facts.update, reviewed = update, len(self._resolution.attributions)
         measurements = self._collect(lambda check: check.after_update(attempt))
         flags, failed = self.agree(
             measurements, self._piggybacks, until=lambda: facts.update is None or not facts.update.is_applied
@@ -109,7 +110,9 @@ class CheckRunner:
                 break
         for check in self._running:
             check.release()
-        return self._resolution
+        earlier, new = self._resolution.attributions[:reviewed], self._resolution.attributions[reviewed:]
+        new = self._reviewed(Resolution(new)).attributions
+        return replace(self._resolution, attributions=(*earlier, *new))
 
     def before_save(self, step: int, *, is_paused: bool) -> Resolution:
         """Checks weights and optimizer state between steps. In a pause, they only have to be finite."""
@@ -124,7 +127,7 @@ class CheckRunner:
                 resolution = self._verifier.compare(findings, inspection)
         if resolution.can_commit:
             resolution += self._verifier.look_for_non_finite()
-        return resolution
+        return self._reviewed(resolution)
 
     def agree(
         self,
@@ -167,6 +170,11 @@ class CheckRunner:
         later, failed_later = self.agree({c: a for c, a in answers.items() if not isinstance(a, bool)})
         settled = {check: later.get(check, answer) for check, answer in answers.items()}
         return {c: flag for c, flag in settled.items() if isinstance(flag, bool)}, [*failed, *failed_later]
+
+    def _reviewed(self, resolution: Resolution) -> Resolution:
+        for check in self.checks if resolution.attributions else ():
+            resolution = check.review(resolution)
+        return resolution
 
     def _new_key(self, step: int) -> int:
         self._inspections += 1
@@ -219,6 +227,8 @@ class CheckRunner:
             if not self._context.can_retry and any(check.uses_gradient_buffer for check in findings):
                 why_not_parked = stack.enter_context(parked_gradients(self._context))
             for check in findings:
+                if self._resolution.explains_others:
+                    break
                 if why_not_parked and check.uses_gradient_buffer:
                     self._resolution += without_attribution(check, attempt.step, why_not_parked)
                 else:

@@ -62,7 +62,8 @@ class SDCManager:
         self._history = history
         self._launch = launch
         self._intervals = {check.name: check.interval for check in plan.checks}
-        self._strikes = Strikes(len(peers.world), peers.nodes, history.earlier_strikes(launch.first_step))
+        earlier, stages = history.earlier_strikes(launch.first_step), len(peers.layout.stages)
+        self._strikes = Strikes(len(peers.world), peers.nodes, earlier, stages=stages)
         self.rollback = StateRollback(
             model, peers.world, plan.snapshot, plan.snapshot_interval, plan.host_copies, rescues=plan.rescues
         )
@@ -74,6 +75,7 @@ class SDCManager:
             rollback=self.rollback,
             on_reproducible=ReproduciblePolicy(config.on_reproducible),
             failures=Failures(),
+            strikes=self._strikes,
         )
         checks = build_checks(context, self._intervals, launch)
         self.piggybacked = PiggybackedValues(peers.world)

@@ -1,5 +1,6 @@
 """The step loop: compute, check, update, check again, and retry from the start for as long as that helps."""
 
+import contextlib
 import functools
 
 from megatron_sdc.checks.base import Attempt
@@ -111,5 +112,8 @@ class Step:
         assert self._attempt
         as_ours = self._stopwatch.timing(is_ours=True)
         before_kernels = as_ours(functools.partial(self._checks.before_update, self._attempt))
-        with self._stopwatch.timing(is_ours=self._updates > 0):
+        with contextlib.ExitStack() as stack:
+            for observer in self._attempt.observers.whole_update:
+                stack.enter_context(observer)
+            stack.enter_context(self._stopwatch.timing(is_ours=self._updates > 0))
             return self._optimizer.step(before_kernels, as_ours(before_gather) if before_gather else None)

@@ -14,7 +14,10 @@ from megatron_sdc.interfaces import Coefficients, Shard
 
 
 def _addresses(tensors: Sequence[Any]) -> list[int]:
-    if type(None) in map(type, tensors):
+    kinds = {*map(type, tensors)}
+    if kinds == {type(None)}:
+        return [0] * len(tensors)
+    if type(None) in kinds:
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     return [*map(Tensor.data_ptr, tensors)]
 

@@ -29,6 +29,17 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(own_targets, own_sources, non_blocking=True)
 
 
+def converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Returns the tensors in this type, through one allocation and one batch of copies if any has another."""
+    if {*map(_DTYPE, tensors)} == {dtype}:
+        return tensors
+    flat = tensors[0].new_empty(sum(map(Tensor.numel, tensors)), dtype=dtype)
+    copies: Sequence[Tensor] = torch._C._nn.unflatten_dense_tensors(flat, [*tensors])
+    with torch.no_grad():
+        torch._foreach_copy_([*copies], [*tensors])
+    return copies
+
+
 def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns a detached copy of each tensor."""
     clones = [torch.empty_like(tensor) for tensor in tensors]

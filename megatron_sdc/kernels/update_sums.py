@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_sdc.interfaces import Shard
+from megatron_sdc.interfaces import Coefficients, Shard
 from megatron_sdc.kernels import compiled
 from megatron_sdc.kernels.shards import Shards
 
@@ -70,6 +70,21 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
         return sums
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.concatenate([_sums(*batch) for batch in _batches(shards)]))
+
+
+def plain_sums(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the sum and the sum of magnitudes of each tile of contiguous FP32 tensors."""
+    count = len(tensors)
+    shards = Shards(
+        names=[""] * count,
+        slots=[0] * count,
+        masters=tensors,
+        exp_avg=[None] * count,
+        exp_avg_sq=[None] * count,
+        groups=np.zeros(count, np.int64),
+        formulas=[Coefficients(1, 0, 1, 0, 0)],
+    )
+    return tile_sums(shards)[:, :STEPS]
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[tuple[Floats, Floats]]:

@@ -64,9 +64,9 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
     return sums
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=3)
 def _table(address_table: bytes, device: torch.device) -> Tensor:
-    """Uploads the table, which stays the same from step to step."""
+    """Uploads the table. Those of the state and of the gradients mostly stay the same from step to step."""
     rows = np.frombuffer(address_table, np.int64).reshape(-1, 4)
     counts = -(-rows[:, 3] // update_sums.TILE)
     return upload(np.column_stack([rows, counts.cumsum() - counts]), device)

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, Self
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from megatron_sdc.interfaces import Tree
-from megatron_sdc.mcore import masks, replay_state
+from megatron_sdc.kernels.fingerprint import bytes_of
+from megatron_sdc.mcore import loader, masks, replay_state
 
 _MASK = "attention_mask"
 
@@ -33,6 +36,15 @@ def _served(kept: Any) -> Any:
     return batch
 
 
+def _are_alike(one: Any, other: Any) -> bool:
+    """Returns whether two batches have the same tensors, bit for bit."""
+    ones, others = (
+        [bytes_of(leaf).cpu() for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+        for batch in (one, other)
+    )
+    return len(ones) == len(others) and all(map(torch.equal, ones, others))
+
+
 class StepBatches:
     """Stands in for the trainer's data iterator during one step, and records what it loads.
 
@@ -46,6 +58,7 @@ class StepBatches:
         self._source = source
         self._position = 0
         self._as_loaded: list[Any] = []
+        self._read_again: dict[int, Any] = {}
 
     def __iter__(self) -> Self:
         return self
@@ -79,6 +92,25 @@ class StepBatches:
 
     def rewind(self) -> None:
         self._position = 0
+
+    def read_again(self) -> bool | None:
+        """Returns whether the dataset now gives other batches, or None if that cannot be told."""
+        entries, self._read_again = self.all(), {}
+        has_drawn = any(state_after is not None for _, state_after in entries)
+        readings = [] if has_drawn else loader.read_again(self._source, len(entries))
+        if not (readings and all(map(_are_alike, *readings))):
+            return None
+        for index, ((kept, _), fresh) in enumerate(zip(entries, readings[0], strict=True)):
+            if not _are_alike(_served(kept), fresh):
+                self._read_again[index] = fresh
+        return bool(self._read_again)
+
+    def use_what_was_read_again(self) -> None:
+        for index, batch in self._read_again.items():
+            if type(batch) is dict and masks.can_encode(mask := batch.get(_MASK)):
+                _, self._encoding = masks.encode(mask, functools.partial(batch.__setitem__, _MASK))
+                self._finish_encoding()
+            self._entries[index] = batch, None
 
     def _finish_encoding(self) -> None:
         if self._encoding:

@@ -2,10 +2,12 @@
 
 import torch
 
+from megatron_sdc.checks.settings import SettingsCheck, compare_values
 from megatron_sdc.checks.suspect_window import Launch
 from megatron_sdc.comm.connections import open_connections
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.ring import Peers
+from megatron_sdc.comm.topology import Layout
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.core.device_history import DeviceHistory
 from megatron_sdc.core.manager import SDCManager
@@ -18,6 +20,7 @@ from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.startup import on_all_ranks_or_none
 from megatron_sdc.mcore.workload import describe, find_layout, measure_workload
 from megatron_sdc.state.snapshots import free_host_bytes
+from megatron_sdc.verdict import settings_rules
 
 
 def start_manager(
@@ -37,6 +40,8 @@ def start_manager(
         layout = find_layout(model, world)
         if config.update_rule == "published" and (why := model.optimizer.unsupported_reason):
             raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why}")
+    if config.checks is None or SettingsCheck.name in config.checks:
+        _compare_constants(model, world, layout, config, reporter)
     model.optimizer.number_slots(world)
     workload = measure_workload(model, layout, world)
     nodes = [device.node for device in devices]
@@ -67,6 +72,19 @@ def start_manager(
     )
     reporter.start(launch.first_step, plan, description)
     return manager
+
+
+def _compare_constants(
+    model: MegatronModel, world: Group, layout: Layout, config: SDCConfig, reporter: Reporter
+) -> None:
+    """Refuses ranks whose arguments describe different trainings, and reports any other difference."""
+    differences = compare_values(model.constants(), world, layout)
+    with on_all_ranks_or_none(world):
+        if config.mode == "protect" and (decisive := [d for d in differences if model.is_decisive(d.name)]):
+            raise SDCError(f"the ranks' arguments differ: {settings_rules.describe(decisive)}")
+    if others := [one for one in differences if one.odd_ranks]:
+        text = f"The ranks are not set up alike: {settings_rules.describe(others)}."
+        reporter.notice(0, SettingsCheck.name, f"{text} Their devices cannot be blamed for other results.")
 
 
 def _require_room(node: str, needed: int) -> None:

@@ -72,8 +72,13 @@ TARGETS: tuple[Target, ...] = (
     # The reduction of gradients and the gather of weights.
     *_targets(Scope.CORE, _DDP, "finish_grad_sync", "start_param_sync force_sync"),
     *_targets(Scope.CORE, _DDP, "no_sync", "zero_grad_buffer", use=Use.CALLED),
-    *_targets(Scope.CORE, _BUCKET_GROUP, "start_grad_sync"),
-    *_targets(Scope.CORE, _BUCKET_GROUP, "finish_param_sync skip_next_bucket_dispatch", use=Use.CALLED),
+    *_targets(
+        Scope.CORE,
+        _BUCKET_GROUP,
+        "finish_param_sync skip_next_bucket_dispatch",
+        "register_grad_ready param",
+        "start_grad_sync",
+    ),
     *_targets(Scope.CORE, _BUCKET_GROUP, "param_gather_dispatched", use=_ON_INSTANCE),
     # DDP gives these to each parameter.
     *_targets(Scope.CORE, _DDP, "main_grad", "grad_added_to_main_grad", use=_ON_INSTANCE),
@@ -81,7 +86,11 @@ TARGETS: tuple[Target, ...] = (
     *_targets(
         Scope.CORE, "megatron.core.optimizer.optimizer:MegatronOptimizer", "step", "step_with_ready_grads"
     ),
+    *_targets(
+        Scope.CORE, "megatron.core.optimizer.optimizer", "get_grad_norm_fp32 grad_stats_parallel_group"
+    ),
     *_targets(Scope.CORE, _DISTRIBUTED_OPTIMIZER, "start_param_sync_for_bucket_group_subset"),
+    *_targets(Scope.CORE, _DISTRIBUTED_OPTIMIZER, "_get_model_param_range_map", use=Use.CALLED),
     # The forward and backward passes, and their replays.
     *_targets(
         Scope.CORE,

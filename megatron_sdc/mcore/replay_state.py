@@ -120,7 +120,19 @@ class ModuleState:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._buffers = list(_stateful_buffers(root))
+        self._trained = [
+            (index, module, name)
+            for index, (module, name) in enumerate(self._buffers)
+            if isinstance(module, Router) and name not in module._non_persistent_buffers_set
+        ]
         self._attention = [module for module in root.modules() if hasattr(module, LOGITS)]
+
+    def trained_buffers(self, state: Tree = None) -> dict[tuple[nn.Module, str], Tensor]:
+        """Returns the routers' buffers that checkpoints hold: the live ones, or their copies in `state`."""
+        return {
+            (module, name): state[1][index] if state else module.get_buffer(name)
+            for index, module, name in self._trained
+        }
 
     def save(self) -> Tree:
         buffers = clone_all([module.get_buffer(name) for module, name in self._buffers])

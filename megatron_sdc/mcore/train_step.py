@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,7 @@ class MegatronStep:
                 stack.enter_context(patched(model.config, param_sync_func=None))
             self._has_computed = True
             stack.enter_context(model.data_parallel.watching_reductions(observers.reductions))
+            stack.enter_context(model.data_parallel.watching_gathers(observers.gathers))
             self._validations = stack.enter_context(_deferred_validations())
             # In place: Megatron may already hold the list, if this redoes a step whose update was undone.
             self._result[:] = self._run(self._batches, observers, self._first_parts)
@@ -127,9 +128,25 @@ class MegatronStep:
             forward_step = self._arguments["forward_step_func"]
             replay_parts(model, recording, context, forward_step, recording[0]["microbatches"])
 
-    def fp8_state(self) -> Sequence[ReplicatedWeights]:
-        _, _, scales, _ = self._initial_state
-        return self._model.fp8.after_backward(scales)
+    def other_state(self) -> Sequence[ReplicatedWeights]:
+        model, (_, _, scales, _) = self._model, self._initial_state
+        return [
+            model.replicated_buffers(self.initial_buffers()),
+            *model.fp8.after_backward(scales),
+            model.replicated_buffers(model.trained_buffers(), is_recomputed=True),
+        ]
+
+    def initial_buffers(self) -> Mapping[str, Tensor]:
+        return self._model.trained_buffers(self._initial_state)
+
+    def read_batches_again(self) -> bool | None:
+        answers = [batches.read_again() for batches in self._batches if batches is not None]
+        return None if not answers or None in answers else any(answers)
+
+    def use_batches_read_again(self) -> None:
+        for batches in self._batches:
+            if batches is not None:
+                batches.use_what_was_read_again()
 
     def whole_step(self) -> Tree:
         entries = [None if batches is None else batches.all() for batches in self._batches]

@@ -32,6 +32,7 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group) -> Work
         **largest,
         mp_group_size=layout.mp_group_size,
         weight_copies=model.data_parallel.dense_group.size(),
+        has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),
         has_tied_weights=model.groups.tp.size() > 1 or has_tied_ends,
         snapshot_bytes=int(world.all_reduce_max(torch.tensor(model.optimizer.state_bytes))),
         unsupported=unsupported,
@@ -70,6 +71,19 @@ def recomputed_output_bytes(config: Any, modules: int, tokens: int) -> float:
     return float(modules * tokens * config.hidden_size * config.params_dtype.itemsize / shards)
 
 
+def boundary_bytes(config: Any, tokens: int) -> float:
+    """Returns the bytes that a stage sends and receives in one step, in both directions."""
+    if config.pipeline_model_parallel_size == 1:
+        return 0
+    transfers = 4 * (config.virtual_pipeline_model_parallel_size or 1)
+    shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+    return float(transfers * tokens * config.hidden_size * config.params_dtype.itemsize / shards)
+
+
+def has_sole_casts(config: Any, dense_copies: int) -> bool:
+    return config.params_dtype != torch.float32 and (config.use_distributed_optimizer or dense_copies == 1)
+
+
 def fp8_copy_bytes(config: Any) -> int:
     """Returns the bytes that cached FP8 casts add to each parameter, as if all belonged to linears."""
     return 2 if config.fp8 and not getattr(config, "fp8_param_gather", False) else 0
@@ -103,6 +117,9 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
     weight_bytes += fp8_copy_bytes(model.settings) * sum(p.numel() for p in model.parameters.values())
     # An FP8 parameter has a columnwise copy of its own size.
     weight_bytes += sum(p.numel() for p in model.parameters.values() if te.stored_values(p).itemsize == 1)
+    if model.optimizer.gathered_weights():
+        # They are also read as they arrive.
+        weight_bytes += sum(p.nbytes for p in model.parameters.values())
     buffer_bytes = sum(gradient.nbytes for gradient in model.data_parallel.gradients())
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
     recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
@@ -117,5 +134,6 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
         "gradient_bytes": (buffer_bytes + reduced_bytes) / work.parameters,
         "reduced_bytes": reduced_bytes / work.parameters,
         "state_bytes": model.optimizer.state_bytes / work.parameters,
+        "boundary_bytes": boundary_bytes(model.config, tokens) / work.parameters,
         "recomputed_bytes": recomputed_bytes / work.parameters,
     }

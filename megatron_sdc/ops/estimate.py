@@ -26,7 +26,14 @@ from megatron_sdc.mcore.models.family import SizeEstimate
 from megatron_sdc.mcore.optimizers import algorithm_named
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.base import Settings
-from megatron_sdc.mcore.workload import blind_spots, describe, fp8_copy_bytes, recomputed_output_bytes
+from megatron_sdc.mcore.workload import (
+    blind_spots,
+    boundary_bytes,
+    describe,
+    fp8_copy_bytes,
+    has_sole_casts,
+    recomputed_output_bytes,
+)
 
 _FP32_BYTES = 4
 
@@ -131,6 +138,9 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     if weight_width < _FP32_BYTES and not args.use_distributed_optimizer:
         # Replicas then hold the same master weights too.
         weight_width += _FP32_BYTES
+    if args.use_distributed_optimizer and Capability.OPTIMIZER_STATE not in unsupported:
+        # They are also read as they arrive.
+        weight_width *= 2
     weight_width += fp8_copy_bytes(args)
     if args.accumulate_allreduce_grads_in_fp32:
         gradient_width = _FP32_BYTES
@@ -160,6 +170,8 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         snapshot_bytes=state_bytes,
         unsupported=unsupported,
         recomputed_bytes=recomputed_output_bytes(args, recomputed_modules, tokens) / parameters,
+        boundary_bytes=boundary_bytes(args, tokens) / parameters,
+        has_sole_casts=has_sole_casts(args, dense_copies),
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,
         has_tied_weights=tp_size > 1 or (stages > 1 and not args.untie_embeddings_and_output_weights),

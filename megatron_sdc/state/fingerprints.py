@@ -65,7 +65,7 @@ class CommittedFingerprints:
         self.are_checked = False
         """Whether a check compares them on every step. Only then are the gathers watched."""
         self._written: dict[str, Tensor] = {}
-        self._changed_in_gather: Tensor | None = None
+        self.changed_in_gather: Tensor | None = None
         """Whether the latest update's gather changed own weights. It is None if that gather is overlapped."""
         self._changed_before_step: Tensor | None = None
         """Whether own weights changed between the commit and the forward that runs an overlapped gather."""
@@ -102,12 +102,12 @@ class CommittedFingerprints:
 
     def after_update(self) -> None:
         """Notes whether the update's gather has left this rank's own weights as they were written."""
-        self._changed_in_gather = None
+        self.changed_in_gather = None
         self._changed_in_forced_gather = False
         if self._written:
             own = self._optimizer.own_weights()
             now = fingerprints([own[name] for name in self._written], self._next_key)
-            self._changed_in_gather = torch.ne(now, torch.stack([*self._written.values()])).any()
+            self.changed_in_gather = torch.ne(now, torch.stack([*self._written.values()])).any()
 
     def before_step(self) -> None:
         """Notes whether the weights have changed before the forward, in which an overlapped gather runs."""
@@ -126,7 +126,7 @@ class CommittedFingerprints:
         if self._optimizer.gathers_between_steps:
             return True
         is_unseen = self._is_gather_overlapped() and is_after_forward and not self._changed_before_step
-        return is_unseen or self._changed_in_forced_gather or bool(self._changed_in_gather)
+        return is_unseen or self._changed_in_forced_gather or bool(self.changed_in_gather)
 
     def _is_gather_overlapped(self) -> bool:
-        return self._optimizer.is_sharded and self._changed_in_gather is None
+        return self._optimizer.is_sharded and self.changed_in_gather is None

@@ -75,6 +75,7 @@ def incident_message(
         **_location_rows(incident, devices),
         "evidence": _shortened(evidence),
         "first differs": [incident.tensor or "no single tensor"],
+        "operator": [a.operator for a in incident.attributions if a.operator][:1],
         "weights": _state_of_weights(incident, observe, stops),
         "done": [_action_taken(incident, observe)],
         "next": [advice(incident, (devices[rank].node for rank in incident.ranks))],

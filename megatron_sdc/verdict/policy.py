@@ -40,6 +40,8 @@ class RetryPolicy:
         # What is already fixed was found in an earlier attempt, which was not counted then.
         if any(a.is_already_fixed for a in attributions):
             self._attempts += 1
+        if any(a.strikes_all for a in attributions):
+            self._strikes.note_bug(self._step)
         self._add_strikes(attributions)
         attributions = [self._in_view_of_strikes(a) for a in attributions]
         action = _gravest(
@@ -81,7 +83,7 @@ class RetryPolicy:
     def _add_strikes(self, attributions: Sequence[Attribution]) -> None:
         # Two checks may have seen the same fault, so a rank gets at most one strike for an attempt.
         last_passes: dict[int, int] = {}
-        for attribution in filter(_counts_against_a_rank, attributions):
+        for attribution in (a for a in attributions if a.counts_against_a_rank):
             last_passes.setdefault(attribution.ranks[0], attribution.last_pass or self._step)
         for rank, last_pass in last_passes.items():
             self._strikes.add(Strike(rank, self._step, last_pass))
@@ -90,7 +92,7 @@ class RetryPolicy:
         """Returns the attribution with its suspect window, and as `hardware` if strikes convict the rank."""
         if attribution.verdict is Verdict.INCONCLUSIVE and attribution.proposed_action is Action.STOP:
             return replace(attribution, suspect_from=attribution.last_pass)
-        if not _counts_against_a_rank(attribution):
+        if not attribution.counts_against_a_rank:
             return attribution
         rank = attribution.ranks[0]
         strikes = self._strikes.of(rank)
@@ -98,7 +100,7 @@ class RetryPolicy:
         earlier = len(strikes) - len(steps)
         if attribution.verdict is Verdict.HARDWARE:
             reason = attribution.reason
-        elif steps.count(self._step) > 1:
+        elif self._is_wrong_again(attribution, steps.count(self._step)):
             reason = f"Rank {rank} was wrong again when the step was recomputed."
         elif self._strikes.stands_out(rank):
             when = f"({earlier} in earlier jobs)" if earlier else f"since step {steps[0]}"
@@ -118,6 +120,13 @@ class RetryPolicy:
             suspect_from=self._strikes.first_suspect_step(rank),
             intermittent=attribution.intermittent or steps[0] < self._step or earlier > 0,
         )
+
+    def _is_wrong_again(self, attribution: Attribution, failures: int) -> bool:
+        """Returns whether so many failed attempts at one step convict a rank."""
+        if attribution.may_follow_data:
+            # A bug that is likely to strike three times in a row would have shown in the trial.
+            return failures >= MAX_ATTEMPTS and not self._strikes.point_to_software()
+        return failures > 1
 
 
 class ReproduciblePolicy:
@@ -155,11 +164,6 @@ class ReproduciblePolicy:
 
 def _gravest(actions: Sequence[Action]) -> Action:
     return max(actions, key=list(Action).index, default=Action.NONE)
-
-
-def _counts_against_a_rank(attribution: Attribution) -> bool:
-    names_a_device = attribution.verdict in (Verdict.TRANSIENT, Verdict.HARDWARE) and bool(attribution.ranks)
-    return names_a_device and attribution.is_strike
 
 
 def _give_up(attributions: Sequence[Attribution]) -> Attribution:

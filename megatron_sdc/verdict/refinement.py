@@ -1,17 +1,60 @@
-"""Refines the attributions that a vote left unsettled, with the results of two tests of the kernels alone.
+"""Refines the attributions that a vote left unsettled, with the results of tests of single kernels.
 
 A vote is unsettled if it names no single rank, or if the difference may be rounding. The disputed layer's
 kernels are then run with no collective, so that each rank answers only for its own arithmetic:
 
 1. In the shard replay, the ranks run each other's linears on the real operands, and vote again.
 2. In the known-answer tests, each rank runs its kernels on operands whose result is known.
+
+Before those, the first operator on which two devices differ is judged against a more precise reference.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from megatron_sdc.verdict.suspects import Severity
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
+
+
+class OperatorFinding(NamedTuple):
+    """The first operator on which two ranks' runs of the same work differ."""
+
+    ranks: Sequence[int]
+    operator: str
+    wrong_rank: int | None = None
+    """The one of the two whose result is further from the reference than rounding explains, if any is."""
+    error: float = 0.0
+    """That rank's worst error, as a multiple of what rounding the operands would change."""
+
+
+def refine_by_operators(
+    attribution: Attribution, findings: Sequence[OperatorFinding], *, may_name: bool
+) -> list[Attribution]:
+    """Returns what becomes of a steady difference, once its first operator has been judged.
+
+    A wrong operator proves a fault, however little of it reaches a trace point. A right one proves nothing.
+    """
+    if attribution.verdict not in (Verdict.HARDWARE, Verdict.INCONCLUSIVE):
+        return [attribution]
+    wrong = {f.wrong_rank: f for f in reversed(findings) if f.wrong_rank in attribution.ranks}
+    if not wrong:
+        first = next((f for f in findings if not set(f.ranks).isdisjoint(attribution.ranks)), None)
+        return [replace(attribution, operator=first.operator if first else None)]
+    refined = []
+    for rank, finding in wrong.items():
+        reason = f"On rank {rank}, {finding.operator} is off by {finding.error:.3g} times its rounding error."
+        own = replace(
+            attribution,
+            reason=f"{attribution.reason} {reason}",
+            operator=finding.operator,
+            severity=Severity.LARGE,
+        )
+        if not may_name:
+            return [own]
+        assert rank is not None
+        refined.append(replace(own, verdict=Verdict.HARDWARE, ranks=(rank,), proposed_action=Action.STOP))
+    return refined
 
 
 def names_no_rank(attribution: Attribution) -> bool:

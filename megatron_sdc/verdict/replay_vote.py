@@ -34,23 +34,26 @@ class RunDiffs:
 
     Runs beyond the end of `offsets` are extra repeats on the rank itself. They have no vote.
     """
+    non_finite: Sequence[int] = ()
+    """The runs that are known to hold a NaN or Inf."""
 
     def as_json(self) -> list[Any]:
         """Returns a JSON value that holds each mismatch once, since a gather pads all rows to the longest."""
         pairs_by_mismatch: dict[FirstMismatch, list[RunPair]] = defaultdict(list)
         for pair, mismatch in self.mismatches.items():
             pairs_by_mismatch[mismatch].append(pair)
-        return [self.offsets, [(astuple(mismatch), pairs) for mismatch, pairs in pairs_by_mismatch.items()]]
+        entries = [(astuple(mismatch), pairs) for mismatch, pairs in pairs_by_mismatch.items()]
+        return [self.offsets, entries, self.non_finite]
 
     @staticmethod
     def from_json(row: Sequence[Any]) -> "RunDiffs":
-        offsets, entries = row
+        offsets, entries, non_finite = row
         mismatches = {}
         for fields, pairs in entries:
             mismatch = FirstMismatch(*fields)
             for one, other in pairs:
                 mismatches[one, other] = mismatch
-        return RunDiffs(offsets, mismatches)
+        return RunDiffs(offsets, mismatches, non_finite)
 
 
 def drop_propagated_mismatches(
@@ -64,7 +67,7 @@ def drop_propagated_mismatches(
     filtered = {}
     for rank, diffs in diffs_by_rank.items():
         own = {pair: found for pair, found in diffs.mismatches.items() if not may_be_propagated(found.point)}
-        filtered[rank] = RunDiffs(diffs.offsets, own)
+        filtered[rank] = RunDiffs(diffs.offsets, own, diffs.non_finite)
     return filtered if any(diffs.mismatches for diffs in filtered.values()) else diffs_by_rank
 
 
@@ -133,6 +136,7 @@ class ReplayVote:
         differing = self._differing_pairs(origin)
         offsets_by_run = zip(*(self._diffs_by_rank[rank].offsets for rank in origin), strict=True)
         far_apart = [pair for pair in differing if self._is_large(origin, pair)]
+        non_finite = {run for rank in origin for run in self._diffs_by_rank[rank].non_finite}
         runs_by_label: list[list[int]] = []
         results = []
         for run, offsets in enumerate(offsets_by_run):
@@ -145,7 +149,10 @@ class ReplayVote:
                 continue
             runner = self._mp_group_at(position + offsets[0])
             label = _label_run(run, runs_by_label, differing) if differing else 0
-            results.append(ReplayResult(origin[0], runner[0], label, is_original=run == 0, run=run))
+            is_finite = run not in non_finite
+            results.append(
+                ReplayResult(origin[0], runner[0], label, is_original=run == 0, is_finite=is_finite, run=run)
+            )
         return results
 
     def _is_large(self, origin: Sequence[int], pair: RunPair) -> bool:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Attribution
-from megatron_sdc.verdict.vote_rules import attribute_one_off, attribute_replays
-from megatron_sdc.verdict.votes import ReplayResult, is_majority
+from megatron_sdc.verdict.vote_rules import SuspectFinder, attribute_one_off, attribute_replays
+from megatron_sdc.verdict.votes import ReplayResult, Vote, count_votes, is_majority
 
 type Replica = Sequence[Sequence[int]]
 """The ranks of one copy of the model: a model-parallel group for each pipeline stage."""
@@ -85,6 +85,13 @@ class SpikeAttributor:
         Whole replicas vote, and most must be healthy. With 1% of all ranks faulty and scattered, that holds
         up to about 64 ranks a replica.
         """
+        return attribute_replays(self.check, *self._results(runs))
+
+    def vote(self, runs: Sequence[StepRun]) -> Vote:
+        """Returns the right and the wrong ones of several runs."""
+        return count_votes(self._results(runs)[0])
+
+    def _results(self, runs: Sequence[StepRun]) -> tuple[list[ReplayResult], SuspectFinder]:
         replica_of = {replica[0][0]: replica for replica in self.replicas}
         first_ranks = list(replica_of)
 
@@ -109,7 +116,7 @@ class SpikeAttributor:
                 label = next(agreeing, number)
                 of_origin.append(ReplayResult(origin, device, label, is_original=number == 0, run=number))
             results += of_origin
-        return attribute_replays(self.check, results, find_suspects)
+        return results, find_suspects
 
     def _compare(
         self, replica: Replica, run: StepRun, peer: Replica, peer_run: StepRun, max_ratios: PassNorms

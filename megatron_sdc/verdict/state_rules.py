@@ -141,13 +141,16 @@ def attribute_non_finite_state(check: str, tensors: Mapping[int, str]) -> Attrib
     )
 
 
-def attribute_gathered_weights(wrong_shards: Mapping[int, Sequence[Sequence[int]]]) -> list[Attribution]:
+def attribute_gathered_weights(
+    wrong_shards: Mapping[int, Sequence[Sequence[int]]], changed_since_gather: Mapping[int, bool | None]
+) -> list[Attribution]:
     """Attributes weights that differ from what their owner wrote before the parameter all-gather.
 
     With the distributed optimizer, each shard of the weights is written by one rank, its owner. For each
     rank, `wrong_shards` holds an (owner, size of the data-parallel group) pair for each shard that does not
     match its owner's fingerprint. A shard that is wrong on most of its group was damaged in the all-gather.
-    Any other was damaged on the ranks that hold it.
+    So was one that a rank has not changed since it arrived. Any other counts against the rank that holds it,
+    if that was measured there.
     """
     holders: dict[tuple[int, int], list[int]] = defaultdict(list)
     for rank, shards in wrong_shards.items():
@@ -155,11 +158,14 @@ def attribute_gathered_weights(wrong_shards: Mapping[int, Sequence[Sequence[int]
             holders[owner, group_size].append(rank)
 
     attributions = []
-    damaged_locally: set[int] = set()
+    is_proven: dict[int, bool] = defaultdict(bool)
     for (owner, group_size), ranks in holders.items():
         if len(ranks) == 1 or not is_majority(len(ranks), group_size):
-            damaged_locally.update(ranks)
-            continue
+            local = [rank for rank in ranks if rank == owner or changed_since_gather[rank] is not False]
+            for rank in local:
+                is_proven[rank] |= rank == owner or bool(changed_since_gather[rank])
+            if not (ranks := [rank for rank in ranks if rank not in local]):
+                continue
         attributions.append(
             Attribution(
                 verdict=Verdict.TRANSPORT,
@@ -177,9 +183,10 @@ def attribute_gathered_weights(wrong_shards: Mapping[int, Sequence[Sequence[int]
             check="weights",
             reason=f"The weights of rank {rank} differ from those that the last update wrote.",
             ranks=(rank,),
+            is_strike=is_proven[rank],
             proposed_action=Action.REPAIR,
         )
-        for rank in sorted(damaged_locally)
+        for rank in sorted(is_proven)
     ]
 
 
@@ -212,3 +219,21 @@ def attribute_damaged_reduction(check: str, receivers: Sequence[int], group: Seq
         reason=f"The gradient reduction gave {who} a sum that does not match its checksum.",
         candidates=tuple(group),
     )
+
+
+def attribute_damaged_transfers(check: str, links: Sequence[tuple[int, int]]) -> Attribution:
+    """Attributes tensors that differ between the two ends of these links of a pipeline."""
+    sender, receiver = links[0]
+    more = f", as on {len(links) - 1} more link(s)" * (len(links) > 1)
+    return Attribution(
+        verdict=Verdict.TRANSPORT,
+        check=check,
+        reason=f"Rank {receiver} got other values than rank {sender} had computed for it{more}.",
+        links=tuple(links[:_MAX_LISTED]),
+    )
+
+
+def attribute_damaged_norm(check: str) -> Attribution:
+    """Attributes a gradient norm that is wrong although each rank's own term of it is right."""
+    reason = "The gradient norm is not the sum of what the ranks have put into it."
+    return Attribution(verdict=Verdict.TRANSPORT, check=check, reason=reason, tensor="gradient norm")

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from megatron_sdc.verdict.rates import MOST_CHANCE_OF_STRIKES, chance_of_strikes
 from megatron_sdc.verdict.votes import is_majority
 
 # A strike lapses after this many steps, so that rare upsets of a healthy device do not add up in a long run.
@@ -49,12 +50,17 @@ class Strikes:
     A step on which no strike is added and none lapses does no work here, however large the job is.
     """
 
-    def __init__(self, devices: int, nodes: Sequence[str] = (), earlier: Sequence[Strike] = ()) -> None:
+    def __init__(
+        self, devices: int, nodes: Sequence[str] = (), earlier: Sequence[Strike] = (), *, stages: int = 1
+    ) -> None:
         """Starts from `earlier`, the ledger's strikes.
 
-        `nodes` names each rank's node (by default, one each).
+        `nodes` names each rank's node (by default, one each). `stages` are those of the pipeline.
         """
         self._device_count = devices
+        self._alike = devices // stages if devices > stages else devices
+        """The number of devices over which a bug would spread. It may strike one stage alone."""
+        self._bug_seen_at: int | None = None
         self._node_of = nodes or [str(rank) for rank in range(devices)]
         self._node_count = len(set(self._node_of))
         self._by_rank: dict[int, list[Strike]] = {}
@@ -81,8 +87,14 @@ class Strikes:
         self._insert(strike)
         self._new.append(strike)
 
+    def note_bug(self, step: int) -> None:
+        """Records that a trial has shown a fault to strike all devices alike."""
+        self._bug_seen_at = step
+
     def forget_old(self, step: int) -> None:
         """Drops the strikes that have lapsed by this step."""
+        if self._bug_seen_at is not None and self._bug_seen_at <= step - RECENT_STEPS:
+            self._bug_seen_at = None
         while self._by_age and self._by_age[0][0] <= step - RECENT_STEPS:
             oldest, rank = heapq.heappop(self._by_age)
             strikes = self._by_rank[rank]
@@ -120,6 +132,8 @@ class Strikes:
         own = len(self.of(rank))
         if own < _MIN_STRIKES:
             return False
+        if chance_of_strikes(own, len(self._by_age), self._alike) > MOST_CHANCE_OF_STRIKES:
+            return False
         # Among widespread faults some device gets three by chance, so the mean is taken over the struck
         # devices only. The exception is a set of bad devices, which shows in being struck again and again.
         if self.point_to_software() or (self._are_widespread() and not self._hit_the_same_devices_again()):
@@ -130,7 +144,9 @@ class Strikes:
         return own >= _TIMES_THE_OTHERS * of_others / max(compared_devices - 1, 1)
 
     def point_to_software(self) -> bool:
-        """Returns whether the strikes are on too many devices or nodes for hardware to explain them."""
+        """Returns whether a trial has shown a bug, or the strikes are too widespread for hardware."""
+        if self._bug_seen_at is not None:
+            return True
         are_too_many = len(self._by_rank) > _MAX_BAD_FRACTION * self._device_count
         return self._are_widespread() and (are_too_many or self._are_on_most_nodes())
 

@@ -57,9 +57,15 @@ class Attribution:
     """The ranks that the fault may have started on, if the evidence does not single one out."""
     tensor: str | None = None
     """The first tensor that differed."""
+    operator: str | None = None
+    """The first operator whose results differed, with its call site."""
     severity: Severity = Severity.LARGE
     is_strike: bool = True
     """Whether it counts against the rank. A one-off difference that rounding could explain does not."""
+    may_follow_data: bool = False
+    """Whether a bug that strikes only certain batches could give it, and so again in the recompute."""
+    strikes_all: bool = False
+    """Whether a trial has shown that the rank's peers are wrong as often."""
     links: tuple[tuple[int, int], ...] = ()
     """The sender and the receiver of each damaged transfer."""
     proposed_action: Action = Action.RECOMPUTE
@@ -79,6 +85,10 @@ class Attribution:
     @property
     def parties(self) -> tuple[int, ...]:
         return self.ranks or self.candidates
+
+    @property
+    def counts_against_a_rank(self) -> bool:
+        return self.verdict in (Verdict.TRANSIENT, Verdict.HARDWARE) and bool(self.ranks) and self.is_strike
 
 
 @dataclass(frozen=True)

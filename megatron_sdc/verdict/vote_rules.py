@@ -35,8 +35,26 @@ def attribute_replays(
     """Attributes the differences between runs of work that its origin and its peers have replayed.
 
     `results` holds all runs in one replica ring, the originals included. Returns an empty list if they agree.
+    A finite result is never outvoted by NaN or Inf.
     """
-    return _attribute_vote(check, count_votes(results), results, find_suspects)
+    vote = count_votes(results)
+    non_finite = {run.origin for run in vote.right if not run.is_finite}
+    # Nothing is known of whether an original was finite.
+    if outvoted := [r for r in vote.wrong if r.origin in non_finite and r.is_finite and not r.is_original]:
+        tensor = find_suspects(outvoted[0], by_origin(vote.right)[outvoted[0].origin]).tensor
+        reason = "Most devices get NaN or Inf from work that another finds finite."
+        return [Attribution(verdict=Verdict.SOFTWARE, check=check, reason=reason, tensor=tensor)]
+    return _attribute_vote(check, vote, results, find_suspects)
+
+
+def vote_on_finiteness(results: Sequence[ReplayResult]) -> Vote:
+    """Sorts the runs of all work that was FINITE on any device into right and wrong ones."""
+    vote = Vote()
+    for runs in by_origin(results).values():
+        if any(run.result == FINITE for run in runs):
+            vote.right += [run for run in runs if run.result == FINITE]
+            vote.wrong += [run for run in runs if run.result == NON_FINITE]
+    return vote
 
 
 def attribute_non_finite_runs(check: str, results: Sequence[ReplayResult]) -> list[Attribution]:
@@ -162,14 +180,14 @@ def attribute_differing_weights(
 
 
 def attribute_differing_casts(check: str, tensor: str, replicas: Sequence[int]) -> Attribution:
-    """Attributes FP8 casts or scales that a pass has made from equal ones, if no version has a majority.
+    """Attributes casts, scales or buffers that a pass has made from equal ones, if no version has a majority.
 
     Nobody is named, and the recompute makes them again.
     """
     return Attribution(
         verdict=Verdict.TRANSIENT,
         check=check,
-        reason=f"The {len(replicas)} replicas began the step alike, but their FP8 casts or scales differ.",
+        reason=f"The {len(replicas)} replicas began the step alike, but casts, scales or buffers differ.",
         candidates=tuple(replicas),
         tensor=tensor,
         proposed_action=Action.REPAIR,

@@ -31,6 +31,8 @@ class ReplayResult:
     """The first tensor that was not finite, if the vote is about a NaN or Inf."""
     is_original: bool = False
     """Whether this run was part of training, and not a replay."""
+    is_finite: bool = True
+    """Whether the run is not known to hold a NaN or Inf, in a vote that is not about those."""
     run: int = 0
     """The number of this run among the runs of the same work."""
     suspects: Suspects | None = None

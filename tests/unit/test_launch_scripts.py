@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
+from helpers.jobs import ENGINE
 from helpers.launch_scripts import Shell
 from helpers.outside import give_up
 from helpers.processes import run_command
@@ -53,7 +54,16 @@ def test_megatron_accepts_each_precision(shell):
     lists = [words[words.index("pretrain_gpt.py") + 1 :] for words in calls]
     script = shell.folder / "parse.py"
     script.write_text(PARSE)
-    command = [sys.executable, "-m", "megatron_sdc", "run", "--cpu", script, json.dumps(lists)]
+    command = [
+        sys.executable,
+        "-m",
+        "megatron_sdc",
+        "run",
+        "--cpu",
+        script,
+        json.dumps(lists),
+        *ENGINE.split(),
+    ]
     code, output = run_command(
         command, env=os.environ | {"WORLD_SIZE": "24", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     )

@@ -80,6 +80,7 @@ class Job:
             rollback=self,
             on_reproducible=None,
             failures=None,
+            strikes=None,
         )
         self.checks = [FakeCheck(context, **script) for script in scripts]
         states = list(state or ())

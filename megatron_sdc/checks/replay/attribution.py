@@ -17,11 +17,11 @@ from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.comparison import Comparison
 from megatron_sdc.checks.replay.trace import TensorTrace
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.verdict import vote_rules
+from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict.replay_vote import ReplayVote, RunDiffs, drop_propagated_mismatches
 from megatron_sdc.verdict.suspects import Severity
 from megatron_sdc.verdict.types import Attribution
-from megatron_sdc.verdict.votes import is_majority, reached_by_most
+from megatron_sdc.verdict.votes import Vote, count_votes, is_majority, reached_by_most
 
 if TYPE_CHECKING:
     from megatron_sdc.checks.replay.audit import Audit
@@ -35,11 +35,13 @@ _REPEATS_FOR_RARE_NOISE = 48
 class ReplayRounds:
     """All the runs of the audited work, and the votes on them. All ranks make each call together."""
 
-    def __init__(self, audit: "Audit", attempt: Attempt) -> None:
+    def __init__(self, audit: "Audit", attempt: Attempt, *, is_fresh: bool = False) -> None:
+        """With `is_fresh`, the runs that have given the finding are left out."""
         self._audit = audit
+        self._is_fresh = is_fresh
         self._attempt = attempt
         self._world = audit.peers.world
-        self._runs = [(0, audit.original and audit.original.to_cpu())]
+        self._runs = [(0, audit.original.to_cpu() if audit.original and not is_fresh else None)]
         """Each run of this rank's work, with the offset of the peer that ran it. The original is first."""
         self._pairs: dict[tuple[int, int], Comparison] = {}
         self._votes: list[ReplayVote] = []
@@ -57,9 +59,9 @@ class ReplayRounds:
                 audit.replay(attempt, buffer, audit.new_tracer(attempt, sketch_all=True))
                 for _ in range(REPEATS)
             ]
-            if offset == audit.offset:
+            if offset == audit.offset and not self._is_fresh:
                 replays.append(audit.replayed)
-            if offset == 0:
+            if offset == 0 and not self._is_fresh:
                 replays.append(audit.self_replayed)
             self._runs += [(offset, trace) for trace in self._send_back(offset, replays)]
         for (i, (near, one)), (j, (far, other)) in itertools.combinations(enumerate(self._runs), 2):
@@ -75,8 +77,10 @@ class ReplayRounds:
         found = {pair: comparison.mismatch() for pair, comparison in self._pairs.items()}
         original = self._runs[0][1]
         offsets = [offset if trace else None for offset, trace in self._runs]
+        non_finite = [run for run, (_, trace) in enumerate(self._runs) if trace and not trace.is_finite()]
+        mismatches = {pair: first for pair, first in found.items() if first}
         own = {
-            "diffs": RunDiffs(offsets, {pair: first for pair, first in found.items() if first}).as_json(),
+            "diffs": RunDiffs(offsets, mismatches, non_finite).as_json(),
             "has_passed": audit.subject in audit.last_passes,
             "first_point": original.points[0].name if original and original.points else None,
         }
@@ -97,6 +101,11 @@ class ReplayRounds:
             for vote in self._votes
             for a in vote_rules.attribute_replays(name, vote.replay_results, vote.suspects)
         ]
+
+    def vote(self) -> Vote:
+        """Returns the right and the wrong runs of all rings."""
+        votes = [count_votes(vote.replay_results) for vote in self._votes]
+        return Vote([run for v in votes for run in v.right], [run for v in votes for run in v.wrong])
 
     def look_for_rare_noise(self, non_finite_ranks: Set[int]) -> None:
         """If a device has failed to repeat itself by what may be rounding, sees whether the others do too."""
@@ -180,6 +189,24 @@ class ReplayRounds:
             trees = [] if buffer is None else unpack(buffer)
             replays = [tree and TensorTrace.from_message(tree) for tree in trees]
         return [audit.if_complete(trace and trace.to_cpu(), audit.original) for trace in replays]
+
+
+def after_trial(audit: "Audit", attempt: Attempt, attributions: Sequence[Attribution]) -> list[Attribution]:
+    """Has more rounds run, until the rates tell whether a device is faulty. All ranks call it together."""
+    if not (attributions and audit.ring.offsets):
+        return list(attributions)
+    mp_groups = [mp_group for ring in audit.ring.replica_rings for mp_group in ring]
+    attributions = trial.try_suspects(
+        attributions,
+        step=attempt.step,
+        strikes=audit.context.strikes,
+        redo=lambda: ReplayRounds(audit, attempt, is_fresh=True).run().vote(),
+        device_of=lambda rank: next(mp_group[0] for mp_group in mp_groups if rank in mp_group),
+        effort=trial.FOR_AUDITS,
+    )
+    # These replays are no runs of the audit.
+    audit.failure = None
+    return attributions
 
 
 def _by_point(distances: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.replay.attribution import ReplayRounds
+from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
+from megatron_sdc.checks.replay.first_operator import judge_operators
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import RECENT_STEPS
 from megatron_sdc.verdict.suspects import Severity
@@ -108,6 +109,7 @@ class Calibration:
             return Resolution(
                 [] if has_widened or audit.is_calibrating else [vote_rules.attribute_unexplained(audit.name)]
             )
+        found = judge_operators(audit, attempt, after_trial(audit, attempt, found))
         found = self._context.kernel_tests.refine(found, attempt, audit)
         if faults := [a for a in found if a.proposed_action is not Action.NONE]:
             return Resolution(faults)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.replay.attribution import ReplayRounds
+from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.known_answers import INTEGERS, KnownAnswer, known_answer_tests
 from megatron_sdc.checks.shard_audit import ShardAudit, linears_in
@@ -47,13 +47,11 @@ class KernelTests:
         linears = [linear for part in parts for linear in linears_in(self._model, part).values()]
         attentions = [self._model.attentions[part] for part in parts if part in self._model.attentions]
         failed = self._failing(known_answer_tests(linears, attentions), _ROUNDS, attempt)
-        # With two replicas of single ranks no second kind of proof is to be had, so no node is drained.
-        may_name = self._layout.mp_group_size > 1 or self._layout.replicas > 2
         decided = []
         for attribution in attributions:
             if refinement.needs_kernel_tests(attribution):
                 decided += refinement.refine_by_known_answers(
-                    attribution, failed[self._stage(attribution)], may_name=may_name
+                    attribution, failed[self._stage(attribution)], may_name=self._layout.can_name
                 )
             else:
                 decided.append(attribution)
@@ -87,7 +85,7 @@ class KernelTests:
     def _part_of(self, tensor: str) -> str | None:
         model = self._model
         # A tied head's weight gradient goes by the embedding's name.
-        weight = model.parameters.get(tensor.removesuffix(".grad"))
+        weight = model.parameters.get(tensor.partition("#")[0].removesuffix(".grad"))
         tied = (name for name, linear in model.linears.items() if linear.weight is weight)
         named = (name for name in (*model.layers, *model.linears) if tensor.startswith(f"{name}."))
         return next(itertools.chain(named, tied), None)
@@ -99,7 +97,7 @@ class KernelTests:
         with shards.recording_operands():
             audit.replay(attempt, audit.send_recording(0))
         shards.run_original(attempt, sketch_all=True)
-        attributions = ReplayRounds(shards, attempt).run().attributions()
+        attributions = after_trial(shards, attempt, ReplayRounds(shards, attempt).run().attributions())
         shards.choose("")
         shards.failure = None
         return attributions

@@ -17,6 +17,8 @@ from megatron_sdc.interfaces import Tree
 
 SENT = ">sent"
 """What a rank puts into a collective is named after the latest point before it, with this suffix."""
+ACCUMULATED = ".grad#accumulated"
+"""A gradient's buffer is named after its parameter, with this suffix."""
 
 
 class TracePoint(NamedTuple):
@@ -71,6 +73,12 @@ class TensorTrace:
         fingerprints = self.fingerprints.cpu()
         sketches = {name: sketch.cpu() for name, sketch in self.sketches.items()}
         return TensorTrace(self.points, fingerprints, sketches)
+
+    def is_finite(self) -> bool:
+        """Returns whether no sketch shows a NaN or Inf. It waits for the device."""
+        return not self.sketches or bool(
+            torch.cat([own[0] for own in self.sketches.values()]).isfinite().all()
+        )
 
     def fingerprints_by_name(self) -> dict[str, int]:
         return dict(zip((point.name for point in self.points), self.fingerprints.tolist(), strict=True))

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from megatron_sdc.checks.hooks import first_tensor
+from megatron_sdc.checks.hooks import first_tensor, is_bias
 from megatron_sdc.checks.replay.tolerance import Tolerances
-from megatron_sdc.checks.replay.trace import SENT, TensorTrace, TracePoint
+from megatron_sdc.checks.replay.trace import ACCUMULATED, SENT, TensorTrace, TracePoint
 from megatron_sdc.interfaces import Cast, ModelAdapter
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import sketch
@@ -20,9 +20,9 @@ class TraceHooks:
     """Records the trace of one run. An audit uses one for the real pass, and a new one for each replay.
 
     It reads the output and the input gradients of each module that the model names for tracing, the weight
-    gradients, and all that the rank puts into a model-parallel collective. Of an FP8 linear it also reads
-    the operands, which tell a difference that a cast has amplified from one that the linear has made. It
-    changes none of them.
+    gradients and their buffers, and all that the rank puts into a model-parallel collective. Of an FP8 linear
+    it also reads the operands, which tell a difference that a cast has amplified from one that the linear has
+    made. It changes none of them.
     """
 
     def __init__(
@@ -76,6 +76,7 @@ class TraceHooks:
             for name, parameter in self._model.traced_parameters(root).items():
                 hook = functools.partial(self._on_weight_gradient, f"{name}.grad", parameter)
                 hooks.enter_context(parameter.register_hook(hook))
+            hooks.enter_context(self._model.watching_accumulation(root, self._on_accumulation))
             yield
 
     def read(self, name: str, tensor: Tensor | None) -> None:
@@ -88,6 +89,10 @@ class TraceHooks:
         self._latest_name = name
         self._follows_noise |= self._add_point(name, tensor, is_shared=crossed_ranks or self._follows_sum)
         self._follows_sum = False
+
+    def end(self) -> None:
+        """Records no more points. Collectives are still counted."""
+        self._has_ended = True
 
     def get_trace(self) -> TensorTrace:
         """Returns the trace, once the run is over. Raises any error that a hook had to hold back."""
@@ -129,18 +134,26 @@ class TraceHooks:
         self._follows_sum = is_summed
 
     def _on_weight_gradient(self, name: str, parameter: nn.Parameter, incoming: Tensor) -> None:
-        # A matrix's gradient is computed beside the input gradient's sum. A fused norm's is computed from it.
-        uses_sum = self._follows_sum and parameter.dim() < 2
-        is_shared = uses_sum or self._follows_hidden_collective(name)
         # Nothing later in the pass is computed from a weight gradient, so its noise does not spread.
         for gradient in self._model.produced_gradients(parameter, incoming):
-            self._add_point(name, gradient, is_shared=is_shared)
+            self._add_point(name, gradient, is_shared=self._is_gradient_shared(name, parameter))
+
+    def _on_accumulation(self, name: str, parameter: nn.Parameter) -> None:
+        """Reads the buffer, which was zero before. So this covers its zeroing too."""
+        point, gradient = name + ACCUMULATED, vars(parameter)["main_grad"]
+        if point not in self._tolerances.uncomparable:
+            is_shared = self._is_gradient_shared(point, parameter)
+            self._add_point(point, gradient, is_shared=is_shared, may_round=is_bias(name))
+
+    def _is_gradient_shared(self, name: str, parameter: nn.Parameter) -> bool:
+        # A matrix's gradient is computed beside the input gradient's sum. A fused norm's is computed from it.
+        return (self._follows_sum and parameter.dim() < 2) or self._follows_hidden_collective(name)
 
     def _follows_hidden_collective(self, name: str) -> bool:
         """Returns whether the tensor may have crossed ranks in a collective that no hook sees."""
         return any(part in name for part in self._model.kernels.hidden_collectives)
 
-    def _add_point(self, name: str, tensor: Tensor, *, is_shared: bool) -> bool:
+    def _add_point(self, name: str, tensor: Tensor, *, is_shared: bool, may_round: bool = False) -> bool:
         """Adds a point to the trace, unless that has ended. Returns whether it added a noisy one."""
         # Activation recomputation runs a module twice.
         self._name_counts[name] += 1
@@ -151,7 +164,7 @@ class TraceHooks:
         if self._has_ended:
             return False
 
-        is_noisy = self._follows_noise or self._tolerances.is_noisy(name)
+        is_noisy = may_round or self._follows_noise or self._tolerances.is_noisy(name)
         # This runs inside the real pass, which must not fail for the sake of a trace.
         try:
             own = fingerprint(tensor, self._key)

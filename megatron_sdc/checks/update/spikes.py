@@ -11,14 +11,16 @@ from torch import Tensor
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
 from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
+from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.checks.update.residuals import ResidualAttribution
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Observers, Tree, Workload
+from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict import update_rules as rules
-from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.spikes import OUT_OF_TRIES_NOTICE, PassNorms, SpikeAttributor, SpikeTracker, StepRun
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
+from megatron_sdc.verdict.votes import Vote
 
 # A sum of such powers, over all ranks, is nearly their largest, and needs no collective of its own.
 _POWER = 16
@@ -217,18 +219,35 @@ class UpdateCheck(Check):
         return replace(self._real_spike(attempt), retry=True)
 
     def _replay_on_peers(self, runs: list[StepRun], recording: Tree, attempt: Attempt) -> list[Attribution]:
-        buffer, found = None, list[Attribution]()
-        with contextlib.suppress(TypeError, torch.OutOfMemoryError):
-            buffer = pack(recording, self.model.device)
-        for offset in self.ring.offsets:
-            if (received := self.ring.send_recv(buffer, offset, channel=self.name)) is None:
-                break
-            runs.append(self._replay(offset, unpack(received), attempt))
+        found: list[Attribution] = []
+        for run in self._runs_on_peers(recording, attempt):
+            runs.append(run)
             # A whole step is costly, so more peers replay it only if the first disagrees.
             if not (found := self._attributor.attribute_peer_runs(runs)):
                 break
         self._peers_that_replayed = len(runs) - 2
-        return found
+
+        def redo() -> Vote:
+            own = self._replay(0, recording, attempt)
+            return self._attributor.vote([own, *self._runs_on_peers(recording, attempt)])
+
+        return trial.try_suspects(
+            found,
+            step=attempt.step,
+            strikes=self.context.strikes,
+            redo=redo,
+            device_of=self.peers.layout.first_of_replica,
+            effort=trial.FOR_WHOLE_STEPS,
+        )
+
+    def _runs_on_peers(self, recording: Tree, attempt: Attempt) -> Iterator[StepRun]:
+        buffer = None
+        with contextlib.suppress(TypeError, torch.OutOfMemoryError):
+            buffer = pack(recording, self.model.device)
+        for offset in self.ring.offsets:
+            if (received := self.ring.send_recv(buffer, offset, channel=self.name)) is None:
+                return
+            yield self._replay(offset, unpack(received), attempt)
 
     def _replay(self, offset: int, recording: Tree, attempt: Attempt) -> StepRun:
         observers = Observers()
@@ -248,6 +267,10 @@ class UpdateCheck(Check):
         attribution = Attribution(
             verdict=Verdict.REPRODUCIBLE, check=self.name, reason=reason, proposed_action=action
         )
+        attribution, *others = reread_batches(self, attempt, attribution)
+        if attribution.verdict is not Verdict.REPRODUCIBLE:
+            self._cleared = None
+            return Resolution([attribution, *others])
         if not has_peers and (faults := self.context.kernel_tests.test_all_linears(attribution, attempt)):
             return Resolution(faults)
         is_news = action is Action.STOP or not self._watch.is_in_spike

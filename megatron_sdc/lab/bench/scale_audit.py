@@ -55,6 +55,9 @@ class _Result:
     of_rank: int
     points = (SimpleNamespace(name=_FIRST_POINT),)
 
+    def is_finite(self) -> bool:
+        return True
+
     def to_cpu(self) -> "_Result":
         return self
 

@@ -121,7 +121,7 @@ class HealthySteps:
                 self._record()
 
     def _communicate(self) -> None:
-        work: Any = SimpleNamespace(fp8_state=list)
+        work: Any = SimpleNamespace(other_state=list)
         attempt = Attempt(step=self._step, key=self._step, work=work, observers=Observers())
         self._collective.before_forward(attempt)
         for reduction, observer in itertools.product(self._reductions, attempt.observers.reductions):

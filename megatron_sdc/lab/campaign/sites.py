@@ -101,6 +101,8 @@ def _axes(table: Table, space: Space) -> Axes:
         for value in values:
             if type(value) not in (str, int, float) or "," in str(value):
                 raise table.error(key, f"{shown(value)} is not one value; write several as [A, B]")
+    if ("operator" in axes["kernel"]) != ("operator" in axes):
+        raise table.error("operator", 'it goes with kernel = "operator"')
     for key, modes in _ONLY_WITH_MODE.items():
         if key in axes and not set(modes) & set(axes["mode"]):
             raise table.error(key, f"it goes with the mode {modes[0]}")
@@ -177,6 +179,8 @@ def _applicable(chosen: Point) -> Point:
         del kept["layer"]
     if kernel in RANK_WIDE_PHASES:
         kept["phase"] = kernel
+    if kernel != "operator":
+        kept.pop("operator", None)
     if kernel in ATTENTION_KERNELS and kept["phase"] != "forward":
         kept["phase"] = "input_grad"
     return kept

@@ -47,6 +47,10 @@ class Site:
         self._step = step
         self._calls_in_step = 0
 
+    @property
+    def has_begun(self) -> bool:
+        return self._step >= self.fault.step
+
     def visit(self, tensor: Tensor) -> None:
         """Counts one execution of this place, and corrupts its result in place if the fault is due."""
         self.strike(tensor)

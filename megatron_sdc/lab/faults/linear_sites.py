@@ -15,7 +15,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_sdc.errors import suggest
-from megatron_sdc.lab.faults import attention_sites, te_sites, update_sites
+from megatron_sdc.lab.faults import attention_sites, operator_sites, te_sites, update_sites
 from megatron_sdc.lab.faults.attention_sites import FirstResult
 from megatron_sdc.lab.faults.injector import Injector, Site, damaged_transfers, visit_all
 from megatron_sdc.lab.faults.patterns import format_of
@@ -143,12 +143,17 @@ def injecting(
     """Arms this rank's faults. Raises SDCError for any rank's fault that could never strike."""
     sites: dict[Any, list[Site]] = defaultdict(list)
     in_attention: dict[Any, list[Site]] = defaultdict(list)
+    of_operators: list[Site] = []
     with contextlib.ExitStack() as stack:
         for fault in faults:
             if fault.phase == "transfer":
                 _check_format(fault, torch.uint8)
                 if fault.rank == rank:
                     stack.enter_context(damaged_transfers(injector.add(fault, "the data that it sends")))
+                continue
+            if fault.phase == "operator":
+                if fault.rank == rank:
+                    of_operators.append(injector.add(fault, f"the operator {fault.operator}"))
                 continue
             if fault.phase in update_sites.PLACES:
                 is_gradient = fault.phase == "reduction"
@@ -167,4 +172,6 @@ def injecting(
                 by_module[module].append(injector.add(fault, f"the {fault.phase} of {name}"))
         stack.enter_context(armed(sites, {p for chunk in chunks for p in chunk.parameters()}))
         stack.enter_context(attention_sites.armed(in_attention))
+        if of_operators:
+            stack.enter_context(operator_sites.armed(of_operators))
         yield

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_sdc.lab.faults.formats import Format, format_named
 from megatron_sdc.lab.faults.profiles import Profile, Shape
-from megatron_sdc.lab.faults.spec import Fault
+from megatron_sdc.lab.faults.spec import LARGEST, Fault
 
 type Positions = slice | Tensor
 """Indices into the flattened tensor."""
@@ -103,6 +103,7 @@ class Damage:
     def __init__(self, fault: Fault, index: int, noise: torch.Generator) -> None:
         self._pattern = fault.pattern
         self._index = index
+        self._follows_largest = index == LARGEST
         self._noise = noise
         variants = fault.pattern.profiles or (Profile(),)
         odds = [variant.weight for variant in variants]
@@ -115,6 +116,9 @@ class Damage:
     def change_of(self, tensor: Tensor) -> Change:
         """Returns the change that a strike would make. Applying it bypasses autograd, as hardware does."""
         tensor = tensor.data
+        if self._follows_largest:
+            self._index = int(tensor.float().abs().argmax())
+            self._positions.cache_clear()
         where = self._positions(tensor.shape, tensor.device)
         before = bit_patterns(tensor).reshape(-1)[where].clone(memory_format=torch.contiguous_format)
         return Change(tensor, where, before, self._after(tensor, where, before))

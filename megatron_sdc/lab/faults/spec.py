@@ -25,7 +25,7 @@ from megatron_sdc.lab.faults.signatures import load_signature
 
 ATTENTION_PHASES = ("forward", "input_grad")
 FP8_PHASES = ("fp8_input", "fp8_weight", "fp8_grad")
-RANK_WIDE_PHASES = ("transfer", "reduction", "optimizer", "moment")
+RANK_WIDE_PHASES = ("transfer", "reduction", "optimizer", "moment", "operator")
 PHASES = (*ATTENTION_PHASES, "weight_grad", "weight", *RANK_WIDE_PHASES, *FP8_PHASES)
 MODES = ("once", "permanent", "intermittent", "burst")
 PATTERN_FORMS = {
@@ -45,6 +45,8 @@ PATTERN_FORMS = {
 }
 INTEGER_PATTERNS = ("bits", "stride", "swap", "pair")
 BYTE_PATTERNS = f"{', '.join(INTEGER_PATTERNS)}, zero, or a profile of the field any"
+LARGEST = -1
+"""The `index` that stands for the element of the largest magnitude, in each call."""
 OUTPUT_LAYER = "output_layer"
 SCORES, CONTEXT = ATTENTION_KERNELS = ("attention_scores", "attention_context")
 
@@ -85,6 +87,8 @@ class Fault:
     """The layer, counted from 0 as in parameter names. None stands for every layer."""
     module: str = "mlp.linear_fc1"
     phase: str = "forward"
+    operator: str = ""
+    """One of torch's operators, as NAME for all its calls, or as NAME@PLACE."""
     step: int = 1
     mode: str = "once"
     rate: float = 1.0
@@ -143,6 +147,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "layer": lambda text: None if text == "all" else read_integer(text, 0),
     "module": str,
     "phase": lambda text: read_choice(text, PHASES),
+    "operator": str,
     "step": lambda text: read_integer(text, 1),
     "mode": lambda text: read_choice(text, MODES),
     "rate": read_fraction,
@@ -151,7 +156,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "pattern": _read_pattern,
     "shape": read_shape,
     "density": read_fraction,
-    "index": lambda text: read_integer(text, 0),
+    "index": lambda text: LARGEST if text == "largest" else read_integer(text, 0),
     "seed": lambda text: read_integer(text, 0),
 }
 KEYS = tuple(_READERS)
@@ -201,6 +206,8 @@ def _check_place(values: dict[str, Any]) -> None:
         raise SDCError(f"module={OUTPUT_LAYER} is in no layer")
     if phase in RANK_WIDE_PHASES and ("layer" in values or "module" in values):
         raise SDCError(f"phase={phase} has no layer or module")
+    if (phase == "operator") != ("operator" in values):
+        raise SDCError("operator and phase=operator go together")
     if module in ATTENTION_KERNELS and phase not in ATTENTION_PHASES:
         raise SDCError(f"module={module} has only the phases {' and '.join(ATTENTION_PHASES)}")
 

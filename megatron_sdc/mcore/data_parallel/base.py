@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -76,6 +76,16 @@ class DataParallel(abc.ABC):
         self, observers: Sequence[Callable[[Reduction], None]]
     ) -> AbstractContextManager[None]:
         """Shows the observers each bucket just before and just after its reduction, for one pass."""
+
+    @abc.abstractmethod
+    def watching_gathers(self, observers: Sequence[Callable[[Tensor], None]]) -> AbstractContextManager[None]:
+        """Shows the observers each bucket of gathered weights before one pass first reads it."""
+
+    @abc.abstractmethod
+    def watching_accumulation(
+        self, parameters: Collection[nn.Parameter], observer: Callable[[nn.Parameter], None]
+    ) -> AbstractContextManager[None]:
+        """Calls `observer` when a gradient of these has been added to its buffer, and is not yet reduced."""
 
     @contextlib.contextmanager
     def parked_gradients(self) -> Iterator[None]:

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed import ProcessGroup
 
 from megatron_sdc.interfaces import GatheredWeights, Reduction
@@ -33,6 +35,7 @@ class DDP(DataParallel):
         self.dense_group = chunks[0].dp_cp_group
         self.expert_group = chunks[0].expt_dp_group
         self._bucket_groups = [group for ddp in chunks for group in _bucket_groups(ddp)]
+        self._group_of = {p: group for ddp in chunks for p, group in ddp.param_to_bucket_group.items()}
         self._buffers = [b for ddp in chunks for b in (*ddp.buffers, *ddp.expert_parallel_buffers)]
 
     @contextlib.contextmanager
@@ -141,6 +144,48 @@ class DDP(DataParallel):
             for ddp in self._chunks:
                 watched = functools.partial(finish, ddp, ddp.finish_grad_sync)
                 stack.enter_context(patched(ddp, finish_grad_sync=watched))
+            yield
+
+    @contextlib.contextmanager
+    def watching_gathers(self, observers: Sequence[Callable[[Tensor], None]]) -> Iterator[None]:
+        def show(group: Any) -> None:
+            for bucket, observer in itertools.product(group.buckets, observers):
+                observer(bucket.param_data)
+
+        def finish(group: Any, own: contextlib.ExitStack, *args: Any, **kwargs: Any) -> None:
+            # Each module's forward calls this, and only the first call matters.
+            own.close()
+            group.finish_param_sync(*args, **kwargs)
+            show(group)
+
+        with contextlib.ExitStack() as stack:
+            for group in self._bucket_groups if observers and self.is_sharded else ():
+                if self._chunks[0].remove_forward_pre_hook_handles:
+                    own = stack.enter_context(contextlib.ExitStack())
+                    own.enter_context(patched(group, finish_param_sync=functools.partial(finish, group, own)))
+                else:
+                    show(group)
+            yield
+
+    @contextlib.contextmanager
+    def watching_accumulation(
+        self, parameters: Collection[nn.Parameter], observer: Callable[[nn.Parameter], None]
+    ) -> Iterator[None]:
+        def ready(register: Callable[..., None], parameter: nn.Parameter, *args: Any, **kwargs: Any) -> None:
+            if parameter in parameters:
+                observer(parameter)
+            register(parameter, *args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            if self._chunks[0].ddp_config.overlap_grad_reduce:
+                # DDP's own hook may go on to start the reduction, so no hook after it would do.
+                for group in {self._group_of[p] for p in parameters if p in self._group_of}:
+                    watched = functools.partial(ready, group.register_grad_ready)
+                    stack.enter_context(patched(group, register_grad_ready=watched))
+            else:
+                for parameter in filter(self._group_of.__contains__, parameters):
+                    hook = functools.partial(lambda own, *_: observer(own), parameter)
+                    stack.enter_context(get_gradient_edge(parameter).node.register_hook(hook))
             yield
 
     def _shard_of(self, group: Any) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,10 +13,10 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megatron_sdc.checks.hooks import before_each_backward, first_tensor
+from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
-from megatron_sdc.mcore import replay_state, te
+from megatron_sdc.mcore import constants, replay_state, te
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, has_fused
@@ -81,6 +80,9 @@ class MegatronModel:
         self.recomputed: Mapping[str, nn.Module] = dict(self._find_recomputed())
         self._states = functools.cache(ModuleState)
         module_names = {module: name for named in self._modules.values() for name, module in named.items()}
+        self._module_names = module_names
+        self._constants = constants.Constants(self.root)
+        self.trains_buffers = bool(config.num_moe_experts)
         self.fp8 = te.FP8Weights(self.root, module_names, self.parameters, config, self._replicas_of)
 
         has_experts = bool(config.num_moe_experts)
@@ -161,7 +163,8 @@ class MegatronModel:
         return self._traced_modules(root)
 
     def traced_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
-        return {name: p for name, p in self._traceable_parameters(root).items() if p.requires_grad}
+        named = self._traceable_parameters(root)
+        return {name: p for p, name in named.items() if p.requires_grad and not is_bias(name)}
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
         if not getattr(parameter, "grad_added_to_main_grad", False):
@@ -169,6 +172,18 @@ class MegatronModel:
         # The fused kernel wrote main_grad. `incoming` is uninitialized memory, unless the weight is tied.
         fused: Tensor = vars(parameter)["main_grad"]
         return [fused, incoming] if getattr(parameter, "zero_out_wgrad", False) else [fused]
+
+    def watching_accumulation(
+        self, root: nn.Module, observer: Callable[[str, nn.Parameter], None]
+    ) -> AbstractContextManager[None]:
+        named = self._traceable_parameters(root)
+
+        def show(parameter: nn.Parameter) -> None:
+            own = vars(parameter)
+            if not own["grad_added_to_main_grad"] or own.get("zero_out_wgrad"):
+                observer(named[parameter], parameter)
+
+        return self.data_parallel.watching_accumulation(named, show)
 
     def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
         return self._collectives.watching(observer)
@@ -196,8 +211,33 @@ class MegatronModel:
         of_heads = [logits.detach().reshape(-1) for logits in tracked if logits is not None]
         return torch.cat([torch.zeros(1, device=self.device), *of_heads]).amax()
 
-    def fp8_state(self) -> Sequence[ReplicatedWeights]:
-        return self.fp8.between_steps()
+    def other_state(self) -> Sequence[ReplicatedWeights]:
+        return [*self.fp8.between_steps(), self.replicated_buffers(self.trained_buffers())]
+
+    def trained_buffers(self, state: Tree = None) -> Mapping[str, Tensor]:
+        """Returns the live buffers, or their copies in what `state` has returned for the whole model."""
+        buffers = self._states(self.root).trained_buffers(state)
+        return {f"{self._module_names[module]}.{name}": own for (module, name), own in buffers.items()}
+
+    def replicated_buffers(
+        self, buffers: Mapping[str, Tensor], *, is_recomputed: bool = False
+    ) -> ReplicatedWeights:
+        return ReplicatedWeights(
+            group=self.data_parallel.dense_group,
+            tensors=buffers,
+            outlives_update=lambda _: True,
+            optimizer_state=list,
+            is_recomputed=is_recomputed,
+        )
+
+    def constants(self) -> dict[str, str]:
+        optimizer_config = self._optimizers[0].config
+        arguments = Settings(self.config, optimizer_config, self.trainer.settings).as_dict()
+        return self._constants.describe(arguments) | self.optimizer.settings()
+
+    def is_decisive(self, constant: str) -> bool:
+        """Returns whether ranks that differ in this one of `constants` cannot train one model."""
+        return constants.is_decisive(constant, self.config, self._optimizers[0].config)
 
     def _outlives_update(self, weight_name: str) -> bool:
         if weight_name.endswith(names.MASTER):
@@ -273,10 +313,8 @@ class MegatronModel:
         }
         return traced | {own: root}
 
-    def _find_traceable_parameters(self, root: nn.Module) -> Mapping[str, nn.Parameter]:
-        named = self._parameters.get(root) or dict(root.named_parameters())
-        # A compiler sums a bias's gradient, in an order that each GPU picks by timing.
-        return {name: p for name, p in named.items() if not re.search(r"\.bias\d*$", name)}
+    def _find_traceable_parameters(self, root: nn.Module) -> Mapping[nn.Parameter, str]:
+        return {p: name for name, p in (self._parameters.get(root) or dict(root.named_parameters())).items()}
 
     def _loss_scaling(self) -> LossScaling:
         scaler = self._optimizers[0].grad_scaler

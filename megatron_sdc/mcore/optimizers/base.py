@@ -4,11 +4,14 @@ import contextlib
 import copy
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from megatron.core.optimizer import optimizer as optimizer_module
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -17,6 +20,7 @@ from megatron_sdc.comm.group import Group
 from megatron_sdc.interfaces import (
     Capability,
     GatheredWeights,
+    NormCall,
     Shard,
     Tree,
     Update,
@@ -24,12 +28,17 @@ from megatron_sdc.interfaces import (
 )
 from megatron_sdc.mcore import features
 from megatron_sdc.mcore.compat import write_weights_from_masters
+from megatron_sdc.mcore.constants import as_texts
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copied, is_moment
 from megatron_sdc.mcore.patch import patched
+
+_GRAD = operator.attrgetter("grad")
+# An empty group counts no steps.
+_NO_SETTINGS = ("params", "step")
 
 
 def _has_step_hooks(inner: Any) -> bool:
@@ -60,6 +69,7 @@ class MegatronOptimizer:
         self._entries = {} if self.unsupported_reason else self._find_entries(algorithm)
         self.state_bytes = algorithm.state_bytes(sum(entry.master.nbytes for entry in self._entries.values()))
         self._state = StateReader(self._entries)
+        self.clip_limit = float(self._parts[0].config.clip_grad)
         self.slots = 0
         self._slots: list[int] = []
         self._sole_weights = {} if self.is_sharded else self._find_sole_weights()
@@ -105,6 +115,67 @@ class MegatronOptimizer:
                 stack.enter_context(patched(self._first_chunk, start_param_sync=early))
             result = self._step()
         return Update(bool(result[0]), result[1], result)
+
+    def watching_norms(
+        self, observer: Callable[[Sequence[Tensor], NormCall], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        take_norm, all_reduce = optimizer_module.get_grad_norm_fp32, dist.all_reduce
+
+        def watched(gradients: Sequence[Tensor], **options: Any) -> Any:
+            terms: list[Tensor] = []
+
+            def noting_term(term: Tensor, *args: Any, **kwargs: Any) -> Any:
+                terms.append(term.clone())
+                return all_reduce(term, *args, **kwargs)
+
+            with patched(dist, all_reduce=noting_term):
+                norm = take_norm(gradients, **options)
+            if len(terms) == 1:
+                ranks = dist.get_world_size(options.get("grad_stats_parallel_group"))
+                observer(gradients, NormCall(terms[0], norm, ranks))
+            return norm
+
+        return patched(optimizer_module, get_grad_norm_fp32=watched)
+
+    def settings(self) -> dict[str, str]:
+        groups = [group for part in self._active_parts() for group in part.optimizer.param_groups]
+        return as_texts(
+            {
+                f"{key} of parameter group {number}": value
+                for number, group in enumerate(groups)
+                for key, value in sorted(group.items())
+                if key not in _NO_SETTINGS
+            }
+        )
+
+    def model_gradients(self) -> Sequence[Tensor]:
+        return self._model_gradients
+
+    def master_gradients(self) -> Sequence[Tensor]:
+        return [*map(_GRAD, self._state.masters)]
+
+    def casts(self) -> tuple[Sequence[str], Sequence[Tensor], Sequence[Tensor]]:
+        return self._casts
+
+    @functools.cached_property
+    def _model_gradients(self) -> list[Tensor]:
+        return [self._own_part(name, vars(self._parameters[name])["main_grad"]) for name in self._entries]
+
+    @functools.cached_property
+    def _casts(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
+        sole = self._parameters if self.is_sharded else self._sole_weights
+        names = [name for name in self._entries if name in sole and sole[name].dtype != torch.float32]
+        weights = [self._own_part(name, sole[name]) for name in names]
+        return names, [self._entries[name].master for name in names], weights
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        """Returns the part of a parameter, or of its gradient, that this rank updates."""
+        if not self.is_sharded:
+            return whole
+        parameter = self._parameters[name]
+        part = next(part for part in self._active_parts() if parameter in part.model_param_gbuf_map)
+        own = part._get_model_param_range_map(parameter)["param"]
+        return whole.detach().view(-1)[own.start : own.end]
 
     def has_step_hooks(self) -> bool:
         return any(_has_step_hooks(part.optimizer) for part in self._active_parts())

@@ -90,7 +90,7 @@ class StateReader:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._entries = entries
         self._names = list(entries)
-        self._masters = [entry.master for entry in entries.values()]
+        self.masters = [entry.master for entry in entries.values()]
         self._inners = list(dict.fromkeys(entry.inner for entry in entries.values()))
         groups = [(entry.inner, entry.group_index) for entry in entries.values()]
         firsts = dict(reversed([*zip(groups, entries.values(), strict=True)]))
@@ -155,7 +155,7 @@ class StateReader:
             if structure != self._structure:
                 self._structure = structure
                 self._order = _Order(self._entries, [*zip(owners, states, strict=True)])
-        masters = self._masters
+        masters = self.masters
         # FP32 parameters are their own masters, and autograd must not see them read or restored.
         if any(map(_REQUIRES_GRAD, masters)):
             masters = [*map(_DATA, masters)]

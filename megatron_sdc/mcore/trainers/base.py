@@ -35,6 +35,12 @@ class Settings:
                 return getattr(config, name)
         raise AttributeError(name)
 
+    def as_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for config in reversed(self._configs):
+            values |= config.as_dict() if isinstance(config, Settings) else getattr(config, "__dict__", {})
+        return values
+
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:

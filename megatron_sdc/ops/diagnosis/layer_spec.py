@@ -16,8 +16,8 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatron_sdc.kernels.switches import kernel_switches
 from megatron_sdc.mcore.models.base import MegatronModel
-from megatron_sdc.ops.diagnosis.repro import kernel_switches
 
 type LayerSpec = dict[str, Any]
 """The JSON object that `describe` returns."""

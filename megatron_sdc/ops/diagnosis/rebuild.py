@@ -101,6 +101,10 @@ class RebuiltModel(MegatronModel):
     def mark_statistics(self) -> Callable[[], None]:
         return mark_statistics(self, ())
 
+    def watching_accumulation(self, root: nn.Module, observer: object) -> contextlib.nullcontext[None]:
+        """Watches nothing, since there is no DDP here to accumulate gradients."""
+        return contextlib.nullcontext()
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, values in weights.items():
             self._part.get_parameter(name).data.copy_(values)

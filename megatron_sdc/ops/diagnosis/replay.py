@@ -13,6 +13,7 @@ from megatron_sdc.core.startup_block import count
 from megatron_sdc.errors import EXIT_STOPPED, SDCError
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.kernels.switches import restore_kernel_switches
 from megatron_sdc.kernels.verification import verify_kernels
 from megatron_sdc.mcore.compat import check_megatron
 from megatron_sdc.ops.diagnosis import bundle, repro
@@ -118,7 +119,7 @@ def _read_evidence(
 def _start_megatron(devices: DeviceSet, about: About) -> None:
     """Imports Megatron under the job's kernel switches, and forms its groups. All ranks call this."""
     with devices.all_or_none("load Megatron"):
-        repro.restore_kernel_switches(about.blueprint["switches"])
+        restore_kernel_switches(about.blueprint["switches"])
         if devices.device.type == "cpu":
             from megatron_sdc.lab.cpu import mode as cpu_mode
 

@@ -1,12 +1,9 @@
 """Disputed work in a form that one device can run alone, in the job or long after it."""
 
 import contextlib
-import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TypedDict
 
 import torch
 
@@ -23,13 +20,6 @@ _PRODUCTS = ("output", "input_grad", "weight.grad")
 _RUNS_IN_JOB = 2
 # A packed buffer is padded, received and unpacked.
 _COPIES_IN_TRANSIT = 3
-# Only numeric values match, so that no path gets into a bundle.
-_KERNEL_VARIABLE = re.compile(r"(NVTE_\w+|CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE)=[\d:]+")
-_MATMUL_FLAGS = (
-    "allow_tf32",
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_reduced_precision_reduction",
-)
 
 
 class Form(StrEnum):
@@ -121,37 +111,3 @@ def run_in_job(check: Check, repro: Repro | None, key: int) -> list[InJobResult]
 def results_differ(results: Sequence[InJobResult], tolerances: Tolerances, part: str) -> bool:
     comparator = Comparator(tolerances, f"{part}.")
     return any(comparator.mismatch(results[0].trace, other.trace) for other in results[1:])
-
-
-class KernelSwitches(TypedDict):
-    """The process-wide settings that choose kernels. A replay in another process needs the job's."""
-
-    environment: dict[str, str]
-    deterministic: bool
-    matmul: dict[str, bool]
-
-
-def kernel_switches() -> KernelSwitches:
-    return {
-        "environment": _kernel_variables(os.environ),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "matmul": {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_FLAGS},
-    }
-
-
-def restore_kernel_switches(saved: KernelSwitches) -> None:
-    """Sets the job's kernel switches in this process.
-
-    It must run before Megatron is imported, since Transformer Engine and cuBLAS read variables once.
-    """
-    os.environ.update(_kernel_variables(saved["environment"]))
-    if saved["deterministic"]:
-        torch.use_deterministic_algorithms(True)
-    for name in _MATMUL_FLAGS:
-        setattr(torch.backends.cuda.matmul, name, saved["matmul"][name])
-
-
-def _kernel_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value for name, value in environment.items() if _KERNEL_VARIABLE.fullmatch(f"{name}={value}")
-    }

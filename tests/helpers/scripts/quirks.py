@@ -9,6 +9,7 @@ from pathlib import Path
 
 import counting
 import fp8_quirks
+import link_quirks
 import monitoring_quirks
 import numpy as np
 import state_quirks
@@ -55,7 +56,7 @@ class Quirks:
         """Not before, since the plugin's own callback comes after the script's."""
         while self.names:
             if (name := self.names.pop()) not in globals():
-                others = counting, fp8_quirks, monitoring_quirks, state_quirks, update_quirks
+                others = counting, fp8_quirks, link_quirks, monitoring_quirks, state_quirks, update_quirks
                 next(vars(module)[name] for module in others if name in vars(module))(context)
 
 
@@ -382,12 +383,7 @@ def collective_in_loss(model, ddp):
 
 def poisoned_sample(model, ddp):
     """At step 4, one of the last rank's samples gives NaN wherever it runs."""
-
-    def poison(batch):
-        if (dist.get_rank(), step()) == (dist.get_world_size() - 1, 4):
-            batch["loss_mask"][0, 0] = torch.nan
-
-    _change_batches(poison)
+    update_quirks.change_samples(dist.get_world_size() - 1, 4, lambda s: s["loss_mask"][:1].fill_(torch.nan))
 
 
 def _damage_reduction(ddp, times, value=torch.inf):

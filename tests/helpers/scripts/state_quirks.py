@@ -11,9 +11,8 @@ import traceback
 import torch
 import torch.distributed as dist
 from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as BucketGroup
-from megatron.core.rerun_state_machine import RerunDataIterator
 from torch.distributed.checkpoint import filesystem
-from update_quirks import after_step, step
+from update_quirks import after_step, change_samples, mark_sample, step
 
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 
@@ -217,18 +216,10 @@ def script_clamps_one_ranks_masters(context):
 
 
 def sample_with_an_infinite_loss(context):
-    load = RerunDataIterator.__next__
-
-    def poisoned(iterator):
-        batch = load(iterator)
-        if not iterator.replaying and (dist.get_rank(), step()) == (dist.get_world_size() - 1, 4):
-            batch["tokens"][0, :6] = 7
-        return batch
-
     def overflow(_, inputs, losses):
         return losses * (math.inf if bool((inputs[0][0, :6] == 7).all()) else 1)
 
-    RerunDataIterator.__next__ = poisoned
+    change_samples(dist.get_world_size() - 1, 4, mark_sample)
     context.model[0].module.register_forward_hook(overflow)
 
 

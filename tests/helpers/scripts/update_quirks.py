@@ -1,6 +1,7 @@
 """What real data, scripts and machines do to updates and checkpoints. `quirks` has the rest."""
 
 import itertools
+import math
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import training
@@ -227,22 +229,35 @@ def norm_wrong_for_good(context):
     _wrong_norm(context, 9)
 
 
+def change_samples(rank, at_step, change, times=math.inf):
+    """Changes the first sample of each of a rank's microbatches in one step, as the dataset gives it."""
+    read, count = GPTDataset.__getitem__, itertools.count()
+
+    def changed(dataset, index):
+        sample = read(dataset, index)
+        if (dist.get_rank(), step(), index % 2) == (rank, at_step, 0) and next(count) < times:
+            sample = {name: value.clone() for name, value in sample.items()}
+            change(sample)
+            print("sample changed")
+        return sample
+
+    GPTDataset.__getitem__ = changed
+
+
+def mark_sample(sample):
+    sample["tokens"][:6] = 7
+
+
 def sample_with_a_spike_that_varies(context):
     """It spikes wherever it runs, by 5% more or less each time, as on kernels that do not repeat."""
-    load, factors = RerunDataIterator.__next__, itertools.cycle([100, 100, 105, 105])
-
-    def marked(iterator):
-        batch = load(iterator)
-        if not iterator.replaying and (dist.get_rank(), step()) == (2, 14):
-            batch["tokens"][0, :6] = 7
-        return batch
+    factors = itertools.cycle([100, 100, 105, 105])
 
     def steepen(_, inputs, output):
         if output.requires_grad and bool((inputs[0][0, :6] == 7).all()):
             factor = next(factors)
             output.register_hook(lambda gradient: gradient * factor)
 
-    RerunDataIterator.__next__ = marked
+    change_samples(2, 14, mark_sample)
     context.model[0].module.register_forward_hook(steepen)
 
 

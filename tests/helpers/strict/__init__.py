@@ -44,11 +44,14 @@ def install(folder=".", *, hook_stream=False):
     """
     from helpers.strict import collectives, kernels, operators, runtime, tensors, threads
     from helpers.strict import hook_stream as hooks
+    from megatron_sdc.checks.replay import operators as replay_operators
 
     report.install(Path(folder).resolve())
     for part in (threads, tensors, runtime, kernels, collectives, *[hooks] * hook_stream):
         part.install()
     operators.Operators().__enter__()
+    # The stand-in is the device, so nothing goes beneath it.
+    replay_operators.beneath_other_modes = lambda mode: mode
 
 
 @dataclass
