@@ -17,10 +17,10 @@ from megatron_sdc.errors import SDCError
 
 # Python's mmap object would unmap its addresses in a child too, where they may by then hold something else.
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_RANGE = [ctypes.c_void_p, ctypes.c_size_t]
-_LIBC.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_RANGE = ctypes.c_void_p, ctypes.c_size_t
+_LIBC.mmap.argtypes = *_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _LIBC.mmap.restype = ctypes.c_ssize_t
-_LIBC.madvise.argtypes = [*_RANGE, ctypes.c_int]
+_LIBC.madvise.argtypes = *_RANGE, ctypes.c_int
 _LIBC.munmap.argtypes = _RANGE
 
 

@@ -69,4 +69,7 @@ def _after_trial(attribution: Attribution, test: RateTest) -> Attribution:
             tried, verdict=Verdict.HARDWARE, proposed_action=Action.STOP, intermittent=is_intermittent
         )
     tried = replace(tried, verdict=Verdict.TRANSIENT, proposed_action=Action.RECOMPUTE, intermittent=False)
-    return replace(tried, verdict=Verdict.SOFTWARE, ranks=(), strikes_all=True) if test.clears else tried
+    if test.clears:
+        return replace(tried, verdict=Verdict.SOFTWARE, ranks=(), strikes_all=True)
+    # What a peer has got wrong too is not held against the rank.
+    return replace(tried, is_strike=not test.peer_wrong)

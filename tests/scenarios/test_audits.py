@@ -130,20 +130,21 @@ def test_lowest_bit_in_a_tied_heads_weight_gradient_is_named(train):
 
 
 @pytest.mark.parametrize(
-    ("fault", "test"),
+    ("fault", "proof"),
     [
-        ("module=attention_scores,pattern=flip:exponent:0,shape=lane:16", ATTENTION),
-        ("phase=weight_grad,pattern=stuck:mantissa:0:0,shape=lane:16", COPIES),
+        ("module=attention_scores,pattern=flip:exponent:0,shape=lane:16", "On rank 1, baddbmm at"),
+        ("module=attention_context,pattern=stuck:mantissa:0:0,shape=lane:16", f"Rank 1 {ATTENTION.failing}."),
+        ("phase=weight_grad,pattern=stuck:mantissa:0:0,shape=lane:16", f"Rank 1 {COPIES.failing}."),
     ],
-    ids=["attention", "linear"],
+    ids=["operator", "attention", "linear"],
 )
-def test_a_permanent_fault_of_rounding_size_is_named(train, fault, test):
+def test_a_permanent_fault_of_rounding_size_is_named(train, fault, proof):
     job = train(
         f"{PLAIN} {protect(layer=1)}", steps=3, faults=[f"rank=1,layer=all,step=2,mode=permanent,{fault}"]
     )
     assert job.first_strikes == [(1, 2)]
     assert job.outcomes == [(2, "hardware", [1], "stop")]
-    assert f"Rank 1 {test.failing}." in job.log
+    assert proof in job.log
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.jobs import LOCAL, PLAIN, SHARDED, UNSEALED, protect
+from helpers.jobs import PLAIN, SHARDED, UNSEALED, protect
 from helpers.layouts import INTERLEAVED, PP2, TP2
 
 GATHERED_AT_ONCE = "--bf16 --use-distributed-optimizer"
@@ -12,11 +12,11 @@ STRUCK = "the fault struck"
 @pytest.mark.parametrize(
     ("megatron", "ranks", "quirk"),
     [
-        (f"{SHARDED} {LOCAL}", 3, "nan_after_the_reduction_once"),
+        (SHARDED, 3, "nan_after_the_reduction_once"),
         (PLAIN, 3, "nan_after_the_reduction_once"),
         (SHARDED, 3, "second_moment_overflows_once"),
         pytest.param(
-            f"{SHARDED} {LOCAL} {TP2} {PP2} --global-batch-size 4",
+            f"{SHARDED} {TP2} {PP2} --global-batch-size 4",
             4,
             "nan_after_the_reduction_once",
             marks=pytest.mark.slow,
@@ -31,24 +31,18 @@ def test_an_update_that_is_not_finite_once_is_recomputed(train, clean, megatron,
     job.assert_same_as(clean(megatron, ranks=ranks), 6)
 
 
-def test_so_it_is_when_the_engines_clip_has_spread_the_nan_to_all_ranks(train, clean):
-    job = train(f"{SHARDED} {protect()}", quirks="nan_after_the_reduction_once")
-    assert STRUCK in job.logs[1]
-    assert job.outcomes == [(4, "transient", [], "recompute")]
-    job.assert_same_as(clean(SHARDED), 6)
-
-
 @pytest.mark.parametrize(
     ("flags", "quirk", "outcome"),
     [
-        ("", "nan_after_the_reduction_for_good", ("inconclusive", [1])),
-        ("--sdc-checks gradient", "nan_after_the_reduction_for_good", ("inconclusive", [1])),
+        ("", "nan_after_the_reduction_for_good", ("hardware", [1])),
+        # The engine's clip spreads the NaN to all ranks.
+        ("--sdc-checks gradient", "nan_after_the_reduction_for_good", ("inconclusive", [0, 1, 2])),
         ("", "norm_is_infinite_on_all_ranks", ("inconclusive", [0, 1, 2])),
     ],
     ids=["gradient", "without-the-update-guard", "norm"],
 )
 def test_an_update_that_stays_so_stops_the_job(train, flags, quirk, outcome):
-    job = train(f"{SHARDED} {LOCAL} {protect()} {flags}", quirks=quirk)
+    job = train(f"{SHARDED} {protect()} {flags}", quirks=quirk)
     assert job.outcomes == [(4, *outcome, "stop")]
     assert job.verdict["suspect_from"] in (3, None)
     job.assert_stopped_at(4, is_unchanged=not flags)
@@ -78,9 +72,9 @@ def test_observe_mode_reports_it_once_and_blames_no_data(train):
     flags = f"{PLAIN} {protect()} --sdc-mode observe --no-check-for-nan-in-loss-and-grad"
     job = train(flags, ranks=2, quirks="nan_after_the_reduction_once")
     job.assert_exit(0)
-    assert job.outcomes[0] == (4, "inconclusive", [1], "none")
+    assert job.outcomes[0] == (4, "transient", [1], "none")
     assert "reproducible" not in {verdict for _, verdict, *_ in job.outcomes}
-    assert job.log.count("The update holds NaN or Inf") == 1
+    assert job.log.count("was wrong once, in the unscale") == 1
 
 
 def test_a_nan_in_all_replicas_weights_is_repaired_and_not_blamed_on_the_data(train, clean):

@@ -147,3 +147,9 @@ def test_a_batch_that_is_damaged_in_memory_is_read_again(train, clean, quirk, st
     assert job.outcomes == [(step, "transient", [1], "recompute")]
     assert list((job.folder / "sdc" / "ledger").iterdir()) == []
     job.assert_same_as(clean(SHARDED, steps=step + 1), step + 1)
+
+
+def test_a_batch_that_is_damaged_in_its_upload_names_the_device(train):
+    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="upload_always_wrong")
+    assert job.outcomes == [(3, "hardware", [1], "stop")]
+    assert job.verdict["tensor"].startswith("embedding.")

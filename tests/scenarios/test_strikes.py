@@ -17,9 +17,9 @@ def test_a_rank_that_is_wrong_on_one_call_in_ten_is_named(train, pattern):
 
 @pytest.mark.also_on_gpu
 def test_clean_retries_do_not_clear_a_rank(train):
-    faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=noise:3" for step in (2, 4, 6)]
-    job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, faults=faults)
-    assert [outcome[1:3] for outcome in job.outcomes] == [("transient", [1])] * 2 + [("hardware", [1])]
+    faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=noise:3" for step in range(2, 8)]
+    job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, steps=7, faults=faults)
+    assert [outcome[1:3] for outcome in job.outcomes] == [("transient", [1])] * 5 + [("hardware", [1])]
 
 
 @pytest.mark.also_on_gpu
@@ -31,15 +31,15 @@ def test_faults_that_wander_over_all_nodes_are_software(train, clean):
     job.assert_same_as(clean(PLAIN, ranks=4, steps=12), 12)
 
 
-def test_three_strikes_name_a_device(train):
-    faults = [f"rank=1,step={step},pattern=nan" for step in (10, 11, 12)]
-    job = train(f"{PLAIN} {protect(microbatch=9)}", steps=14, faults=faults)
-    assert [outcome[1] for outcome in job.outcomes] == ["transient", "transient", "hardware"]
+def test_eight_strikes_name_one_device_of_three(train):
+    faults = [f"rank=1,step={step},pattern=nan" for step in range(10, 18)]
+    job = train(f"{PLAIN} {protect(microbatch=9)}", steps=18, faults=faults)
+    assert [outcome[1] for outcome in job.outcomes] == ["transient"] * 7 + ["hardware"]
     assert job.verdict["ranks"] == [1]
     # The last pass, at step 9, less three times the gap between strikes.
     assert job.verdict["suspect_from"] == 6
     assert "comes and goes" in job.log
-    job.assert_stopped_at(12)
+    job.assert_stopped_at(17)
 
 
 def test_intermittent_fault_is_named(train):
@@ -49,12 +49,13 @@ def test_intermittent_fault_is_named(train):
     assert {rank for incident in job.incidents for rank in incident["ranks"]} == {2}
 
 
-def test_wrong_again_in_the_recompute_is_hardware(train):
-    # Calls 1 and 2 are the real microbatches, 3 and 4 their redo, 5 and 6 the recompute.
-    faults = [f"rank=1,step=3,call={call},pattern=nan" for call in (1, 5)]
+def test_wrong_in_every_attempt_and_in_no_replay_is_hardware(train):
+    # Calls 1 and 2 are the real microbatches, and 3 and 4 their redo. The second attempt has a trial too.
+    faults = [f"rank=1,step=3,call={call},pattern=nan" for call in (1, 5, 27)]
     job = train(f"{PLAIN} {protect()}", faults=faults)
     assert job.outcomes == [(3, "hardware", [1], "stop")]
-    assert job.verdict["attempts"] == 2
+    assert job.verdict["attempts"] == 3
+    assert "it was wrong in 0 of 9 runs, and its peers in 0 of 18" in job.log
 
 
 def test_a_step_gets_three_attempts(train):

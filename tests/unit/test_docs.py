@@ -98,6 +98,14 @@ def test_the_pages_that_other_files_name_exist():
     assert [name for name in sorted(named) if ROOT / name not in DOCS] == []
 
 
+def test_the_table_of_links_names_tests_that_exist():
+    table = page("how-it-works.md").partition("## The links of a step")[2].partition("\n## ")[0]
+    rows = [row for row in table.splitlines() if row.startswith("| ")][1:]
+    defined = "".join(path.read_text() for path in (ROOT / "tests").glob("*/test_*.py"))
+    assert len(rows) > 12
+    assert [row for row in rows if f"def {row.split('`')[-2]}(" not in defined] == []
+
+
 def test_there_are_at_most_ten_pages():
     assert len(list((ROOT / "docs").rglob("*.md"))) <= 10
 

@@ -87,11 +87,11 @@ def actions(strikes_at, devices=4):
 
 
 def test_the_third_recent_strike_stops():
-    assert actions([(1, 0), (5, 0), (9, 0)]) == [Action.RECOMPUTE, Action.RECOMPUTE, Action.STOP]
+    assert actions([(1, 0), (5, 0), (9, 0)], devices=32) == [Action.RECOMPUTE, Action.RECOMPUTE, Action.STOP]
 
 
 def test_old_strikes_are_forgotten():
-    assert Action.STOP not in actions([(1, 0), (5, 0), (1 + RECENT_STEPS, 0)])
+    assert Action.STOP not in actions([(1, 0), (5, 0), (1 + RECENT_STEPS, 0)], devices=32)
 
 
 def test_strikes_that_all_devices_share_blame_none():

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, cast
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
 from megatron_sdc.checks.replay.first_operator import judge_operators
+from megatron_sdc.checks.replay.tolerance import point_of
+from megatron_sdc.checks.replay.trace import ACCUMULATED
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import RECENT_STEPS
 from megatron_sdc.verdict.suspects import Severity
@@ -39,7 +41,8 @@ class Calibration:
         rounds = ReplayRounds(audit, attempt).run()
         # One device is most devices, so for it a difference of unknown size is not enough.
         is_alone = audit.peers.layout.replicas == 1
-        if not rounds.noisy_points(include_originals=False) or (is_alone and not rounds.usual_distances()):
+        noisy = rounds.noisy_points(include_originals=False)
+        if not noisy or (is_alone and not _has_size(noisy, rounds.usual_distances())):
             rounds.look_for_rare_noise(attempt.facts.non_finite_ranks)
         found = rounds.attributions()
         if any(a.severity != Severity.LARGE for a in found):
@@ -53,7 +56,7 @@ class Calibration:
         may_be_faults = not rounds.noisy_points(include_originals=False)
         if not noisy:
             return self._attribute_fault(rounds, usual, attempt)
-        if is_alone and (not usual or any(a.severity == Severity.LARGE for a in found)):
+        if is_alone and (not _has_size(noisy, usual) or any(a.severity == Severity.LARGE for a in found)):
             may_be_faults = True
         if may_be_faults and self._context.can_retry and audit.pending is None:
             # Another attempt tells which.
@@ -87,7 +90,7 @@ class Calibration:
         new = [point for point in points if not tolerances.is_noisy(point)]
         tolerances.noisy.update(new)
         has_widened = tolerances.widen(distances)
-        is_cut_short = tolerances.uncomparable != uncomparable_before
+        is_cut_short = any(ACCUMULATED not in p for p in tolerances.uncomparable - uncomparable_before)
         if lost := sorted(tolerances.uncomparable & rounds.first_points):
             audit.switch_off(step, f"{lost[0]}, its first tensor, does not repeat on most devices")
         elif new or is_cut_short:
@@ -147,3 +150,8 @@ class Calibration:
 
     def _all_audits(self) -> list["Audit"]:
         return [cast("Audit", check) for check in self._context.checks if check.is_audit]
+
+
+def _has_size(points: Sequence[str], distances: Mapping[str, float]) -> bool:
+    """Returns whether the difference at any of these points was measured, and not only at later ones."""
+    return any(point_of(key) in points for key in distances)

@@ -163,9 +163,9 @@ class Comparison:
 
         def follows(marked: Tensor) -> Tensor:
             spreading = (marked & spreads).long()
-            return spreading.cumsum(0) > spreading
+            return spreading.cumsum(0).gt(spreading)
 
-        sources = (cast & follows(self._changed)) | (rounding & self._changed) | from_others
+        sources: Tensor = (cast & follows(self._changed)) | (rounding & self._changed) | from_others
         return sources | follows(sources)
 
     def _casts_for(self, point: str) -> tuple[bool, bool]:

@@ -72,11 +72,12 @@ def _compare_with_peer(audit: "Audit", attempt: Attempt, offset: int) -> Operato
     peers_errors = exchange(replay(their_work, OperatorJudge(their_disputes)).errors, -offset)
 
     ranks, first = (audit.peers.world.rank, audit.ring.peer_at(offset)), None
-    for dispute, *errors in zip(disputes, judge.errors, peers_errors, strict=False):
-        if None in errors:
+    for dispute, own, theirs in zip(disputes, judge.errors, peers_errors, strict=False):
+        if own is None or theirs is None:
             continue
-        first = first or OperatorFinding(ranks, judge.places[dispute.label])
-        if min(errors) <= 1 < max(errors) and max(errors) > _TIMES_THE_PEER * min(errors):
-            wrong = ranks[errors.index(max(errors))]
-            return OperatorFinding(ranks, judge.places[dispute.label], wrong, operators.MARGIN * max(errors))
+        finding = OperatorFinding(ranks, judge.places[dispute.label])
+        first = first or finding
+        (less, _), (more, rank) = sorted(zip((own, theirs), ranks, strict=True))
+        if less <= 1 and more > max(1, _TIMES_THE_PEER * less):
+            return finding._replace(wrong_rank=rank, error=operators.MARGIN * more)
     return first

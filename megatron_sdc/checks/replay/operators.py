@@ -113,11 +113,11 @@ class _Follower(_python_dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         kind = f"{func} {[tuple(tensor.shape) for tensor in _floats((args, kwargs))]}"
         self._counts[kind] += 1
-        afterwards = None
+        afterwards: Callable[[list[Tensor]], None] | None = None
         with self._failing_softly():
             afterwards = self.before(f"{kind} {self._counts[kind]}", func, args, kwargs)
         result = func(*args, **kwargs)
-        if afterwards:
+        if afterwards is not None:
             with self._failing_softly():
                 afterwards(written_by(args, result))
         return result

@@ -178,6 +178,16 @@ def batch_spikes_in_one_reading(context):
     change_samples(1, 14, lambda sample: sample["loss_mask"][:2].copy_(torch.tensor([1e4, -1e4])), times=1)
 
 
+def upload_always_wrong(context):
+    """The forward gets another token than the host's batch holds."""
+    strikes = _strikes(1, math.inf)
+
+    def damage(_, inputs):
+        return (inputs[0].index_fill(1, torch.tensor([5]), 7), *inputs[1:]) if strikes() else None
+
+    context.model[0].register_forward_pre_hook(damage)
+
+
 def _other_rotary_table(context, factor):
     rope = unwrap_model(context.model[0]).rotary_pos_emb
     if dist.get_rank() > 0:
