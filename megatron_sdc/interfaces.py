@@ -141,6 +141,9 @@ class ReplayableStep(Protocol):
     def first_microbatch(self) -> Tree:
         """Returns what a peer needs to replay this stage's part. In a pipeline, `compute` fills it in."""
 
+    def gather_weights(self, observers: Observers) -> None:
+        """Completes an overlapped gather for a replay before the real pass, and serves `gathers` now."""
+
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext, /) -> None:
         """Replays what `first_microbatch` gave. Outside a pipeline, it overwrites the gradient buffer."""
 
@@ -285,6 +288,9 @@ class OptimizerAdapter(Protocol):
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
         """Returns the weights that a sharded optimizer gathers after an update, or nothing."""
+
+    def cast_again(self) -> None:
+        """Writes this rank's part of the weights from its masters, and gathers nothing. All ranks call it."""
 
     def rewrite_weights(self) -> None:
         """Makes the model's weights from the masters again, as an update does. All ranks call it together."""

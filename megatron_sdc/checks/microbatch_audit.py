@@ -44,6 +44,7 @@ class MicrobatchAudit(Audit):
         self._tracer = self.new_tracer(attempt)
         # Before the real pass the gradient buffer is free, so the replay needs no memory of its own.
         if self.uses_gradient_buffer:
+            attempt.work.gather_weights(attempt.observers)
             self.replayed = self.replay(attempt, self.send_recording(self.offset))
         attempt.observers.first_microbatch.append(self._tracer.attached_to)
 

@@ -169,8 +169,8 @@ FEATURES = [
     ),
 ]
 
-# Distances between sketches: a few units in the last place, and for FP32 what TF32 and long sums leave.
-_ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13}
+# Distances between sketches: a few units in the last place, and for FP32 a few in that of TF32.
+_ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-9}
 
 
 class _InUse(NamedTuple):

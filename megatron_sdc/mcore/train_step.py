@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -114,14 +115,20 @@ class MegatronStep:
             parts[0]["batches"] = [self._batches[0].first()]
         return parts
 
+    def gather_weights(self, observers: Observers) -> None:
+        if not self._has_computed:
+            self._model.data_parallel.gather_weights()
+        for weights in self._model.optimizer.gathered_weights():
+            for bucket, observer in itertools.product(weights.buckets, observers.gathers):
+                observer(bucket)
+        observers.gathers.clear()
+
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext) -> None:
         model = self._model
         with contextlib.ExitStack() as stack:
             if model.records_microbatch:
                 stack.enter_context(scratch_gradients(model.root, model.layers))
             else:
-                if not self._has_computed:
-                    model.data_parallel.gather_weights()
                 self._use_buffer()
             stack.enter_context(self._replaying())
             stack.enter_context(te.replaying(model.root))

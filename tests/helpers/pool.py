@@ -133,6 +133,9 @@ def _serve(pipe, environment):
         while True:
             code = _run(*pipe.recv())
             state.restore()
+            if engine.is_loaded():
+                # It keeps the scales of each job's modules, with the group over which to reduce them.
+                sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager.reset()
             times_asked.clear()
             torch.use_deterministic_algorithms(False)
             pipe.send(code)

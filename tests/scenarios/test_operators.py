@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("operator", "file"),
-    [pytest.param("baddbmm", "dot_product_attention", marks=pytest.mark.quick), ("exp", "cross_entropy")],
+    [pytest.param("baddbmm", "dot_product_attention", marks=pytest.mark.quick), ("exp_", "cross_entropy")],
 )
 def test_one_wrong_value_is_judged_at_its_operator(train, operator, file):
     fault = f"rank=1,phase=operator,operator={operator},step=2,mode=permanent,index=largest,pattern=scale:-8"

@@ -147,7 +147,7 @@ def test_a_damaged_expert_is_repaired_from_its_replicas(train, clean):
         f"{flags} {protect(weights=1)}",
         ranks=6,
         steps=3,
-        faults=[f"rank=3,step=2,{AN_EXPERT},phase=weight,pattern=bits:1"],
+        faults=["rank=3,step=2,module=mlp.experts.local_experts.1.linear_fc2,phase=weight,pattern=bits:1"],
     )
     assert job.outcomes == [(2, "transient", [3], "repair")]
     job.assert_same_as(clean(flags, ranks=6, steps=3), 3)

@@ -40,12 +40,15 @@ def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(tra
     flags = f"{SHARDED} {EXPERTS} --overlap-moe-expert-parallel-comm"
     job = train(f"{flags} {EVERYTHING}", ranks=2, steps=4, faults=[f"rank=1,step=3,{AN_EXPERT},pattern=nan"])
     assert job.checks == {
+        "settings": 5,
         "weights": 5,
         "shard_audit": 0,
         "layer_audit": 0,
         "microbatch_audit": 0,
         "gradient": 5,
         "collective": 5,
+        "clip": 4,
+        "cast": 4,
         "optimizer": 5,
         "update": 4,
     }

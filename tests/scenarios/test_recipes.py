@@ -35,7 +35,6 @@ def test_a_repaired_run_is_the_clean_run(train, clean, megatron, quirks):
     job = train(f"{megatron} {EVERYTHING}", faults=[NAN_ONCE.format(s) for s in (1, 4)], quirks=quirks)
     assert job.first_strikes == [(1, 1), (1, 4)]
     assert job.outcomes == [(step, "transient", [1], "recompute") for step in (1, 4)]
-    assert job.checks["update"] == 6
-    assert {runs for name, runs in job.checks.items() if name != "update"} == {8}
+    assert job.checks == {name: 6 if name in ("clip", "cast", "update") else 8 for name in job.checks}
     assert job.events("notice") == []
     job.assert_same_as(clean(megatron, quirks=quirks, steps=6), 6)

@@ -42,8 +42,8 @@ def test_the_experts_backward_is_exact_before_the_compiled_sum(train):
 @pytest.mark.parametrize(
     ("site", "tensor"),
     [
-        ("layer=0,module=self_attention.core_attention,phase=input_grad", "_grad"),
-        ("layer=1,module=self_attention.core_attention,phase=forward", "core_attention.output"),
+        ("layer=0,module=attention_context,phase=input_grad", "_grad"),
+        ("layer=1,module=attention_context,phase=forward", "core_attention.output"),
     ],
     ids=["backward", "after-the-router"],
 )

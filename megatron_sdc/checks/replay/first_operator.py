@@ -76,7 +76,9 @@ def _compare_with_peer(audit: "Audit", attempt: Attempt, offset: int) -> Operato
         if own is None or theirs is None:
             continue
         finding = OperatorFinding(ranks, judge.places[dispute.label])
-        first = first or finding
+        if first is None and dispute.label == dispute.until:
+            before = "" if dispute.has_equal_inputs else "a kernel before "
+            first = finding._replace(operator=before + finding.operator)
         (less, _), (more, rank) = sorted(zip((own, theirs), ranks, strict=True))
         if less <= 1 and more > max(1, _TIMES_THE_PEER * less):
             return finding._replace(wrong_rank=rank, error=operators.MARGIN * more)

@@ -43,13 +43,15 @@ class Dispute(NamedTuple):
 
     label: str
     until: str
+    has_equal_inputs: bool
+    """Whether that other call has read the same on both devices, so that the difference began in it."""
 
 
-def find_disputes(own: Sequence[Call], theirs: Sequence[Call]) -> list[Dispute]:
+def find_disputes(ours: Sequence[Call], theirs: Sequence[Call]) -> list[Dispute]:
     """Returns the first calls whose results differ, but for those that only pass on an earlier difference."""
     others, differing = {call.label: call for call in theirs}, set()
     disputes: list[Dispute] = []
-    for call in own:
+    for call in ours:
         if (other := others.get(call.label)) is None or other.outputs == call.outputs:
             continue
         differing.add(call.label)
@@ -57,7 +59,7 @@ def find_disputes(own: Sequence[Call], theirs: Sequence[Call]) -> list[Dispute]:
         writers = [writer for writer, one, two in pairs if one != two]
         if differing.isdisjoint(writers):
             # An input may have been right when it was written, and have changed since.
-            disputes += [Dispute(label, call.label) for label in (*writers, call.label) if label]
+            disputes += [Dispute(own, call.label, not writers) for own in (*writers, call.label) if own]
     return disputes[:_MOST_DISPUTED_CALLS]
 
 

@@ -5,6 +5,7 @@ Every replica would accept a wrong cast alike, so no comparison of weights shows
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.kernels.transfers import converted
+from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
 # For each 12 bytes of Adam's state, the check moves 10.
 _SHARE_OF_STATE = 10 / 12
@@ -62,6 +64,20 @@ class CastCheck(LocalCheck):
                 if (has_changed := self.context.rollback.fingerprints.changed_in_gather) is not None:
                     self._differs &= ~has_changed
         return self._differs.any()
+
+    def confirmed(self, found: list[Attribution], attempt: Attempt) -> list[Attribution]:
+        """Has the cast run again. The undo would cast wrongly too, which would look like a damaged gather."""
+        if not self.context.can_retry:
+            return found
+        self.model.optimizer.cast_again()
+        again = self.peers.world.gather(bool(self.after_update(attempt)))
+        reason = "Rank {} rounds its masters to other weights than it should, and does so again."
+        return [
+            replace(a, verdict=Verdict.HARDWARE, proposed_action=Action.STOP, reason=reason.format(*a.ranks))
+            if again[a.ranks[0]]
+            else a
+            for a in found
+        ]
 
     def first_wrong(self) -> str | None:
         return next(itertools.compress(self._names, self._differs.tolist()), None)

@@ -7,7 +7,7 @@ from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.state.finite import first_non_finite, trained_weights
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.suspects import Suspects
-from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.verdict.types import Attribution, Resolution
 
 
 class LocalCheck(Check):
@@ -26,6 +26,10 @@ class LocalCheck(Check):
     def first_wrong(self) -> str | None:
         """Returns the name of this rank's first wrong result in the latest update, if it has one."""
 
+    def confirmed(self, found: list[Attribution], attempt: Attempt) -> list[Attribution]:
+        """Returns the attributions of a few wrong ranks. By default the recompute shows whether they last."""
+        return found
+
     def attribute_without_rank(self, attempt: Attempt) -> Resolution:
         """Attributes a finding for which no rank has a wrong result."""
         return Resolution([vote_rules.attribute_unexplained(self.name)])
@@ -41,7 +45,7 @@ class LocalCheck(Check):
             for attribution in vote_rules.attribute_one_off(self.name, Suspects((rank,), name), self.work)
         ]
         if not self.peers.layout.are_most_of_a_stage(wrong):
-            return Resolution(found)
+            return Resolution(self.confirmed(found, attempt))
         if len(wrong) == 1 and self.pending is None and self.context.rollback.can_undo:
             # On a stage of one rank, only a recompute tells a fault from the script's way.
             self.pending = self.dated(found)

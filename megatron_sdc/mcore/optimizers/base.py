@@ -240,12 +240,16 @@ class MegatronOptimizer:
             return self._data_parallel.gathered_weights()
         return []
 
-    def rewrite_weights(self) -> None:
+    def cast_again(self) -> None:
         with torch.no_grad():
             self._data_parallel.finish_gathers()
             for part in self._parts:
                 write_weights_from_masters(part)
-            if self.is_sharded:
+
+    def rewrite_weights(self) -> None:
+        self.cast_again()
+        if self.is_sharded:
+            with torch.no_grad():
                 self._data_parallel.gather_weights_again()
 
     def slice_of(self, name: str, start: int, length: int) -> Tree:
