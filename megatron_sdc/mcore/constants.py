@@ -30,12 +30,8 @@ def is_decisive(name: str, *configs: object) -> bool:
     return bool(_DECISIVE.match(name)) or any(name in vars(config) for config in configs)
 
 
-def as_texts(values: Mapping[str, object]) -> dict[str, str]:
-    """Returns the text of each plain value. The text of any other object may hold its address."""
-    return {name: repr(value) for name, value in values.items() if _is_plain(value)}
-
-
 def _is_plain(value: object) -> bool:
+    """Returns whether its text is the same on all ranks. That of any other object may hold its address."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, str):
@@ -65,7 +61,8 @@ class Constants:
         for module, name in self._tables:
             if type(table := getattr(module, name, None)) is Tensor:
                 digests[name].append(int(fingerprint(table, _KEY)))
-        return as_texts(values) | {TABLE + name: f"{derive_key(*own):#x}" for name, own in digests.items()}
+        texts = {name: repr(value) for name, value in values.items() if _is_plain(value)}
+        return texts | {TABLE + name: f"{derive_key(*own):#x}" for name, own in digests.items()}
 
 
 def _tables_of(module: nn.Module) -> Iterator[str]:

@@ -77,7 +77,7 @@ def test_a_tap_found_noisy_later_is_demoted(train, quirk):
 
 def test_kernels_known_not_to_repeat_get_a_tolerance_from_the_start(train):
     fault = f"rank=1,{QKV},phase=weight_grad,step=21,mode=permanent,pattern=scale:1000"
-    flags = f"{SHARDED} {EVERYTHING} --cross-entropy-loss-fusion"
+    flags = f"{SHARDED} {LOCAL} {EVERYTHING} --cross-entropy-loss-fusion"
     job = train(flags, steps=21, faults=[fault], quirks="fused_attention")
     assert "From fused attention's backward on, audits use a tolerance" in job.log
     assert "From the fused cross-entropy on" in job.log
@@ -149,5 +149,5 @@ def test_the_experts_of_a_rank_that_rounds_differently_are_still_audited(train):
 @pytest.mark.parametrize("rank", [1, 2])
 def test_beside_a_rank_that_rounds_differently_a_fault_is_still_named(train, rank):
     fault = f"rank={rank},layer=all,phase=input_grad,step=5,mode=permanent,pattern=scale:1000"
-    job = train(f"{SHARDED} {protect(layer=1)}", faults=[fault], quirks="other_matmul_order")
+    job = train(f"{SHARDED} {LOCAL} {protect(layer=1)}", faults=[fault], quirks="other_matmul_order")
     assert job.outcomes == [(1, "inconclusive", [1], "none"), (5, "hardware", [rank], "stop")]

@@ -23,7 +23,7 @@ LARGE = Workload(
 SHARDS = dataclasses.replace(LARGE, mp_group_size=8, recomputed_bytes=0.5)
 # A step takes 0.49 s, and the copy of a snapshot 0.6 s.
 FINE_TUNING = dataclasses.replace(LARGE, microbatches=1, tokens=4096, snapshot_bytes=12 * 10**9)
-ALWAYS = dict.fromkeys(("gradient", "collective", "optimizer", "update"), 1)
+ALWAYS = dict.fromkeys(("settings", "gradient", "collective", "clip", "optimizer", "update"), 1)
 
 
 def plan(replicas=8, kinds=("H100",), workload=LARGE, **fields):
@@ -110,7 +110,7 @@ def test_given_intervals_and_checks_win():
 def test_mixed_devices_are_not_audited_against_each_other():
     mixed = plan(kinds=["H100", "A100"])
     assert intervals(mixed) == {"weights": 1, "layer_audit": 0, "microbatch_audit": 0} | ALWAYS
-    assert "(A100; H100)" in mixed.checks[1].note
+    assert "(A100; H100)" in mixed.checks[2].note
 
 
 @pytest.mark.parametrize(

@@ -149,17 +149,20 @@ def test_a_spike_that_no_replica_repeats_blames_none():
 
 
 @pytest.mark.parametrize(
-    ("holders", "size", "verdict", "ranks"),
+    ("holders", "size", "has_changed", "verdict", "struck"),
     [
-        ([0], 1, "transient", (0,)),
-        ([1], 2, "transient", (1,)),
-        ([1, 2], 3, "transport", ()),
-        ([0, 1], 2, "transport", ()),
+        ([0], 1, None, "transient", True),
+        ([1], 2, True, "transient", True),
+        ([1], 2, None, "transient", False),
+        ([1], 2, False, "transport", False),
+        ([1, 2], 3, None, "transport", False),
+        ([0, 1], 2, None, "transport", False),
     ],
 )
-def test_gathered_weights_are_judged_by_their_owners_seal(holders, size, verdict, ranks):
-    (attribution,) = state_rules.attribute_gathered_weights({rank: [(0, size)] for rank in holders})
-    assert (attribution.verdict, attribution.ranks) == (verdict, ranks)
+def test_gathered_weights_are_judged_by_their_owners_seal(holders, size, has_changed, verdict, struck):
+    wrong = {rank: [(0, size)] for rank in holders}
+    (attribution,) = state_rules.attribute_gathered_weights(wrong, dict.fromkeys(holders, has_changed))
+    assert (attribution.verdict, attribution.counts_against_a_rank) == (verdict, struck)
 
 
 def test_among_faults_that_wander_over_a_large_job_chance_convicts_no_device_but_a_bad_one_is_named():

@@ -4,9 +4,10 @@ Every replica would accept a wrong cast alike, so no comparison of weights shows
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
 # For each 12 bytes of Adam's state, the check moves 10.
 _SHARE_OF_STATE = 10 / 12
+# It casts about this many bytes of weights at a time, and one more tensor.
+_BATCH_BYTES = 256 << 20
 
 
 class CastCheck(LocalCheck):
@@ -58,7 +61,8 @@ class CastCheck(LocalCheck):
         self._names, masters, weights = self.model.optimizer.casts()
         if weights and attempt.facts.update.is_applied:
             with self.failing_softly():
-                expected = fingerprints(converted(masters, weights[0].dtype), attempt.key)
+                batches = (converted(masters[own], weights[0].dtype) for own in _batches(weights))
+                expected = torch.cat([*map(fingerprints, batches, itertools.repeat(attempt.key))])
                 self._differs = expected != fingerprints(weights, attempt.key)
                 # The `optimizer` check finds what the gather has done to them since.
                 if (has_changed := self.context.rollback.fingerprints.changed_in_gather) is not None:
@@ -81,3 +85,9 @@ class CastCheck(LocalCheck):
 
     def first_wrong(self) -> str | None:
         return next(itertools.compress(self._names, self._differs.tolist()), None)
+
+
+def _batches(weights: Sequence[Tensor]) -> Iterator[slice]:
+    ends = np.cumsum([*map(Tensor.numel, weights)]) * weights[0].itemsize
+    starts = np.flatnonzero(np.diff(ends // _BATCH_BYTES, prepend=-1)).tolist()
+    return itertools.starmap(slice, itertools.pairwise([*starts, len(weights)]))

@@ -28,7 +28,6 @@ from megatron_sdc.interfaces import (
 )
 from megatron_sdc.mcore import features
 from megatron_sdc.mcore.compat import write_weights_from_masters
-from megatron_sdc.mcore.constants import as_texts
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
@@ -37,8 +36,6 @@ from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copie
 from megatron_sdc.mcore.patch import patched
 
 _GRAD = operator.attrgetter("grad")
-# An empty group counts no steps.
-_NO_SETTINGS = ("params", "step")
 
 
 def _has_step_hooks(inner: Any) -> bool:
@@ -139,14 +136,13 @@ class MegatronOptimizer:
 
     def settings(self) -> dict[str, str]:
         groups = [group for part in self._active_parts() for group in part.optimizer.param_groups]
-        return as_texts(
-            {
-                f"{key} of parameter group {number}": value
-                for number, group in enumerate(groups)
-                for key, value in sorted(group.items())
-                if key not in _NO_SETTINGS
-            }
-        )
+        return {
+            f"{key} of parameter group {number}": repr(value)
+            for number, group in enumerate(groups)
+            for key, value in sorted(group.items())
+            # An empty group counts no steps.
+            if type(value) in (bool, int, float, tuple) and key != "step"
+        }
 
     def model_gradients(self) -> Sequence[Tensor]:
         return self._model_gradients

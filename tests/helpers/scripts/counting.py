@@ -59,7 +59,9 @@ def _note(kind, what):
     frame = sys._getframe(1)
     while frame and (is_ours := _is_the_plugins(frame.f_code.co_filename)) is None:
         frame = frame.f_back
-    if is_ours and not _inside_kernels:
+    # This function only passes on the all-reduce of Megatron's norm.
+    is_megatrons = kind == "collectives" and is_ours and frame.f_code.co_name == "noting_term"
+    if is_ours and not (_inside_kernels or is_megatrons):
         place = f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
         _counts[steps_done() + 1][kind].append([what, place])
 
@@ -151,7 +153,7 @@ def _kernel(function, name, *args):
 
 
 def _imagine_a_device():
-    _around(Tensor, ("tolist", "numpy", "cpu"), _read)
+    _around(Tensor, ("tolist", "cpu"), _read)
     _around(Tensor, ("to",), _move)
     _around(Tensor, ("new_tensor",), _make)
     makers = ("tensor", "as_tensor", "zeros", "ones", "empty", "from_numpy", "frombuffer", "get_rng_state")
