@@ -22,22 +22,19 @@ def held(folder):
 @pytest.mark.also_on_gpu
 def test_strikes_add_up_across_restarts(train, tmp_path):
     flags = f"{PLAIN} {protect()} --save saved --load saved --save-interval 2 --sdc-dir sdc"
-    for step in (10, 11, 13):
-        job = train(flags, steps=step + step % 2, faults=[f"rank=1,step={step},pattern=nan"])
-        assert job.first_strikes == [(1, step)]
-    assert [outcome[:3] for outcome in job.outcomes] == [
-        (10, "transient", [1]),
-        (11, "transient", [1]),
-        (13, "hardware", [1]),
-    ]
-    assert "has had 3 faults (2 in earlier jobs)" in job.log
-    # The last pass before the first strike was at step 9, and the strikes are 1.5 steps apart.
-    assert (job.verdict["suspect_from"], job.verdict["resume_from"]) == (5, 4)
-    assert [row[0] for row in held(tmp_path / "sdc" / "ledger")] == ["strike"] * 3 + ["quarantine"]
+    for steps in ((10, 11, 12), (13, 14), (15, 16, 17)):
+        faults = [f"rank=1,step={step},pattern=nan" for step in steps]
+        job = train(flags, steps=steps[-1] + steps[-1] % 2, faults=faults)
+        assert job.first_strikes == [(1, step) for step in steps]
+    assert [outcome[1:3] for outcome in job.outcomes] == [("transient", [1])] * 7 + [("hardware", [1])]
+    assert "has had 8 faults (5 in earlier jobs)" in job.log
+    # The last pass before the first strike was at step 9, and the strikes are a step apart.
+    assert (job.verdict["suspect_from"], job.verdict["resume_from"]) == (6, 4)
+    assert [row[0] for row in held(tmp_path / "sdc" / "ledger")] == ["strike"] * 8 + ["quarantine"]
 
 
 def test_strikes_from_another_training_count_but_not_its_steps(train, tmp_path):
-    for _ in range(2):
+    for _ in range(7):
         add_entry(tmp_path / "shared", replace(STRIKE, device="GPU-2", step=3))
     flags = f"{PLAIN} {protect()} --sdc-ledger shared"
     job = train(flags, faults=["rank=2,step=5,pattern=nan"], quirks="gpus_have_uuids")

@@ -1,5 +1,6 @@
 """What a real job tells the person on call and their scripts."""
 
+import re
 from datetime import datetime
 
 import pytest
@@ -34,7 +35,9 @@ def test_an_incident_is_printed_once_and_recorded(train):
 [sdc]   done:          stopped the job before the update, with exit code 86; see verdict.json
 [sdc]   next:          take node2 out of service, then resume from a checkpoint of step 2 or earlier
 """
-    assert message in job.logs[0]
+    shown = re.sub(r" Redoing the same work.*|\[sdc\]   operator: .*\n", "", job.logs[0])
+    assert message in shown
+    assert "Redoing the same work, it was wrong in 12 of 12 runs, and its peers in 0 of 24." in job.logs[0]
     assert job.log.count("INCIDENT") == 1
     assert [log.count("FAULT INJECTION IS ON") for log in job.logs] == [1, 0, 1]
 

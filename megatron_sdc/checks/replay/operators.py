@@ -93,7 +93,13 @@ def does_no_arithmetic(operator: Any) -> bool:
 
 def _floats(tree: Any) -> list[Tensor]:
     plain = (leaf for leaf in tree_leaves(tree) if type(leaf) in (Tensor, torch.nn.Parameter))
-    return [leaf for leaf in plain if leaf.dtype in _UNITS and leaf.numel()]
+    return [leaf for leaf in plain if leaf.dtype in _UNITS and _has_memory(leaf)]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Returns False for a tensor that is empty, sparse, freed, or one of autograd's zeros without memory."""
+    is_dense = tensor.layout is torch.strided and tensor.numel() > 0
+    return is_dense and tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
 
 
 class _Follower(_python_dispatch.TorchDispatchMode):
@@ -223,7 +229,8 @@ class OperatorJudge(_Follower):
     def _judge(self, label: str, *, is_earlier: bool) -> None:
         for number, dispute in enumerate(self._disputes):
             is_due = dispute.until == label and (dispute.label != label) == is_earlier
-            if is_due and (held := self._held.get(dispute.label)):
+            held = self._held.get(dispute.label)
+            if is_due and held and all(_has_memory(tensor) for tensor, _ in held):
                 self.errors[number] = max(_worst_error(*pair) for pair in held)
 
 

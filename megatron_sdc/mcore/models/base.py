@@ -59,8 +59,12 @@ class MegatronModel:
             model: family.renumbered(model, model.named_parameters()) for model in self.models
         }
         self.parameters: Mapping[str, Any] = names.parameters_of(self.models)
-        self._traced_modules = functools.cache(self._find_traced_modules)
-        self._traceable_parameters = functools.cache(self._find_traceable_parameters)
+        self._traced_modules: Callable[[Any], Mapping[str, nn.Module]] = functools.cache(
+            self._find_traced_modules
+        )
+        self._traceable_parameters: Callable[[Any], Mapping[nn.Parameter, str]] = functools.cache(
+            self._find_traceable_parameters
+        )
         self._experts = {name: p for name, p in self.parameters.items() if names.is_expert(p)}
         self._dense = {name: p for name, p in self.parameters.items() if name not in self._experts}
         self._unsplit = {name: p for name, p in self._dense.items() if not names.is_split(p)}

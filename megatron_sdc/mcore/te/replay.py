@@ -54,7 +54,9 @@ def set_scales(root: nn.Module, saved: Tree) -> None:
     It writes in place, because quantizers and the global amax buffers hold views of these tensors.
     """
     states = delayed_states(root)
-    if saved is not None:
+    # A checkpoint brings its delayed scales into a job of another recipe, whose first forward drops them.
+    has_other_recipe = not states and any("scaling_fwd" in meta for meta in _metas.get(root, {}).values())
+    if saved is not None and not has_other_recipe:
         names, values = saved
         if absent := [name for name in names if name not in states]:
             raise ValueError(f"there are saved scales for {absent[0]}, which has none here")

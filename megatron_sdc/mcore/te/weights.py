@@ -121,10 +121,9 @@ class FP8Weights:
         return _sets(parts, outlives_update=lambda _: True, is_recomputed=is_recomputed)
 
     def _saved_scales(self, saved: Tree) -> list[ReplicatedWeights]:
-        if saved is None or not self._modules:
+        if saved is None or not (self._modules and (live := delayed_states(self._root))):
             return []
         keys, values = saved
-        live = delayed_states(self._root)
         shapes = [tensor.shape for key in keys for tensor in (live[key].scale, live[key].amax_history)]
         parts = values.split([shape.numel() for shape in shapes])
         views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

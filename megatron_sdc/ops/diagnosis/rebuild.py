@@ -91,6 +91,8 @@ class RebuiltModel(MegatronModel):
         self.attentions = dict(attentions_of(self.layers, self.replaying))
         attention = [module for name, module in root.named_modules() if name == _ATTENTION]
         self.kernels = describe_kernels(config, device, is_fused=has_fused(attention), linears=self.linears)
+        self._traced_modules = self._find_traced_modules
+        self._traceable_parameters = self._find_traceable_parameters
         self._modules = {}
         self._parameters = {}
         self.parameters = {}
