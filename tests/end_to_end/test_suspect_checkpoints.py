@@ -43,7 +43,9 @@ def test_a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives(
 ):
     flags = f"{megatron} {protect(layer=2)} {saving(12)} {flags}"
     fault = "rank=1,layer=0,module=self_attention.linear_proj,step=11,mode=permanent,pattern=scale:2"
-    job = train(flags, ranks=ranks, steps=16, faults=[fault])
+    # The engine loads delayed scales only with this.
+    switch = {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
+    job = train(flags, ranks=ranks, steps=16, faults=[fault], variables=switch)
     assert job.outcomes == [(14, "hardware", [1], "stop")]
     rescue = job.verdict["resume_from"]
     assert 0 < rescue < job.verdict["suspect_from"] == 10
@@ -51,7 +53,7 @@ def test_a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives(
     assert f"resumes from the rescue checkpoint of step {rescue}" in job.log
     assert job.notices == []
 
-    resumed = train(flags, ranks=ranks, steps=16)
+    resumed = train(flags, ranks=ranks, steps=16, variables=switch)
     assert min(resumed.history) == rescue + 1
     weights = {
         step: [rank["weights"] + rank["optimizer"] for rank in run.history[16]]

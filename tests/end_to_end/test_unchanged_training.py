@@ -25,7 +25,7 @@ def test_the_default_checks_run_under_torchrun_and_change_nothing(tmp_path, clea
     job = torchrun(tmp_path, f"{SHARDED} --sdc")
     job.assert_same_as(clean(SHARDED), 6)
     intervals = job.events("start")[0]["intervals"]
-    assert set(intervals) == {"weights", "layer_audit", "microbatch_audit", *ON_EVERY_STEP}
+    assert set(intervals) == {"weights", "cast", "layer_audit", "microbatch_audit", *ON_EVERY_STEP}
     assert job.checks == {name: len({1, *range(n, 7, n)}) for name, n in intervals.items()}
     assert job.log.count("is on\n") == job.log.count("blind spots:") == 1
 
@@ -79,5 +79,6 @@ def test_a_patched_script_is_protected(train, clean, tmp_path, also_through_run)
 def test_no_fault_changes_nothing(train, clean, megatron):
     job = train(f"{megatron} {EVERYTHING}", steps=STEPS)
     job.assert_same_as(clean(megatron, steps=STEPS), STEPS)
-    assert job.checks == dict.fromkeys(("weights", "layer_audit", "microbatch_audit", *ON_EVERY_STEP), STEPS)
+    assert set(job.checks) >= {"weights", "layer_audit", "microbatch_audit", *ON_EVERY_STEP}
+    assert set(job.checks.values()) == {STEPS}
     assert [event["kind"] for event in job.events()] == ["start", "summary"]

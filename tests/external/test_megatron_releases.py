@@ -89,7 +89,7 @@ def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path
         environment["MEGATRON_SDC_TE_SOURCE"] = str(installed(f"transformer-engine=={its_engine}"))
         tests += ON_THE_ENGINE
     _, versions = run_command([sys.executable, "-c", VERSIONS], env=environment)
-    assert versions.split()[-2:] == [release, its_engine]
+    assert f"{release} {its_engine}" in versions.splitlines()
 
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "not gpu"]
     command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}", *tests]

@@ -42,7 +42,7 @@ def protect(layer=0, microbatch=0, weights=0):
 
 
 EVERYTHING = protect(1, 1, 1)
-ON_EVERY_STEP = ("gradient", "collective", "optimizer", "update")
+ON_EVERY_STEP = ("settings", "gradient", "collective", "clip", "optimizer", "update")
 both_optimizers = pytest.mark.parametrize("megatron", [PLAIN, SHARDED], ids=["plain", "sharded"])
 
 

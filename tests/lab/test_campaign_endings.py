@@ -79,3 +79,14 @@ def test_a_crash_and_a_hang_are_outcomes_and_an_interruption_loses_nothing(tmp_p
     assert kept == runs[:3]
     assert [run.ending for run in runs] == ["crash", "hang", "finished", "finished", "finished"]
     assert [(run.outcome, run.first_strike) for run in runs[:2]] == [("crash", 2)] * 2
+
+
+def test_a_campaign_hits_an_operator(tmp_path):
+    study = write(
+        tmp_path,
+        f"steps = 10\nprotections = ['none', 'aws']\n{SMALLEST}[[faults]]\nkernel = 'operator'\n"
+        "operator = 'baddbmm'\nmode = 'permanent'\npattern = 'scale:-8'\nindex = 'largest'\nonset = 9\n",
+    )
+    runs = {run.protection: run for run in campaign(study, tmp_path / "out").runs if run.fault}
+    assert (runs["none"].detected, runs["none"].corrupted_steps_kept) == (False, 2)
+    assert (runs["aws"].detected_by, runs["aws"].ranks_named) == ("microbatch_audit", [2])

@@ -36,6 +36,20 @@ def test_each_pattern_gives_its_values(pattern, expected):
     assert struck(f"pattern={pattern},index=1", transposed).nan_to_num(-99).tolist() == expected
 
 
+def test_the_largest_element_is_found_anew_in_each_call():
+    site = Site(parse_fault("rank=0,mode=permanent,pattern=scale:-8,index=largest"), "here")
+    site.begin_step(1)
+    for tensor in (tensors := torch.tensor([[1.0, -3, 2], [5, 1, 2]])):
+        site.visit(tensor)
+    assert tensors.tolist() == [[1, 24, 2], [-40, 1, 2]]
+
+
+@pytest.mark.parametrize("keys", ["phase=operator", "operator=mm"])
+def test_an_operator_goes_with_its_phase(keys):
+    with pytest.raises(SDCError, match="go together"):
+        parse_fault(f"rank=0,pattern=nan,{keys}")
+
+
 def test_noise_has_its_size_its_seed_and_its_own_generator():
     before = torch.get_rng_state()
     first, again, other = (struck(f"pattern=noise:0.1,seed={seed}", torch.ones(9999)) for seed in (1, 1, 2))
