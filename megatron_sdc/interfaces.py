@@ -153,8 +153,8 @@ class ReplayableStep(Protocol):
     def initial_buffers(self) -> Mapping[str, Tensor]:
         """Returns the copies of `ModelAdapter.trained_buffers` from which each attempt begins."""
 
-    def read_batches_again(self) -> bool | None:
-        """Returns whether this rank's samples now differ from its batches, or None if it cannot read them."""
+    def read_batches_again(self) -> list[bool | None]:
+        """Returns for each of this rank's loaders whether it now gives other batches, if that can be told."""
 
     def use_batches_read_again(self) -> None:
         """Gives later attempts what `read_batches_again` has read."""

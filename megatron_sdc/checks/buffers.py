@@ -28,6 +28,7 @@ class BufferCheck(Check):
         is_wanted = context.config.checks is None or self.name in context.config.checks
         super().__init__(context, int(is_wanted and context.model.trains_buffers))
         self._kept: list[Tensor] = []
+        self._has_found_damage = False
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -51,8 +52,13 @@ class BufferCheck(Check):
         own = next((name for name, flag in zip(buffers, flags, strict=False) if flag), None)
         changed = {rank: name for rank, name in self.peers.world.gather(own).items() if name}
         kept, self._kept = self._kept, []
-        if self.peers.layout.are_most_of_a_stage(changed):
+        # On a stage of one rank, only a second change is taken for the script's.
+        if self.peers.layout.are_most_of_a_stage(changed) and (len(changed) > 1 or self._has_found_damage):
+            self.interval = 0
+            why, part = "the script changes them between steps", "the check of buffers against their copy"
+            self.context.reporter.switched_off(inspection.step, self.name, why, part=part)
             return Resolution()
+        self._has_found_damage = True
         return Resolution(
             state_rules.attribute_memory_change(self.name, changed, lost=()),
             repair=lambda: copy_all(list(buffers.values()), kept) if own else None,

@@ -13,10 +13,10 @@ class Failures:
         self._counts: Counter[Check] = Counter()
         self._passing_in_part: set[Check] = set()
 
-    def report(self, check: Check, step: int) -> bool:
+    def report(self, check: Check, step: int, *, may_pass: bool = False) -> bool:
         """Returns whether the check has raised an error on any rank, and tells the user. All ranks call it.
 
-        A check is switched off only for what most ranks of a stage do.
+        A check is switched off only for what most ranks of a stage do, and not at once if that `may_pass`.
         """
         world, are_most = check.peers.world, check.peers.layout.are_most_of_a_stage
         gathered = world.gather([check.failure, check.has_compared, check.replaying_peer()])
@@ -32,7 +32,7 @@ class Failures:
         # One rank that cannot record its work keeps all from comparing.
         idle = {*failures, *(rank for rank, (_, has_compared, _) in gathered.items() if not has_compared)}
         # On a stage of one rank, one error is no proof.
-        may_be_rare = len(failures) == 1 and len(world) > 1 and bool(check.last_passes)
+        may_be_rare = may_pass or (len(failures) == 1 and len(world) > 1 and bool(check.last_passes))
         if (are_most(failures) and not may_be_rare) or (is_lasting and are_most(idle)):
             check.switch_off(step, f"it cannot work on this stack (rank {rank}: {why})")
             return True

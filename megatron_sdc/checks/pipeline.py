@@ -71,7 +71,9 @@ class PipelineCheck(Check):
             links += any(own[direction][_SENT])
             if own[direction][_SENT] != digests[receiver][direction][_RECEIVED]:
                 damaged.append((sender, receiver))
-        if len(damaged) >= links and not self.last_passes:
+        # The two directions between two ranks may share one bad cable.
+        is_everywhere = len(damaged) >= links and len({frozenset(link) for link in damaged}) > 1
+        if is_everywhere and attempt.facts.are_gradients_finite and not self.last_passes:
             self.switch_off(attempt.step, "every stage gets other tensors than its neighbour has computed")
             return Resolution()
         # A stage that was handed wrong values is not to blame for its NaN or its spike.

@@ -15,10 +15,11 @@ def reread_batches(check: Check, attempt: Attempt, reproducible: Attribution) ->
     Otherwise the recompute gets the new ones. All ranks call it together.
     """
     gathered = check.peers.world.gather(attempt.work.read_batches_again())
-    readers = [rank for rank, differs in gathered.items() if differs is not None]
-    damaged = [rank for rank in readers if gathered[rank]]
+    readers = [rank for rank, answers in gathered.items() if answers]
+    damaged = [rank for rank in readers if any(gathered[rank])]
+    is_unknown = not readers or any(None in answers for answers in gathered.values())
     # If most get other samples, the loader does not repeat.
-    if not readers or (len(damaged) > 1 and is_majority(len(damaged), len(readers))):
+    if is_unknown or (len(damaged) > 1 and is_majority(len(damaged), len(readers))):
         return [replace(reproducible, reason=reproducible.reason + _UNREAD)]
     if not damaged:
         return [reproducible]

@@ -28,7 +28,7 @@ def kernel_switches() -> KernelSwitches:
     return {
         "environment": _kernel_variables(os.environ),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "matmul": {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_FLAGS},
+        "matmul": {name: _matmul_flag(name) for name in _MATMUL_FLAGS},
     }
 
 
@@ -42,6 +42,14 @@ def restore_kernel_switches(saved: KernelSwitches) -> None:
         torch.use_deterministic_algorithms(True)
     for name in _MATMUL_FLAGS:
         setattr(torch.backends.cuda.matmul, name, saved["matmul"][name])
+
+
+def _matmul_flag(name: str) -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Once a script has used torch's newer switch, to read the older one is an error.
+    if name == "allow_tf32" and hasattr(matmul, "fp32_precision"):
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(getattr(matmul, name))
 
 
 def _kernel_variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -36,6 +36,14 @@ def _served(kept: Any) -> Any:
     return batch
 
 
+def _with_encoded_mask(batch: Any) -> Any:
+    if type(batch) is dict and masks.can_encode(mask := batch.get(_MASK)):
+        _, encoding = masks.encode(mask, functools.partial(batch.__setitem__, _MASK))
+        if encoding:
+            encoding.result()
+    return batch
+
+
 def _are_alike(one: Any, other: Any) -> bool:
     """Returns whether two batches have the same tensors, bit for bit."""
     ones, others = (
@@ -97,19 +105,27 @@ class StepBatches:
         """Returns whether the dataset now gives other batches, or None if that cannot be told."""
         entries, self._read_again = self.all(), {}
         has_drawn = any(state_after is not None for _, state_after in entries)
-        readings = [] if has_drawn else loader.read_again(self._source, len(entries))
-        if not (readings and all(map(_are_alike, *readings))):
+        if has_drawn or (source := loader.loader_of(self._source)) is None:
             return None
-        for index, ((kept, _), fresh) in enumerate(zip(entries, readings[0], strict=True)):
-            if not _are_alike(_served(kept), fresh):
-                self._read_again[index] = fresh
-        return bool(self._read_again)
+        generators = replay_state.cpu_rng_state()
+        try:
+            # It holds one batch at a time, since each may have a large mask.
+            for index, (kept, _) in enumerate(entries):
+                fresh = loader.read_again(source, len(entries) - index)
+                if not _are_alike(_served(kept), fresh):
+                    if not _are_alike(fresh, loader.read_again(source, len(entries) - index)):
+                        return None
+                    self._read_again[index] = _with_encoded_mask(fresh)
+            # With workers, the first reading drew in another process.
+            return bool(self._read_again) if replay_state.cpu_rng_state() == generators else None
+        except Exception:
+            # The other ranks are waiting for this one's answer.
+            return None
+        finally:
+            replay_state.set_cpu_rng_state(generators)
 
     def use_what_was_read_again(self) -> None:
         for index, batch in self._read_again.items():
-            if type(batch) is dict and masks.can_encode(mask := batch.get(_MASK)):
-                _, self._encoding = masks.encode(mask, functools.partial(batch.__setitem__, _MASK))
-                self._finish_encoding()
             self._entries[index] = batch, None
 
     def _finish_encoding(self) -> None:

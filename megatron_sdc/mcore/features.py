@@ -232,6 +232,11 @@ def has_fused(attention: Iterable[nn.Module]) -> bool:
     return any(type(module) is not DotProductAttention for module in attention)
 
 
+def expects_fused_attention(config: Any) -> bool:
+    """Returns what `has_fused` would for a model with these settings."""
+    return bool(config.transformer_impl != "local" or config.context_parallel_size > 1)
+
+
 def _attention_may_use_atomics(config: Any) -> bool:
     """Returns whether an attention that is not Megatron's own may run a backward that does not repeat."""
     if config.transformer_impl != "local":

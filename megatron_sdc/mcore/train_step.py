@@ -146,9 +146,8 @@ class MegatronStep:
     def initial_buffers(self) -> Mapping[str, Tensor]:
         return self._model.trained_buffers(self._initial_state)
 
-    def read_batches_again(self) -> bool | None:
-        answers = [batches.read_again() for batches in self._batches if batches is not None]
-        return None if not answers or None in answers else any(answers)
+    def read_batches_again(self) -> list[bool | None]:
+        return [batches.read_again() for batches in self._batches if batches is not None and batches.all()]
 
     def use_batches_read_again(self) -> None:
         for batches in self._batches:

@@ -152,9 +152,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     tokens = microbatches * args.micro_batch_size * args.seq_length // cp_size
     recomputed_modules = size.layers if args.recompute_granularity else 0
     device = torch.device("cpu" if is_on_cpu else "cuda")
-    kernels = features.describe_kernels(
-        args, device, is_fused=args.transformer_impl != "local" or cp_size > 1
-    )
+    kernels = features.describe_kernels(args, device, is_fused=features.expects_fused_attention(args))
     parameters = size.work.parameters
     return Workload(
         microbatches=microbatches,

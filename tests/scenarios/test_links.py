@@ -116,9 +116,10 @@ def test_a_wrong_cast_is_recomputed(train, clean, megatron, ranks):
     job.assert_same_as(clean(megatron, ranks=ranks), 6)
 
 
-def test_a_lasting_fault_in_the_cast_is_named(train):
-    job = train(f"{GATHERED_AT_ONCE} {protect(weights=1)}", quirks="cast_always_wrong")
-    assert job.outcomes == [(3, "hardware", [2], "stop")]
+@pytest.mark.parametrize(("layout", "ranks"), [("", 3), (PP2, 2)], ids=["replicas", "lone stage"])
+def test_a_lasting_fault_in_the_cast_is_named(train, layout, ranks):
+    job = train(f"{GATHERED_AT_ONCE} {layout} {protect(weights=1)}", ranks=ranks, quirks="cast_always_wrong")
+    assert job.outcomes == [(3, "hardware", [ranks - 1], "stop")]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,7 @@ def test_a_lasting_fault_in_the_cast_is_named(train):
     [
         pytest.param(3, 0, "expert_bias_flipped", marks=quick),
         (2, 1, "expert_bias_flipped"),
+        (1, 0, "expert_bias_flipped"),
         (3, 1, "expert_bias_updated_wrongly_once"),
     ],
 )

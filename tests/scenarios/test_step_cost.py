@@ -100,6 +100,8 @@ def test_a_layer_adds_hardly_any_python_to_a_step(train, flags):
 
     shallow, deep = calls_on_step(2), calls_on_step(8)
     assert 1000 < shallow.total() < MOST_CALLS_IN_A_STEP, shallow
+    # The audited layer's bucket is watched, and here one bucket holds all layers.
+    del shallow["ddp.py"], deep["ddp.py"]
     assert (deep.total() - shallow.total()) / 6 <= MOST_CALLS_FOR_A_LAYER, deep - shallow
 
 

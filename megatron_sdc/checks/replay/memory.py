@@ -64,6 +64,8 @@ class AuditMemory:
         # Megatron logs the peak, so it is not reset. Unless the hook has raised it, it is only a bound.
         if is_first or after.peak > before.peak:
             need = min(after.peak - after.current, after.total - before.total)
+            # What fits below the training's own peak needs no further margin.
+            need = int(SURCHARGE * need) + SPARE_BYTES if after.peak > before.peak else need
             self._needs[check] = max(self._needs[check], need)
         if is_first:
             # NCCL has links still to open, and cannot take back what the replay has left in the cache.
@@ -91,7 +93,7 @@ class AuditMemory:
         if missing:
             audit.failure = f"a replay needs {-(-missing >> 20)} MiB more than the device has free"
         audit.has_compared = False
-        self._context.failures.report(audit, step)
+        self._context.failures.report(audit, step, may_pass=True)
         return False
 
     def _own_shortages(self) -> list[bool]:
@@ -104,6 +106,6 @@ class AuditMemory:
     def _missing_bytes(self, audit: Check) -> int:
         if not self._needs[audit] or (usage := _usage(self._world.device)) is None:
             return 0
-        missing = int(SURCHARGE * self._needs[audit]) + SPARE_BYTES - usage.cached
+        missing = self._needs[audit] - usage.cached
         # The driver is slower to ask than the allocator.
         return max(missing - torch.cuda.mem_get_info(self._world.device)[0], 0) if missing > 0 else 0

@@ -25,6 +25,8 @@ MARGIN = 8
 _UNITS = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 2**-11, torch.float64: 2**-40}
 _PERTURBED_RUNS = 3
 _MOST_DISPUTED_CALLS = 16
+# A reference takes about half of this for each element. The rest is left for the replay itself.
+_FREE_BYTES_FOR_AN_ELEMENT = 128
 
 
 class Call(NamedTuple):
@@ -207,7 +209,9 @@ class OperatorJudge(_Follower):
 
     def before(self, label: str, operator: Any, args: Any, kwargs: Any) -> Callable[[list[Tensor]], None]:
         self._judge(label, is_earlier=True)
-        if all(dispute.label != label for dispute in self._disputes):
+        if all(dispute.label != label for dispute in self._disputes) or not _has_room(
+            _floats((args, kwargs))
+        ):
             return lambda written: None
         self.places[label] = f"{operator.overloadpacket.__name__} at {call_site(('megatron_sdc.',))[1]}"
         results = None
@@ -232,6 +236,20 @@ class OperatorJudge(_Follower):
             held = self._held.get(dispute.label)
             if is_due and held and all(_has_memory(tensor) for tensor, _ in held):
                 self.errors[number] = max(_worst_error(*pair) for pair in held)
+        waiting = {d.label for d, error in zip(self._disputes, self.errors, strict=True) if error is None}
+        self._held = {label: held for label, held in self._held.items() if label in waiting}
+
+
+def _has_room(operands: Sequence[Tensor]) -> bool:
+    """Returns whether a reference fits. A replay that ran out of memory would leave its group waiting."""
+    if not (on_gpu := [tensor for tensor in operands if tensor.is_cuda]):
+        return True
+    device = on_gpu[0].device
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (
+        _FREE_BYTES_FOR_AN_ELEMENT * max(map(Tensor.numel, on_gpu))
+        < torch.cuda.mem_get_info(device)[0] + cached
+    )
 
 
 def _precise_results(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> list[list[Tensor]]:

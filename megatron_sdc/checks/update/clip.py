@@ -118,7 +118,7 @@ class ClipCheck(LocalCheck):
         self._flags[1] = (own.isfinite() & ~is_close).any()
         if self._before is not None:
             # The clip spreads a NaN to all ranks, so only this tells where it has come from.
-            self._flags[0] = self._before.isfinite().all() & ~own.isfinite().all()
+            self._flags[0] = self._before[:, 1].square().sum().isfinite() & ~own.isfinite().all()
         return torch.stack([own.sum(), received.sum()])
 
     def _compare_tiles(self, before: Tensor, after: Tensor, norm: Tensor | float | None) -> None:

@@ -44,12 +44,17 @@ class LocalCheck(Check):
             for rank, name in wrong.items()
             for attribution in vote_rules.attribute_one_off(self.name, Suspects((rank,), name), self.work)
         ]
-        if not self.peers.layout.are_most_of_a_stage(wrong):
+        # On a stage of one rank, that rank is most ranks. But a script would change the other stages too.
+        is_lone, rollback = len(wrong) == 1, self.context.rollback
+        has_changed = is_lone and bool(self.last_passes)
+        if not self.peers.layout.are_most_of_a_stage(wrong) or (has_changed and len(world) > 1):
             return Resolution(self.confirmed(found, attempt))
-        if len(wrong) == 1 and self.pending is None and self.context.rollback.can_undo:
-            # On a stage of one rank, only a recompute tells a fault from the script's way.
+        if is_lone and self.pending is None and rollback.can_undo:
+            # Only a recompute tells a fault from the script's way.
             self.pending = self.dated(found)
             return Resolution(retry=True)
+        if has_changed and rollback.has_snapshots and not rollback.can_undo:
+            return Resolution(found)
         self.pending = None
         # NaN and Inf are nobody's way. Other checks find them.
         has_bad_weights = any(world.gather(first_non_finite(trained_weights(self.model))).values())

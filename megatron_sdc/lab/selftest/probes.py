@@ -27,6 +27,7 @@ from megatron_sdc.kernels.sketch import sketch
 from megatron_sdc.kernels.update_sums import tile_sums
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.state.fingerprints import StateFingerprint
+from megatron_sdc.state.paced_copy import wait_for_pacer
 from megatron_sdc.state.snapshots import SnapshotPool, free_host_bytes, restore
 
 _CPU = torch.device("cpu")
@@ -195,6 +196,8 @@ def snapshot(device: torch.device) -> JsonObject:
         before = time.perf_counter()
         scalar.item()
         reads.append(time.perf_counter() - before)
+        # `wait` would hurry the rest.
+        wait_for_pacer()
         _seconds(device, pool.wait)
         copies.append(time.perf_counter() - start)
     found |= {"copy_seconds": sorted(copies)[2], "read_seconds": sorted(reads)[2]}

@@ -19,7 +19,7 @@ from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWe
 from megatron_sdc.mcore import constants, replay_state, te
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
-from megatron_sdc.mcore.features import check_options, describe_kernels, has_fused
+from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
 from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.family import ModelFamily
@@ -96,9 +96,9 @@ class MegatronModel:
         self._collectives = CollectiveHooks(self.model_parallel_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
         self._attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
-        self.kernels = describe_kernels(
-            self.settings, device, is_fused=has_fused(self._attention), linears=self.linears
-        )
+        # A stage without layers must expect the same kernels as the others.
+        is_fused = has_fused(self._attention) if self.layers else expects_fused_attention(config)
+        self.kernels = describe_kernels(self.settings, device, is_fused=is_fused, linears=self.linears)
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.

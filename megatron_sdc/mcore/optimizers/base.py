@@ -35,6 +35,7 @@ from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copied, is_moment
 from megatron_sdc.mcore.patch import patched
 
+_PLAIN = (int, float, tuple)
 _GRAD = operator.attrgetter("grad")
 
 
@@ -141,7 +142,7 @@ class MegatronOptimizer:
             for number, group in enumerate(groups)
             for key, value in sorted(group.items())
             # An empty group counts no steps.
-            if type(value) in (bool, int, float, tuple) and key != "step"
+            if isinstance(value, _PLAIN) and key != "step"
         }
 
     def model_gradients(self) -> Sequence[Tensor]:

@@ -44,6 +44,7 @@ def install(folder=".", *, hook_stream=False):
     """
     from helpers.strict import collectives, kernels, operators, runtime, tensors, threads
     from helpers.strict import hook_stream as hooks
+    from helpers.strict.streams import thread
     from megatron_sdc.checks.replay import operators as replay_operators
 
     report.install(Path(folder).resolve())
@@ -52,6 +53,9 @@ def install(folder=".", *, hook_stream=False):
     operators.Operators().__enter__()
     # The stand-in is the device, so nothing goes beneath it.
     replay_operators.beneath_other_modes = lambda mode: mode
+    # Nor does anything see the operators with which it does a copy's or a kernel's work.
+    is_idle = replay_operators.does_no_arithmetic
+    replay_operators.does_no_arithmetic = lambda operator: thread.is_unchecked or is_idle(operator)
 
 
 @dataclass

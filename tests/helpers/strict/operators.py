@@ -83,8 +83,6 @@ def _record(kind, args, kwargs, result):
     written = tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in kind.written)
     blocks = [memory.block_of(tensor) for tensor in given]
     side = _side(kind, given, [block.side for block in blocks], written)
-    if (generator := kwargs.get("generator")) is not None and not given:
-        side = DEVICE if generator._cdata in device_generators else HOST
     check_generator(kwargs.get("generator"), side)
     timeline = thread.host if side == HOST else current_stream()
     timeline.start_work()
