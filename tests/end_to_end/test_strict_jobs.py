@@ -7,7 +7,7 @@ import pytest
 
 from helpers import jobs, processes, strict
 from helpers.jobs import ENGINE, EVERYTHING, PLAIN, SHARDED, protect
-from helpers.layouts import DELAYED, LAYOUTS, PP2, PRECISIONS
+from helpers.layouts import DELAYED, INTERLEAVED, LAYOUTS, PP2, PRECISIONS
 from megatron_sdc import cli
 from megatron_sdc.lab import launcher
 
@@ -58,10 +58,11 @@ def suffer_everything(train, flags, ranks, replicas, **options):
     job = train(f"{flags} {protect(4, 4, 1)} {SAVING} 100", ranks=ranks, steps=8, faults=specs, **options)
     job.assert_exit(86)
     assert job.first_strikes == sorted({(rank, step) for rank, step, _ in faults})
+    sends_stages_in_batches = PP2 in flags and INTERLEAVED not in flags
     assert actions(job) == [
         (2, "gradient", "recompute"),
         (3, "update", "recompute"),
-        (4, "audit", "resend"),
+        (4, "pipeline", "recompute") if sends_stages_in_batches else (4, "audit", "resend"),
         (5, "weights", "repair"),
         (6, "optimizer", "repair"),
         *[(7, "collective", "recompute")] * (replicas > 1),

@@ -126,7 +126,7 @@ def test_an_incident_of_all_ranks_is_a_short_message():
     retry_policy, devices = RetryPolicy(1, Strikes(RANKS)), cluster(RANKS, 1, 1).devices
     retry_policy.decide(vote_rules.attribute_differing_weights("weights", {}, range(RANKS), agreed=False))
     retry_policy.decide(
-        state_rules.attribute_gathered_weights({rank: [(0, RANKS)] for rank in range(1, RANKS)})
+        state_rules.attribute_gathered_weights({rank: [(0, RANKS)] for rank in range(1, RANKS)}, {})
     )
     messages = [incident_message(i, devices, observe=False, stops=True) for i in retry_policy.incidents()]
     assert [len(json.dumps(lines)) < 3000 for lines in messages] == [True, True]
