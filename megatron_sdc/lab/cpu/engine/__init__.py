@@ -91,7 +91,7 @@ def load() -> None:
         common = importlib.import_module("transformer_engine.common")
         del sys.modules["transformer_engine.pytorch"]
         vars(common)["load_framework_extension"] = lambda framework: None
-        sys.modules["transformer_engine_torch"] = extension.build()
+        sys.modules["transformer_engine_torch"] = extension.build(Path(common.__path__[0]).parent)
         importlib.import_module("transformer_engine.pytorch")
 
 

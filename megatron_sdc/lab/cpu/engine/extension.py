@@ -4,6 +4,7 @@ import enum
 import functools
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -68,7 +69,12 @@ def _as_compiled[**P, R](kernel: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def build() -> types.ModuleType:
+def build(package: Path) -> types.ModuleType:
+    """Returns the extension for the release of the engine whose source is in this folder."""
+    # The engine insists on exactly the number types that its release knows.
+    constants = (package / "pytorch" / "constants.py").read_text()
+    for name in [name for name in memory.DType.__members__ if name not in constants]:
+        del memory.DType._member_map_[name]
     module = types.ModuleType("transformer_engine_torch")
     members = vars(module)
     members.update({kernel.__name__: _as_compiled(kernel) for part in _MODULES for kernel in part.KERNELS})
