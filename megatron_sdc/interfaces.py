@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,11 +25,19 @@ TABLE = "the table "
 # What the plan of checks is made from.
 
 
-class Capability(Enum):
+class Capability(Flag):
     """Something that a check may need of a job, and that a feature of Megatron may take away."""
 
+    RERUN_STEP = auto()
+    """A pass can be run again and leave no trace, so that work can be replayed and a step recomputed."""
     MODULE_HOOKS = auto()
-    """Hooks on modules see each layer at work."""
+    """Hooks on modules see each layer at work in the real pass."""
+    STAGE_BOUNDARIES = auto()
+    """Each microbatch can be seen as it enters and leaves a pipeline stage."""
+    GRAD_BUCKETS = auto()
+    """Gradients can be seen before and after their reduction."""
+    REPLICATED_WEIGHTS = auto()
+    """Replicas hold whole copies of the weights between the backward pass and the update."""
     OPTIMIZER_STATE = auto()
     """The optimizer's masters and moments can be fingerprinted and restored."""
     RESCUE = auto()
@@ -67,6 +75,8 @@ class Workload:
     weight_copies: int = 0
     """The number of ranks that hold the same dense weights, if that is more than there are replicas."""
     has_tied_weights: bool = False
+    host_bytes: int | None = None
+    """The memory that the hosts can spare for each rank, if that is known."""
     has_sole_casts: bool = False
     """Whether a rank casts masters to 16-bit weights that no other rank casts too."""
     unsupported: Mapping[Capability, str] = field(default_factory=dict)
@@ -445,6 +455,12 @@ class ModelAdapter(Protocol):
         """Runs a layer's forward and backward, unnoticed by training. All ranks that share it call this.
 
         The recording has `state`, `args`, `kwargs`, `scales` and, if there was a backward, `output_grad`.
+        """
+
+    def take_changes_by_replays(self) -> dict[str, Tensor]:
+        """Returns a flag on the device for each tensor that a self-test has watched since the last call.
+
+        The first replay of each part is one. It watches the weights, and all else that it cannot put back.
         """
 
     def traced_modules(self, root: nn.Module) -> Mapping[str, nn.Module]:

@@ -12,6 +12,7 @@ from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.pipeline import PipelineCheck
 from megatron_sdc.checks.recompute_audit import RecomputeAudit
 from megatron_sdc.checks.replay.kernel_tests import KernelTests
+from megatron_sdc.checks.self_test import ReplaySelfTest
 from megatron_sdc.checks.settings import SettingsCheck
 from megatron_sdc.checks.shard_audit import ShardAudit
 from megatron_sdc.checks.suspect_window import Launch, SuspectWindows
@@ -42,6 +43,7 @@ CHECKS: list[type[Check]] = [
     OptimizerCheck,
     UpdateCheck,
     FiniteUpdateCheck,
+    ReplaySelfTest,
 ]
 
 

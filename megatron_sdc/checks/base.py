@@ -83,6 +83,10 @@ class Planning:
         """Returns the interval that a flag sets for this check, if one does."""
         return getattr(self.config, INTERVAL_FIELDS[check]) if check in INTERVAL_FIELDS else None
 
+    @property
+    def can_replay(self) -> bool:
+        return Capability.RERUN_STEP not in self.workload.unsupported
+
     def is_asked_for(self, check: str) -> bool:
         return bool(self.given_interval(check)) or check in (self.config.checks or ())
 
@@ -109,6 +113,8 @@ class CheckContext:
     on_reproducible: ReproduciblePolicy
     failures: "Failures"
     strikes: Strikes
+    why_no_replay: str = ""
+    """Why no pass may be run again, if so. It changes only between steps."""
     checks: list["Check"] = field(default_factory=list)
     """All checks that have a row in the plan, those that are off too."""
     parts: list["Check"] = field(default_factory=list)
@@ -116,9 +122,14 @@ class CheckContext:
     kernel_tests: "KernelTests" = field(init=False)
 
     @property
-    def can_retry(self) -> bool:
-        """Whether a step can be run again, which `observe` mode never does."""
+    def protects(self) -> bool:
+        """Whether findings are acted on, which `observe` mode never does."""
         return self.config.mode != "observe"
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether a rejected attempt is followed by another."""
+        return self.protects and not self.why_no_replay
 
     def find[C: Check](self, kind: type[C]) -> C:
         return next(check for check in (*self.checks, *self.parts) if isinstance(check, kind))
@@ -139,7 +150,7 @@ class Check(ABC):
     name: ClassVar[str]
     purpose: ClassVar[str]
     """What the check does, as the start-up block says it."""
-    requires: ClassVar[Sequence[Capability]] = ()
+    requires: ClassVar[Capability] = Capability(0)
     is_part: ClassVar[bool] = False
     """Whether it is only a part of the check called `name`. A part has no row in the plan."""
 

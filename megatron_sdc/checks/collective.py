@@ -19,7 +19,7 @@ from megatron_sdc.checks.grad_stats import Summed, summed_reductions
 from megatron_sdc.checks.replay.tolerance import MARGIN
 from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import Workload
+from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.checksum import COLUMNS, ROW_BUCKETS, SQUARES, SUMS
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.transfers import upload
@@ -58,6 +58,7 @@ class CollectiveCheck(Check):
     """
 
     name = "collective"
+    requires = Capability.GRAD_BUCKETS
     purpose = "a checksum goes through the gradient reduction"
     checks_forward_backward = False
 

@@ -80,6 +80,9 @@ class GradientCheck(Check):
         self._pass = NonFinitePass(self, attempt, self._tracer, self._own_failure(attempt.work.losses))
         if attempt.step == self._left_to_scaler or self._pass.is_routine_overflow(self._overflows):
             return False
+        # Only a replay tells a fault from an overflow, and the loss scaler skips either.
+        if self.context.why_no_replay and self.model.loss_scaling:
+            return False
         attempt.facts.non_finite_ranks = frozenset(self._pass.originals)
         return True
 
@@ -155,6 +158,10 @@ class NonFinitePass:
         check = self._check
         if not self.originals:
             return [] if self._scaling else [self._damaged_in_reduction()]
+        if check.context.why_no_replay:
+            found = [result.suspects for result in self._results(0, self.originals) if result.suspects]
+            suspects = Suspects(tuple(rank for one in found for rank in one.ranks), found[0].tensor)
+            return [vote_rules.attribute_without_replay(check.name, suspects, "The pass")]
         recording = self._work.whole_step()
         replayed = self._replay(0, recording)
         again = {result.origin for result in replayed if result.result == vote_rules.NON_FINITE}

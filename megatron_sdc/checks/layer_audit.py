@@ -63,6 +63,9 @@ class LayerAudit(Audit):
         by_replicas = (round_of_layers or whole) if replicas > 1 else 0
         if delay := by_replicas or round_of_shards:
             yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
+        if not planning.can_replay:
+            yield "Only the layers' linears are audited, on scratch copies."
+            return
         if not whole:
             yield "Embedding, head and loss are not audited."
         if replicas == 1 and round_of_shards:

@@ -42,7 +42,7 @@ class OptimizerCheck(Check):
     purpose = (
         f"its state must not change between updates; every {STEPS_BETWEEN_SLICES} steps a peer redoes a slice"
     )
-    requires = (Capability.OPTIMIZER_STATE,)
+    requires = Capability.OPTIMIZER_STATE
     uses_snapshot = True
     checks_forward_backward = False
 
@@ -55,7 +55,7 @@ class OptimizerCheck(Check):
             # Two replicas give no majority, and any rank can replay any slice.
             self.ring = self.peers.shards
         # In protect mode without snapshots, a wrong update is not worth finding in a slice.
-        self._replays_slices = context.rollback.has_snapshots or not context.can_retry
+        self._replays_slices = context.rollback.has_snapshots or not context.protects
         self._is_requested = True
         """Whether a slice of the next update is replayed, due or not."""
         self._requested_place: Place | None = None

@@ -22,7 +22,7 @@ class PipelineCheck(Check):
 
     name = "pipeline"
     purpose = "each stage must receive the activations and gradients that its neighbour sent"
-    requires = (Capability.MODULE_HOOKS,)
+    requires = Capability.STAGE_BOUNDARIES
     checks_forward_backward = False
 
     def __init__(self, context: CheckContext, interval: int) -> None:

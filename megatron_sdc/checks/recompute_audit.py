@@ -52,7 +52,7 @@ class _Difference(NamedTuple):
 class RecomputeAudit(Check):
     name = "recompute_audit"
     purpose = "each recomputed forward is compared with the first one, on the same device"
-    requires = (Capability.MODULE_HOOKS,)
+    requires = Capability.MODULE_HOOKS
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

@@ -71,7 +71,7 @@ class SettingsCheck(Check):
     def attribute(self, attempt: Attempt) -> Resolution:
         found = compare_values(self.model.optimizer.settings(), self.peers.world, self.peers.layout)
         found = [difference for difference in found if None not in difference.values.values()]
-        if not (found and self.context.can_retry):
+        if not (found and self.context.protects):
             why = "observe mode leaves them unequal" if found else "the ranks have other parameter groups"
             self.interval = 0
             self.context.reporter.switched_off(attempt.step, self.name, why, part="the comparison of rates")

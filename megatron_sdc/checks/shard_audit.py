@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Planning
@@ -15,7 +16,7 @@ from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
-from megatron_sdc.interfaces import Linear, ModelAdapter, Tree, Workload
+from megatron_sdc.interfaces import Capability, Linear, ModelAdapter, Tree, Workload
 
 _REPLICAS_FOR_A_MAJORITY = 3
 
@@ -30,6 +31,7 @@ class ShardAudit(Audit):
     purpose = "a neighbour runs one layer's linears on this rank's weights and operands"
     budget_share = LayerAudit.budget_share
     budget_lead = LayerAudit.name
+    requires = Capability(0)
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
@@ -42,13 +44,18 @@ class ShardAudit(Audit):
 
     @staticmethod
     def why_not_applicable(workload: Workload) -> str:
-        return "" if workload.mp_group_size > 1 else "it needs tensor, context or expert parallelism"
+        is_needed = workload.mp_group_size > 1 or Capability.RERUN_STEP in workload.unsupported
+        return "" if is_needed else "it needs tensor, context or expert parallelism"
 
     @classmethod
     def why_off(cls, planning: Planning) -> str:
         if why := super().why_off(planning):
             return why
-        if planning.replicas >= _REPLICAS_FOR_A_MAJORITY and not planning.is_asked_for(cls.name):
+        if (
+            planning.can_replay
+            and planning.replicas >= _REPLICAS_FOR_A_MAJORITY
+            and not planning.is_asked_for(cls.name)
+        ):
             return "the replicas can outvote each other; it runs when a finding needs it"
         if planning.given_interval(LayerAudit.name) == 0 and not planning.given_interval(cls.name):
             return "it goes with the layer audit, which is off"
@@ -87,7 +94,10 @@ class ShardAudit(Audit):
 
     def after_backward(self, attempt: Attempt) -> Contribution:
         if self.subject and not self.recording:
-            self.failure = self.failure or f"no linear of a known kind ran in {self.subject}"
+            with self.failing_softly():
+                self._make_up_operands(attempt.key)
+        if self.subject and not self.recording:
+            self.failure = self.failure or f"{self.subject} has no linear of a known kind"
         self.run_original(attempt)
         return self.send_and_compare(attempt)
 
@@ -102,3 +112,15 @@ class ShardAudit(Audit):
             if name in recording:
                 for result, tensor in linear.run(recording[name]).items():
                     tracer.read(f"{name}.{result}".removeprefix(f"{self.subject}."), tensor)
+
+    def _make_up_operands(self, key: int) -> None:
+        """Records the real weights with random operands, for linears that no hook has seen at work."""
+        generator = torch.Generator(self.model.device).manual_seed(key % 2**63)
+        for name, linear in linears_in(self.model, self.subject).items():
+            gradient, inputs = (
+                torch.empty(
+                    *self.model.token_shape, features, dtype=linear.weight.dtype, device=self.model.device
+                ).normal_(generator=generator)
+                for features in linear.weight.shape
+            )
+            self.recording[name] = linear.operands([inputs], gradient)

@@ -78,7 +78,7 @@ class StateVerifier:
         of_weights = {rank: tensor for rank, (_, tensor) in gathered.items() if tensor}
         if not (of_state or of_weights):
             return Resolution()
-        self._stays_non_finite = not self._context.can_retry
+        self._stays_non_finite = not self._context.protects
         if of_state or optimizer.unsupported_reason:
             return Resolution(
                 [state_rules.attribute_non_finite_state(name, of_state or of_weights)], explains_others=True
@@ -103,7 +103,7 @@ class StateVerifier:
         vote = WeightVote(self._weights, inspection)
         by_vote = vote.attributions(self._context.windows.launch.first_step)
         by_owners = self._compare_with_owners(changed_weights, inspection.key)
-        self._replicas_stay_unequal = not self._context.can_retry and vote.outlives_update
+        self._replicas_stay_unequal = not self._context.protects and vote.outlives_update
         # A majority can be wrong: all replicas accept what was damaged before or while it was gathered.
         if by_owners and [*map(_blame, by_owners)] != [*map(_blame, by_vote)]:
             return Resolution(by_owners, repair=self._model.optimizer.rewrite_weights)
@@ -146,7 +146,7 @@ class StateVerifier:
 
     def _restore(self, changed: dict[int, str]) -> list[Attribution]:
         lost: list[int] = []
-        if self._context.can_retry:
+        if self._context.protects:
             lost = self._rollback.restore(is_damaged=self._world.rank in changed)
         else:
             self._replicas_stay_unequal |= not self._model.optimizer.is_sharded

@@ -13,7 +13,7 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import ModelAdapter, ReplicatedWeights, Workload
+from megatron_sdc.interfaces import Capability, ModelAdapter, ReplicatedWeights, Workload
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
 from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
@@ -28,6 +28,7 @@ class WeightsCheck(Check):
 
     name = "weights"
     purpose = "all copies of each weight are compared, and of each master that is not sharded"
+    requires = Capability.REPLICATED_WEIGHTS
     budget_share = 0.1
     checks_forward_backward = False
 

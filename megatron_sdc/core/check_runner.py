@@ -223,8 +223,9 @@ class CheckRunner:
     def _attribute_backward(self, findings: Sequence[Check], attempt: Attempt) -> None:
         with contextlib.ExitStack() as stack:
             why_not_parked = ""
-            # A step that can be retried is recomputed instead, so its gradients need not survive.
-            if not self._context.can_retry and any(check.uses_gradient_buffer for check in findings):
+            # Only `observe` mode goes on to apply these gradients.
+            must_survive = not (self._context.protects or self._context.why_no_replay)
+            if must_survive and any(check.uses_gradient_buffer for check in findings):
                 why_not_parked = stack.enter_context(parked_gradients(self._context))
             for check in findings:
                 if self._resolution.explains_others:

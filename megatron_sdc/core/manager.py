@@ -76,6 +76,7 @@ class SDCManager:
             on_reproducible=ReproduciblePolicy(config.on_reproducible),
             failures=Failures(),
             strikes=self._strikes,
+            why_no_replay=plan.why_no_replay,
         )
         checks = build_checks(context, self._intervals, launch)
         self.piggybacked = PiggybackedValues(peers.world)
@@ -83,7 +84,7 @@ class SDCManager:
         piggybacks = self.piggybacked, context.windows.starts_of_stages
         self.runner = CheckRunner(checks, context, StateVerifier(context), piggybacks)
         self.stopwatch = Stopwatch(model.device)
-        self.protects = context.can_retry
+        self.protects = context.protects
         self.step: Step | None = None
         self.recomputes = 0
         self.is_paused = False
@@ -120,7 +121,14 @@ class SDCManager:
         policy = RetryPolicy(work.step, self._strikes)
         optimizer = self._context.model.optimizer
         self.step = Step(
-            work, optimizer, self.runner, policy, self.rollback, self.stopwatch, can_retry=self.protects
+            work,
+            optimizer,
+            self.runner,
+            policy,
+            self.rollback,
+            self.stopwatch,
+            protects=self.protects,
+            why_no_replay=self._context.why_no_replay,
         )
         self.step.compute()
         return self.step

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from megatron_sdc.checks import CHECKS, costs
 from megatron_sdc.checks.base import Check, Planning
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig, flag_of
-from megatron_sdc.core.startup_block import Plan, PlannedCheck
+from megatron_sdc.core.startup_block import Plan, PlannedCheck, in_words
+from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Capability, Workload
 
 # These are shares of what the budget leaves for sampling. A snapshot of every step may take the larger one.
@@ -36,6 +37,11 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     running = [check for check in checks if not why_off[check]]
     why_no_snapshot = _why_no_snapshot(planning, running)
     why_no_rescue = why_no_snapshot or workload.unsupported.get(Capability.RESCUE, "")
+    if config.snapshot == "auto" and not why_no_rescue:
+        why_no_rescue = _why_no_room(workload, copies=3)
+    is_published = config.update_rule == "published" and any(check.name == "update" for check in running)
+    if is_published and config.mode == "protect" and why_no_snapshot:
+        raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why_no_snapshot}")
     budget, host_cost = config.budget / 100, costs.cost_of_host(workload)
     fixed_cost = host_cost + sum(check.cost(workload) for check in running if not check.budget_share)
     snapshots = _Snapshots("off")
@@ -57,6 +63,7 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
         snapshot_cost=snapshots.cost,
         snapshot_bytes=workload.snapshot_bytes,
         why_no_rescue=why_no_rescue,
+        why_no_replay=workload.unsupported.get(Capability.RERUN_STEP, ""),
     )
 
 
@@ -84,7 +91,15 @@ def _why_no_snapshot(planning: Planning, running: Sequence[type[Check]]) -> str:
     if not any(check.uses_snapshot for check in running):
         names = [check.name for check in reversed(CHECKS) if check.uses_snapshot]
         return f"neither {' nor '.join(names)} is in --sdc-checks"
-    return ""
+    return _why_no_room(planning.workload, copies=1) if planning.config.snapshot == "auto" else ""
+
+
+def _why_no_room(workload: Workload, copies: int) -> str:
+    needed = copies * workload.snapshot_bytes
+    if workload.host_bytes is None or needed <= workload.host_bytes:
+        return ""
+    spare = in_words(workload.host_bytes)
+    return f"each rank would need {in_words(needed)} of host memory, and a host can spare {spare} for it"
 
 
 def _plan_snapshots(planning: Planning, fixed_cost: float, *, rescues: bool) -> _Snapshots:

@@ -35,6 +35,7 @@ class Plan:
     """The snapshots' part of `estimated_cost`."""
     snapshot_bytes: int = 0
     why_no_rescue: str = ""
+    why_no_replay: str = ""
 
     @property
     def rescues(self) -> bool:
@@ -83,9 +84,12 @@ def _snapshot_cost(plan: Plan) -> list[str]:
 
 
 def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: Path) -> list[str]:
+    promise = _MODES[mode]
+    if mode == "protect" and plan.why_no_replay:
+        promise = "a bad step stops the job before it is applied, and the restart recomputes it"
     lines = [
         f"megatron_sdc {__version__} is on",
-        f"mode:    {mode}: {_MODES[mode]}",
+        f"mode:    {mode}: {promise}",
         f"layout:  {layout}",
         "checks:  each runs on the first step, and then",
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.core.check_runner import CheckRunner
@@ -35,7 +36,8 @@ class Step:
         rollback: StateRollback,
         stopwatch: Stopwatch,
         *,
-        can_retry: bool,
+        protects: bool,
+        why_no_replay: str,
     ) -> None:
         self._work = work
         self._optimizer = optimizer
@@ -43,7 +45,8 @@ class Step:
         self.policy = policy
         self._rollback = rollback
         self._stopwatch = stopwatch
-        self._can_retry = can_retry
+        self._protects = protects
+        self._why_no_replay = why_no_replay
         self.action = Action.NONE
         """The policy's action on the latest attempt. In `observe` mode it stays `NONE`."""
         self.computes = 0
@@ -92,9 +95,14 @@ class Step:
         if not self._is_accepted():
             self._resolution += Resolution(self._rollback.undo())
             if self._rollback.is_updated:
-                self._resolution = state_rules.stop_for_lack_of_snapshot(self._resolution)
+                self._resolution = state_rules.stop_instead_of_recompute(
+                    self._resolution, state_rules.NO_SNAPSHOT
+                )
+            elif self._why_no_replay:
+                ending = f"The step cannot be recomputed in this job: {self._why_no_replay}."
+                self._resolution = state_rules.stop_instead_of_recompute(self._resolution, ending)
         action = self.policy.choose(self._resolution)
-        if not self._can_retry:
+        if not self._protects:
             return
         self.action = action
         if self.is_abandoned:
@@ -106,7 +114,9 @@ class Step:
             self._resolution.repair()
 
     def _is_accepted(self) -> bool:
-        return self._resolution.can_commit or not self._can_retry
+        # Where there can be no other attempt, a check's wish for one is no reason to stop.
+        resolution = replace(self._resolution, retry=False) if self._why_no_replay else self._resolution
+        return resolution.can_commit or not self._protects
 
     def _run_optimizer(self, before_gather: WeightObserver | None) -> Update:
         assert self._attempt

@@ -20,6 +20,10 @@ class Refused:
     """The job ends before it trains, rather than run half protected."""
 
 
+class Untested:
+    """No test runs the feature. Its replays are on for as long as they pass their self-test."""
+
+
 @dataclass(frozen=True)
 class Nondeterministic:
     """A kernel does not repeat bit for bit, so audits use a tolerance from this trace point on.
@@ -35,9 +39,9 @@ class Feature(NamedTuple):
 
     option: str
     """The name in Megatron's arguments or in a model's config. They share most names."""
-    effect: Refused | Capability | Nondeterministic
-    """A `Capability` is the one that the feature takes away."""
-    why: str
+    effect: Refused | Capability | Untested | Nondeterministic
+    """A `Capability` is what the feature takes away."""
+    why: str = ""
     """The reason as a clause, or the name of a nondeterministic kernel. `{flag}` becomes the flag."""
     when: Callable[[Any], bool] = bool
     """Tells from the option's value whether the feature is in use. It is never called with None."""
@@ -50,89 +54,110 @@ class Feature(NamedTuple):
 
 
 REFUSED = Refused()
+UNTESTED = Untested()
+_RERUN = Capability.RERUN_STEP
 _HOOKS = Capability.MODULE_HOOKS
+_BOUNDARIES = Capability.STAGE_BOUNDARIES
+_BUCKETS = Capability.GRAD_BUCKETS
+_REPLICAS = Capability.REPLICATED_WEIGHTS
 _OPTIMIZER_STATE = Capability.OPTIMIZER_STATE
 _RESCUE = Capability.RESCUE
 
-_LAYOUT = "a peer would not hold the same part of the work"
-_PRECISION = "only FP32, BF16, FP16 and FP8 are supported"
-_SHARDING = "the checks need Megatron's own DDP"
-_GRAPHS = "hooks do not run inside CUDA graphs"
-_STATE = "it keeps state that a replay would change"
-_SCHEDULE = "it moves work out of the layer's own forward and backward"
-_UNSEEN = "it runs linears in a way that the audits cannot follow"
-_RECORDS = "it would record the replays along with the real pass"
+_LAYOUT = "with {flag}, a peer does not hold the same part of the work"
+_PRECISION = "replays know only FP32, BF16, FP16 and the standard FP8 recipes, and not {flag}"
+_GRAPHS = "hooks do not run inside the CUDA graphs of {flag}"
+_STATE = "{flag} keeps state that a replay would change"
+_SCHEDULE = "{flag} moves work out of the layer's own forward and backward"
+_RECORDS = "{flag} would record the replays along with the real pass"
 _NO_RESTORE = "{flag} keeps state that cannot be put back"
+# What a user loses with each capability.
+_LOSSES = {
+    _RERUN: "the recompute, the replay audits and the update check",
+    _HOOKS: "the audits of the real pass",
+    _BOUNDARIES: "the pipeline check",
+    _BUCKETS: "the collective check",
+    _REPLICAS: "the comparison of weights",
+    _OPTIMIZER_STATE: "the optimizer check, the undo and the rescue checkpoint",
+}
 
-# Of several entries with the same effect, the first that applies gives the reason.
 FEATURES = [
-    Feature(
-        "gtp_weight_remat_size",
-        REFUSED,
-        _LAYOUT,
-        when=lambda size: size > 1,
-        flag="--tensor-parallel-num-weight-shards",
-    ),
-    Feature("dynamic_context_parallel", REFUSED, _LAYOUT),
-    Feature("fp4", REFUSED, _PRECISION, flag="--fp4-format"),
-    Feature("fp8_recipe", REFUSED, _PRECISION, when=lambda recipe: recipe == "custom"),
-    Feature("fp8_output_proj", REFUSED, _UNSEEN),
-    Feature("use_transformer_engine_op_fuser", REFUSED, _UNSEEN),
-    Feature("use_grouped_gemm_for_dense_mlp", REFUSED, _UNSEEN),
-    Feature("use_grouped_gemm_for_shared_expert", REFUSED, _UNSEEN),
-    Feature("batch_invariant_mode", REFUSED, _UNSEEN),
-    Feature("moe_use_grouped_tensor", REFUSED, _UNSEEN),
-    Feature("moe_single_grouped_weight", REFUSED, _UNSEEN),
-    Feature("moe_single_grouped_bias", REFUSED, _UNSEEN),
-    Feature("moe_megakernel_backend", REFUSED, _UNSEEN),
-    Feature("moe_virtual_expert_load_balance", REFUSED, _LAYOUT),
-    Feature("te_precision_config_file", REFUSED, _PRECISION),
-    Feature("kitchen_config_file", REFUSED, _PRECISION),
-    Feature("kitchen_recipe_number", REFUSED, _PRECISION),
-    # A model's config has these two in place of the three above.
-    Feature("quant_recipe", REFUSED, _PRECISION),
-    Feature("use_kitchen", REFUSED, _PRECISION),
-    Feature("use_torch_fsdp2", REFUSED, _SHARDING),
-    Feature("use_megatron_fsdp", REFUSED, _SHARDING),
-    Feature("cuda_graph_impl", REFUSED, _GRAPHS, when=lambda kind: kind != "none"),
-    Feature("enable_cuda_graph", REFUSED, _GRAPHS),
-    Feature("external_cuda_graph", REFUSED, _GRAPHS),
-    Feature(
-        "optimizer",
-        REFUSED,
-        f"only {' and '.join(known.title for known in OPTIMIZERS)} are supported",
-        when=lambda name: all(name != known.name for known in OPTIMIZERS),
-    ),
-    Feature("mtp_num_layers", REFUSED, _STATE),
-    Feature("experimental_attention_variant", REFUSED, _STATE),
-    Feature("qk_clip", REFUSED, _STATE),
-    Feature("logits_load_directory", REFUSED, _STATE, flag="--logits-load-dir"),
-    Feature("logits_save_directory", REFUSED, _STATE, flag="--logits-save-dir"),
-    Feature("perform_rl_step", REFUSED, _STATE),
-    Feature("moe_enable_routing_replay", REFUSED, _STATE),
-    Feature("moe_paged_stash", REFUSED, _STATE),
-    Feature("defer_embedding_wgrad_compute", REFUSED, _SCHEDULE),
-    Feature("overlap_dispatch_backward_with_experts_wgrad", REFUSED, _SCHEDULE),
-    Feature("delay_wgrad_compute", REFUSED, _SCHEDULE),
-    Feature("cpu_offloading_num_layers", REFUSED, _SCHEDULE),
-    Feature("fine_grained_activation_offloading", REFUSED, _SCHEDULE),
-    Feature("enable_mhc_connections", REFUSED, _SCHEDULE),
-    Feature("save_activations_interval", REFUSED, _RECORDS),
-    Feature("save_dgrads_interval", REFUSED, _RECORDS),
-    Feature("save_tokens_per_expert_interval", REFUSED, _RECORDS),
-    Feature("tensor_metrics", REFUSED, _RECORDS),
+    Feature("use_torch_fsdp2", REFUSED, "the checks need Megatron's own DDP or FSDP"),
+    Feature("perform_rl_step", REFUSED, "its steps are not those of pre-training"),
     Feature("freeze_all_layers", REFUSED, "there is no backward pass to check"),
     Feature("fake_process_group", REFUSED, "there are no peers to compare with"),
     Feature("inprocess_restart", REFUSED, "a restart in the same processes would keep the faulty device"),
     Feature("yaml_cfg", REFUSED, "Megatron then drops the --sdc flags"),
-    Feature("overlap_moe_expert_parallel_comm", _HOOKS, "{flag} runs layers in pieces, which no hook sees"),
+    Feature(
+        "gtp_weight_remat_size",
+        _RERUN | _HOOKS | _BUCKETS | _REPLICAS | _OPTIMIZER_STATE,
+        _LAYOUT,
+        when=lambda size: size > 1,
+        flag="--tensor-parallel-num-weight-shards",
+    ),
+    Feature("dynamic_context_parallel", _RERUN, _LAYOUT),
+    Feature("moe_virtual_expert_load_balance", _RERUN | _BUCKETS | _REPLICAS, _LAYOUT),
+    Feature(
+        "use_megatron_fsdp",
+        _HOOKS | _BUCKETS | _REPLICAS,
+        "{flag} gathers each layer's weights only while it runs",
+    ),
+    Feature("fp4", _RERUN, _PRECISION, flag="--fp4-format"),
+    Feature("fp8_recipe", _RERUN, _PRECISION, when=lambda recipe: recipe == "custom"),
+    Feature("te_precision_config_file", _RERUN, _PRECISION),
+    Feature("kitchen_config_file", _RERUN, _PRECISION),
+    Feature("kitchen_recipe_number", _RERUN, _PRECISION),
+    # A model's config has these two in place of the three above.
+    Feature("quant_recipe", _RERUN, _PRECISION),
+    Feature("use_kitchen", _RERUN, _PRECISION),
+    Feature("logits_load_directory", _RERUN, _STATE, flag="--logits-load-dir"),
+    Feature("logits_save_directory", _RERUN, _STATE, flag="--logits-save-dir"),
+    Feature("moe_enable_routing_replay", _RERUN, _STATE),
+    Feature("moe_paged_stash", _RERUN, _STATE),
+    Feature("save_activations_interval", _RERUN, _RECORDS),
+    Feature("save_dgrads_interval", _RERUN, _RECORDS),
+    Feature("save_tokens_per_expert_interval", _RERUN, _RECORDS),
+    Feature("tensor_metrics", _RERUN, _RECORDS),
+    Feature("cuda_graph_impl", _HOOKS, _GRAPHS, when=lambda kind: kind != "none"),
+    Feature("cuda_graph_impl", _BOUNDARIES | _BUCKETS, _GRAPHS, when=lambda kind: kind == "full_iteration"),
+    Feature("enable_cuda_graph", _HOOKS, _GRAPHS),
+    Feature("external_cuda_graph", _HOOKS, _GRAPHS),
+    Feature(
+        "overlap_moe_expert_parallel_comm",
+        _HOOKS | _BOUNDARIES,
+        "{flag} runs layers in pieces, which no hook sees",
+    ),
+    Feature("defer_embedding_wgrad_compute", _RERUN, _SCHEDULE),
+    Feature("overlap_dispatch_backward_with_experts_wgrad", _RERUN, _SCHEDULE),
+    Feature("delay_wgrad_compute", _HOOKS, _SCHEDULE),
+    Feature("cpu_offloading_num_layers", _HOOKS, _SCHEDULE),
+    Feature("fine_grained_activation_offloading", _HOOKS, _SCHEDULE),
+    Feature("enable_mhc_connections", _RERUN, _SCHEDULE),
+    *(
+        Feature(option, UNTESTED)
+        for option in (
+            "fp8_output_proj",
+            "use_transformer_engine_op_fuser",
+            "use_grouped_gemm_for_dense_mlp",
+            "use_grouped_gemm_for_shared_expert",
+            "batch_invariant_mode",
+            "moe_use_grouped_tensor",
+            "moe_single_grouped_weight",
+            "moe_single_grouped_bias",
+            "moe_megakernel_backend",
+        )
+    ),
+    Feature("experimental_attention_variant", UNTESTED, when=lambda kind: kind != "gated_delta_net"),
     # With these, a copy of the state's tensors would not take a step back.
-    Feature("use_precision_aware_optimizer", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature(
+        "optimizer",
+        _OPTIMIZER_STATE,
+        "the state of this {flag} is not known",
+        when=lambda name: all(name != known.name for known in OPTIMIZERS),
+    ),
     Feature("optimizer_cpu_offload", _OPTIMIZER_STATE, _NO_RESTORE),
     Feature("chunked_optimizer_state_offload", _OPTIMIZER_STATE, _NO_RESTORE),
     Feature("optimizer_cuda_graph", _OPTIMIZER_STATE, _NO_RESTORE),
-    Feature("use_layer_wise_distributed_optimizer", _OPTIMIZER_STATE, _NO_RESTORE),
-    Feature("fp8_param_gather", _OPTIMIZER_STATE, _NO_RESTORE),
+    Feature("fp4_param_gather", _OPTIMIZER_STATE, _NO_RESTORE),
     Feature("embedding_min_norm", _OPTIMIZER_STATE, _NO_RESTORE),
     # In a job, `workload.checkpoint_options` derives the options of these five from the trainer.
     Feature("loop_saves_checkpoints", _RESCUE, "the loop saves its own checkpoints"),
@@ -220,11 +245,28 @@ def check_options(settings: object) -> None:
 
 def unsupported(settings: object, **derived: object) -> dict[Capability, str]:
     """Returns each capability that these settings take away, with the reason as a clause."""
-    reasons: dict[Capability, str] = {}
+    reasons: dict[Capability, list[str]] = {}
     for used in _in_use(settings, derived):
-        if isinstance(used.feature.effect, Capability):
-            reasons.setdefault(used.feature.effect, used.why)
-    return reasons
+        for capability in used.feature.effect if isinstance(used.feature.effect, Capability) else ():
+            reasons.setdefault(capability, []).append(used.why)
+    return {capability: "; ".join(dict.fromkeys(whys)) for capability, whys in reasons.items()}
+
+
+def untested(settings: object) -> list[str]:
+    """Returns the flags of the features in use that no test runs."""
+    return [used.flag for used in _in_use(settings, {}) if used.feature.effect is UNTESTED]
+
+
+def limits(settings: object) -> list[str]:
+    """Returns a sentence for each flag that costs protection, so that a user can weigh it."""
+    lost: dict[str, list[str]] = {}
+    for used in _in_use(settings, {}):
+        if isinstance(effect := used.feature.effect, Capability) and effect is not _RESCUE:
+            lost.setdefault(used.flag, []).extend(_LOSSES[capability] for capability in effect)
+    sentences = [f"Without {flag} you would get back: {'; '.join(parts)}." for flag, parts in lost.items()]
+    if (flags := untested(settings)) and _RERUN not in unsupported(settings):
+        sentences.append(f"No test covers {', '.join(flags)}. Replays stay on only if they leave no trace.")
+    return sentences
 
 
 def has_fused(attention: Iterable[nn.Module]) -> bool:

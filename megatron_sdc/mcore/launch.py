@@ -38,14 +38,13 @@ def start_manager(
     devices = history.devices
     with on_all_ranks_or_none(world):
         layout = find_layout(model, world)
-        if config.update_rule == "published" and (why := model.optimizer.unsupported_reason):
-            raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why}")
     if config.checks is None or SettingsCheck.name in config.checks:
         _compare_constants(model, world, layout, config, reporter)
     model.optimizer.number_slots(world)
-    workload = measure_workload(model, layout, world)
     nodes = [device.node for device in devices]
-    plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
+    workload = measure_workload(model, layout, world, nodes.count(nodes[world.rank]))
+    with on_all_ranks_or_none(world):
+        plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
     peers = Peers(layout, world, nodes)
     open_connections(peers, model)
     # All ranks look before any allocates.

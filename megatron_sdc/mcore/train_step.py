@@ -56,7 +56,7 @@ class MegatronStep:
         self._batches = [None if iterator is None else StepBatches(iterator) for iterator in iterators]
         self._initial_state = model.state(model.root)
         """The RNG states, module buffers and FP8 scales that each attempt begins with, but no weights."""
-        self._rewind_statistics = model.mark_statistics()
+        self._rewind_statistics = model.mark_step()
         self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False
         self._buffer_is_used = False
@@ -80,8 +80,8 @@ class MegatronStep:
         self._first_parts = []
 
     def discard(self) -> None:
-        self._model.set_state(self._model.root, self._initial_state)
         self._rewind_statistics()
+        self._model.set_state(self._model.root, self._initial_state)
         self._validations = []
 
     def mean_losses(self) -> Tensor:
@@ -187,9 +187,9 @@ class MegatronStep:
 
     def _rewind(self) -> None:
         """Takes the model's state, the logged sums and the batches back to the start of the step."""
+        self._rewind_statistics()
         self._model.set_state(self._model.root, self._initial_state)
         self._model.data_parallel.keep_gathered_weights()
-        self._rewind_statistics()
         for batches in self._batches:
             if batches is not None:
                 batches.rewind()

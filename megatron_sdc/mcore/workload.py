@@ -13,6 +13,9 @@ from megatron_sdc.interfaces import Capability, Kernels, Workload
 from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
+from megatron_sdc.state.snapshots import free_host_bytes
+
+_MOST_OF_FREE = 0.6
 
 
 def find_layout(model: MegatronModel, world: Group) -> Layout:
@@ -22,14 +25,20 @@ def find_layout(model: MegatronModel, world: Group) -> Layout:
     return Layout.of(stages, all_partners)
 
 
-def measure_workload(model: MegatronModel, layout: Layout, world: Group) -> Workload:
+def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_on_node: int) -> Workload:
     """Returns the workload of the pipeline stage with the most layers. All ranks call it at start-up."""
     own = _own_workload(model) if model.layers else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
     unsupported = features.unsupported(model.settings, **checkpoint_options(model.trainer.storage))
     has_tied_ends = model.groups.pp.size() > 1 and model.models[0].share_embeddings_and_output_weights
+    free = [
+        size
+        for size in world.gather(spare_host_bytes(free_host_bytes(), ranks_on_node)).values()
+        if size is not None
+    ]
     return Workload(
         **largest,
+        host_bytes=min(free, default=None),
         mp_group_size=layout.mp_group_size,
         weight_copies=model.data_parallel.dense_group.size(),
         has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),
@@ -38,6 +47,11 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group) -> Work
         unsupported=unsupported,
         blind_spots=blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size()),
     )
+
+
+def spare_host_bytes(free: int | None, ranks_on_node: int) -> int | None:
+    """Returns what a rank's snapshots may take by default. Data loaders and saves need the rest."""
+    return None if free is None else int(_MOST_OF_FREE * free / ranks_on_node)
 
 
 def checkpoint_options(storage: TrainerCheckpoints | None) -> dict[str, object]:
@@ -91,9 +105,10 @@ def fp8_copy_bytes(config: Any) -> int:
 
 def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     """Returns the sentences of the start-up block that follow from Megatron's kernels and layout."""
-    if Capability.MODULE_HOOKS in features.unsupported(config):
-        return []
-    spots = [
+    spots = features.limits(config)
+    if Capability.RERUN_STEP in features.unsupported(config):
+        return spots
+    spots += [
         f"From {kernel} on, audits use a tolerance and miss small faults. --sdc-deterministic lifts that."
         for kernel in kernels.unrepeatable.values()
     ]

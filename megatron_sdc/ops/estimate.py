@@ -9,6 +9,7 @@ import sys
 import traceback
 import types
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,9 +34,12 @@ from megatron_sdc.mcore.workload import (
     fp8_copy_bytes,
     has_sole_casts,
     recomputed_output_bytes,
+    spare_host_bytes,
 )
 
 _FP32_BYTES = 4
+# A DGX H100 has this much.
+_HOST_BYTES = 2 * 10**12
 
 
 def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu: bool) -> list[str]:
@@ -51,7 +55,10 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
     if size is None:
         name = family.model_class.__name__
         return [f"These flags are accepted, but there is no estimate for {name}.", *warnings]
-    workload = _workload(settings, size, is_on_cpu=is_on_cpu)
+    on_node = min(ranks, ranks_per_node)
+    workload = replace(
+        _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
+    )
     replicas = ranks // (workload.mp_group_size * args.pipeline_model_parallel_size)
     plan = make_plan(config, workload, replicas, ["one kind"])
     layout = (
@@ -59,7 +66,6 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         f"microbatches per step: {workload.microbatches}"
     )
     folder = sdc_folder(config, args.save)
-    on_node = min(ranks, ranks_per_node)
     copy = (
         f"copy:    {copy_to_host_seconds(workload):.2g} s for a snapshot to reach the host, at "
         f"{HOST_LINK_BYTES_PER_SECOND / 1e9:g} GB/s; only what outlasts a step costs time"

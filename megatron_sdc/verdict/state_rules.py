@@ -56,11 +56,13 @@ def attribute_lost_snapshot(check: str, ranks: Sequence[int]) -> list[Attributio
     ]
 
 
-def stop_for_lack_of_snapshot(resolution: Resolution) -> Resolution:
-    """Turns the rejection of an update that cannot be undone into a stop. The restart recomputes the step."""
+NO_SNAPSHOT = "The update cannot be undone, since this step has no snapshot."
+
+
+def stop_instead_of_recompute(resolution: Resolution, ending: str) -> Resolution:
+    """Turns a rejection into a stop, for the reason in `ending`. The restart recomputes the step."""
     if any(a.proposed_action is Action.STOP for a in resolution.attributions):
         return resolution
-    ending = "The update cannot be undone, since this step has no snapshot."
     # No recompute shows that the fault was a one-off, so the steps since the last pass are in doubt.
     attributions = [
         a

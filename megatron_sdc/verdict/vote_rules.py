@@ -126,6 +126,17 @@ def attribute_one_off(check: str, suspects: Suspects, work: str) -> list[Attribu
     return [transient(_one_of(suspects.ranks), candidates=suspects.ranks)]
 
 
+def attribute_without_replay(check: str, suspects: Suspects, work: str) -> Attribution:
+    """Attributes NaN or Inf in a job that cannot replay. The data may be the cause, so no rank is named."""
+    return Attribution(
+        verdict=Verdict.TRANSIENT,
+        check=check,
+        reason=f"{work} gave NaN or Inf. If it does so again after a restart, look at this step's data.",
+        candidates=suspects.ranks,
+        tensor=suspects.tensor,
+    )
+
+
 def attribute_unexplained(check: str) -> Attribution:
     """Attributes to software a finding of which the replays show no trace."""
     reason = "The check failed, but no difference was left in the replays."

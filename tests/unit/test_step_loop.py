@@ -89,7 +89,14 @@ class Job:
         policy = RetryPolicy(self.step, Strikes(4))
         optimizer, self.stopwatch = SimpleNamespace(step=self.run_optimizer), Stopwatch(CPU)
         self.loop = Step(
-            self, optimizer, self.runner, policy, self, self.stopwatch, can_retry=context.can_retry
+            self,
+            optimizer,
+            self.runner,
+            policy,
+            self,
+            self.stopwatch,
+            protects=context.protects,
+            why_no_replay="",
         )
 
     def train(self):

@@ -31,7 +31,7 @@ class Audit(Check):
     `run`, and compares the two traces.
     """
 
-    requires = (Capability.MODULE_HOOKS,)
+    requires = Capability.RERUN_STEP | Capability.MODULE_HOOKS
     is_audit = True
 
     def __init__(self, context: CheckContext, interval: int) -> None:

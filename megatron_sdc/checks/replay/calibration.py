@@ -9,6 +9,8 @@ from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
 from megatron_sdc.checks.replay.first_operator import judge_operators
 from megatron_sdc.checks.replay.tolerance import point_of
 from megatron_sdc.checks.replay.trace import ACCUMULATED
+from megatron_sdc.checks.self_test import ReplaySelfTest
+from megatron_sdc.interfaces import Capability
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import RECENT_STEPS
 from megatron_sdc.verdict.suspects import Severity
@@ -93,6 +95,11 @@ class Calibration:
         is_cut_short = any(ACCUMULATED not in p for p in tolerances.uncomparable - uncomparable_before)
         if lost := sorted(tolerances.uncomparable & rounds.first_points):
             audit.switch_off(step, f"{lost[0]}, its first tensor, does not repeat on most devices")
+            if Capability.RERUN_STEP in audit.requires:
+                # The model may keep state out of reach, which each replay would advance.
+                self._context.find(ReplaySelfTest).fail_replays(
+                    "the same work gives another result each time"
+                )
         elif new or is_cut_short:
             for point in points:
                 self._context.reporter.demoted(step, audit.name, point, is_cut_short=is_cut_short)

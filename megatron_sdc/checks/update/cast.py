@@ -31,7 +31,7 @@ class CastCheck(LocalCheck):
     purpose = "the weights that a rank writes must be its masters, rounded"
     work = "the cast from masters to weights"
     other_way = "most ranks write other weights than their rounded masters"
-    requires = (Capability.OPTIMIZER_STATE,)
+    requires = Capability.OPTIMIZER_STATE
     budget_share = WeightsCheck.budget_share
     budget_lead = WeightsCheck.name
 

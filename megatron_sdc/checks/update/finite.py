@@ -59,7 +59,7 @@ class FiniteUpdateCheck(Check):
         return Contribution(~is_finite, evaluate)
 
     def attribute(self, attempt: Attempt) -> Resolution:
-        if not self.context.can_retry:
+        if not self.context.protects:
             # What is left in the state is found again on every step, and is reported once.
             if self._times_found > 1:
                 return Resolution(retry=True)
@@ -75,6 +75,8 @@ class FiniteUpdateCheck(Check):
                     )
                 ]
             )
+        if self.context.why_no_replay:
+            return Resolution([vote_rules.attribute_without_replay(self.name, suspects, "The update")])
         if self.pending is not None:
             attribution = state_rules.attribute_non_finite_update(
                 self.name, suspects, "is the same when it is recomputed"

@@ -115,7 +115,7 @@ class GradNormCheck(Check):
             lowest = -minus_lowest
         if highest == _NO_NORM:
             return update
-        if self._compares and not _are_alike(highest, lowest):
+        if self._compares and self.context.can_retry and not _are_alike(highest, lowest):
             return None
         if ranks := tuple(rank for rank, norm in self._disputed.items() if not _are_alike(norm, highest)):
             suspects = Suspects(ranks, _TENSOR, is_certain=len(ranks) == 1)

@@ -49,11 +49,11 @@ class LocalCheck(Check):
         has_changed = is_lone and bool(self.last_passes)
         if not self.peers.layout.are_most_of_a_stage(wrong) or (has_changed and len(world) > 1):
             return Resolution(self.confirmed(found, attempt))
-        if is_lone and self.pending is None and rollback.can_undo:
+        if is_lone and self.pending is None and rollback.can_undo and self.context.can_retry:
             # Only a recompute tells a fault from the script's way.
             self.pending = self.dated(found)
             return Resolution(retry=True)
-        if has_changed and rollback.has_snapshots and not rollback.can_undo:
+        if has_changed and rollback.has_snapshots and not (rollback.can_undo and self.context.can_retry):
             return Resolution(found)
         self.pending = None
         # NaN and Inf are nobody's way. Other checks find them.

@@ -14,7 +14,7 @@ from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
 from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.checks.update.residuals import ResidualAttribution
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Observers, Tree, Workload
+from megatron_sdc.interfaces import Capability, Observers, Tree, Workload
 from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict import update_rules as rules
 from megatron_sdc.verdict.spikes import OUT_OF_TRIES_NOTICE, PassNorms, SpikeAttributor, SpikeTracker, StepRun
@@ -38,6 +38,8 @@ class UpdateCheck(Check):
         "a step whose gradient norm, loss or update stands out is undone and recomputed; "
         "the ranks' norms must agree"
     )
+    # Without a recompute, each real spike would stop the job.
+    requires = Capability.RERUN_STEP
     uses_snapshot = True
     checks_forward_backward = False
     sees_only_gross_faults = True
@@ -154,6 +156,11 @@ class UpdateCheck(Check):
             self._rule.learn(self._signals)
         if self._watch.end_step(stood_out=bool(self._excess)):
             self._rule.start_over()
+
+    def switch_off(self, step: int, why: str) -> None:
+        super().switch_off(step, why)
+        self._stats.is_tracking = False
+        self._stats.forget()
 
     def on_pause(self) -> None:
         # What was usual before a pause may not be after it.

@@ -16,7 +16,9 @@ from torch.distributed import ProcessGroup
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
+from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.mcore import constants, replay_state, te
+from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
@@ -85,6 +87,10 @@ class MegatronModel:
         self._states = functools.cache(ModuleState)
         module_names = {module: name for named in self._modules.values() for name, module in named.items()}
         self._module_names = module_names
+        self._attributes = functools.cache(lambda root: Attributes(root, lambda m: module_names.get(m, "")))
+        self._start_of_step: Mark | None = None
+        self._self_tested: set[nn.Module] = set()
+        self._changes_by_replays: dict[str, Tensor] = {}
         self._constants = constants.Constants(self.root)
         self.trains_buffers = bool(config.num_moe_experts)
         self.fp8 = te.FP8Weights(self.root, module_names, self.parameters, config, self._replicas_of)
@@ -127,9 +133,16 @@ class MegatronModel:
         modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
         return before_each_backward(modules, lambda name, *_: te.set_scales(modules[name], notes[name]))
 
-    def mark_statistics(self) -> Callable[[], None]:
-        """Returns a function that takes the sums that the trainer logs back to what they are now."""
-        return mark_statistics(*self.trainer.statistics())
+    def mark_step(self) -> Callable[[], None]:
+        """Returns a function that takes the logged sums and all attributes back to this start of a step."""
+        rewind_statistics = mark_statistics(*self.trainer.statistics())
+        self._start_of_step = start = self._attributes(self.root).mark()
+
+        def rewind() -> None:
+            rewind_statistics()
+            start.rewind()
+
+        return rewind
 
     def portable(self, argument: Any) -> Tree:
         # A script may write the next microbatch's mask into the same memory.
@@ -141,13 +154,40 @@ class MegatronModel:
     def replaying(self, root: nn.Module) -> Iterator[None]:
         """Keeps passes through `root` from touching any other replica. Afterwards all state is as it was."""
         own = self.state(root)
-        rewind_statistics = self.mark_statistics()
+        rewind_statistics = mark_statistics(*self.trainer.statistics())
+        attributes = self._attributes(root).mark()
         try:
-            with self.data_parallel.without_sync(), torch.enable_grad():
+            # A replay repeats the step's first microbatch.
+            if self._start_of_step:
+                self._start_of_step.rewind(attributes)
+            with self._self_testing(root), self.data_parallel.without_sync(), torch.enable_grad():
                 yield
         finally:
-            self.set_state(root, own)
             rewind_statistics()
+            attributes.rewind()
+            self.set_state(root, own)
+
+    def take_changes_by_replays(self) -> dict[str, Tensor]:
+        changes, self._changes_by_replays = self._changes_by_replays, {}
+        return changes
+
+    @contextlib.contextmanager
+    def _self_testing(self, root: nn.Module) -> Iterator[None]:
+        """Notes whether the first replay of `root` changes a tensor that nothing puts back."""
+        tensors: dict[str, Tensor] = {}
+        if root not in self._self_tested:
+            self._self_tested.add(root)
+            own = set(root.parameters())
+            tensors = _stored_values({name: p for name, p in self.parameters.items() if p in own})
+            uncopied = self._attributes(root).uncopied
+            tensors |= {name: t for name, t in uncopied.items() if t.device == self.device}
+        before = fingerprints([*tensors.values()], 0) if tensors else None
+        yield
+        if before is not None:
+            after = fingerprints([*tensors.values()], 0)
+            changes = self._changes_by_replays
+            for name, has_changed in zip(tensors, before != after, strict=True):
+                changes[name] = has_changed | changes[name] if name in changes else has_changed
 
     def replay_layer(self, layer: Any, recording: Tree) -> None:
         args = [replay_state.rebuilt(value, self.groups) for value in recording["args"]]

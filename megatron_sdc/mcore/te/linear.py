@@ -66,6 +66,10 @@ class _TELinear:
         def gathered(tensor: Tensor, side: str) -> Tensor:
             return torch.cat([tensor.detach()] * (module.tp_size if side == sharded_side else 1))
 
+        if self._is_grouped and len(args) == 1:
+            # Without a router, the first expert gets all tokens.
+            rows, output_gradient = args[0].flatten(0, -2), output_gradient.flatten(0, -2)
+            args = rows, [len(rows)] + [0] * (module.num_gemms - 1)
         return {
             # The residual stream may be in FP32. Megatron's wrapper casts it likewise.
             "inputs": gathered(args[0], "column").to(self.weight.dtype),

@@ -173,7 +173,7 @@ def _can_replay_step(check: Check) -> bool:
     """Returns whether this is the gradient check, in a job where no rank waits for another's replay."""
     layout = check.peers.layout
     is_alone = layout.mp_group_size == len(layout.stages) == 1 and not check.model.layers_span_replicas
-    return isinstance(check, GradientCheck) and is_alone
+    return isinstance(check, GradientCheck) and is_alone and not check.context.why_no_replay
 
 
 def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:

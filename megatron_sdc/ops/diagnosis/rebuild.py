@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.models.gpt import GPT
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.replay_state import ModuleState, mark_statistics
+from megatron_sdc.mcore.replay_state import ModuleState
 from megatron_sdc.ops.diagnosis.layer_spec import LayerSpec, classes_in, config_of, decoded
 
 _ATTENTION = "self_attention.core_attention"
@@ -99,9 +99,6 @@ class RebuiltModel(MegatronModel):
         self._states = functools.cache(ModuleState)
         self._collectives = CollectiveHooks([])
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
-
-    def mark_statistics(self) -> Callable[[], None]:
-        return mark_statistics(self, ())
 
     def watching_accumulation(self, root: nn.Module, observer: object) -> contextlib.nullcontext[None]:
         """Watches nothing, since there is no DDP here to accumulate gradients."""

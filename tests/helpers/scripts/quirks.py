@@ -351,6 +351,48 @@ def running_buffer(model, ddp):
     mlp.register_forward_pre_hook(update)
 
 
+def unknown_state(model, ddp):
+    """A feature keeps a counter, a list, a generator and a tensor that no checkpoint holds."""
+    mlp = model.decoder.layers[0].mlp
+    mlp.calls = 0
+    mlp.helper = types.SimpleNamespace(
+        sizes=[], noise=torch.Generator().manual_seed(1), total=torch.zeros(())
+    )
+
+    def use(module, inputs):
+        helper = module.helper
+        module.calls += 1
+        helper.sizes.append(len(inputs[0]))
+        helper.total += torch.rand((), generator=helper.noise)
+        return inputs[0] + (module.calls + len(helper.sizes) + float(helper.total)) / 64
+
+    mlp.register_forward_pre_hook(use)
+
+
+def large_unknown_state(model, ddp):
+    """Each pass changes a tensor that is too large to be copied."""
+    mlp = model.decoder.layers[0].mlp
+    mlp.visits = torch.zeros(1 << 17)
+
+    def count(module, inputs):
+        module.visits.add_(1)
+
+    mlp.register_forward_pre_hook(count)
+
+
+def linears_without_hooks(model, ddp):
+    """The linears are called past their hooks, as a fused layer does."""
+    for name, module in model.decoder.named_modules():
+        if name.rpartition(".")[2].startswith("linear_"):
+
+            def call(*args, module=module, **kwargs):
+                if ddp.remove_forward_pre_hook_handles:
+                    ddp._make_forward_pre_hook()(module)
+                return module.forward(*args, **kwargs)
+
+            module._call_impl = call
+
+
 def random_loader(model, ddp):
     """Loading a batch draws from the global generators, as augmentation does with no loader workers."""
 
