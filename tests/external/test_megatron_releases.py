@@ -67,7 +67,7 @@ VERSIONS = """
 from megatron_sdc.lab.cpu import engine
 engine.load()
 import megatron.core, transformer_engine
-print(megatron.core.__version__, transformer_engine.__version__)
+print(megatron.core.__version__.partition("+")[0], transformer_engine.__version__)
 """
 
 
