@@ -187,11 +187,13 @@ class Coefficients(NamedTuple):
     unbias: float
     epsilon: float
     learning_rate: float
+    reach: float = 0.0
+    """If the update is not elementwise, the most by which it can move a tile's sum, in learning rates."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """This rank's part of one parameter's optimizer state. Its tensors are flat, contiguous and FP32."""
+    """This rank's part of one parameter's optimizer state. Its tensors are flat and contiguous."""
 
     name: str
     slot: int
@@ -241,6 +243,8 @@ class OptimizerAdapter(Protocol):
     is_sharded: bool
     gathers_between_steps: bool
     """Whether the update starts a parameter gather that it does not wait for."""
+    changes_after_step: bool
+    """Whether Megatron goes on to change weights after the optimizer's step, as qk-clip does."""
     slots: int
     """The number of different values of `Shard.slot` in the job."""
     state_bytes: int
@@ -279,7 +283,7 @@ class OptimizerAdapter(Protocol):
         """Returns the factor on the gradients, which is 1 without loss scaling."""
 
     def tensors(self) -> Mapping[str, Tensor]:
-        """Returns the masters and moments on this rank."""
+        """Returns the masters and moments on this rank, and the weights that do not follow from those."""
 
     def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
         """Returns all masters and moments, or those on one device, for reading only. It always works."""
@@ -305,8 +309,14 @@ class OptimizerAdapter(Protocol):
     def rewrite_weights(self) -> None:
         """Makes the model's weights from the masters again, as an update does. All ranks call it together."""
 
+    def is_elementwise(self, name: str) -> bool:
+        """Returns whether a part of this shard can be updated by itself."""
+
     def slice_of(self, name: str, start: int, length: int) -> Tree:
         """Returns a copy of all that the update of this part of a shard reads, repeated up to `length`."""
+
+    def values_of(self, recording: Tree) -> Mapping[str, Tensor]:
+        """Returns the master and the moments in what `slice_of` gave."""
 
     def update_slice(self, recording: Tree) -> Mapping[str, Tensor]:
         """Runs the production kernel on what `slice_of` gave, and returns the new master and moments."""

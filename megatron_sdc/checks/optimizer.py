@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from megatron_sdc.checks.replay.attribution import REPEATS
 from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Capability, Tree, Workload
+from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.state.update_stats import Place
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
@@ -103,10 +105,15 @@ class OptimizerCheck(Check):
         if not self._is_slice_due(attempt):
             return
         self._recording = {}
-        if shards := self.model.optimizer.shards():
-            cycle, index = divmod(attempt.step // STEPS_BETWEEN_SLICES, len(shards))
-            slices = -(-len(shards[index].master) // SLICE)
-            self._shard, element = self._requested_place or (shards[index].name, cycle % slices * SLICE)
+        optimizer = self.model.optimizer
+        if self._requested_place and not optimizer.is_elementwise(self._requested_place[0]):
+            self._requested_place = None
+        shards = Shards.of(optimizer.shards())
+        if len(choices := np.flatnonzero(shards.coefficient("reach") == 0)):
+            cycle, index = divmod(attempt.step // STEPS_BETWEEN_SLICES, len(choices))
+            shard = shards[int(choices[index])]
+            slices = -(-len(shard.master) // SLICE)
+            self._shard, element = self._requested_place or (shard.name, cycle % slices * SLICE)
             self._requested_place = None
             self._start = element - element % SLICE
             self._recording = {"given": self.model.optimizer.slice_of(self._shard, self._start, SLICE)}
@@ -115,8 +122,9 @@ class OptimizerCheck(Check):
         if not self._is_slice_due(attempt):
             return None
         if self._shard:
-            self._recording["result"] = _values(
-                self.model.optimizer.slice_of(self._shard, self._start, SLICE)
+            optimizer = self.model.optimizer
+            self._recording["result"] = optimizer.values_of(
+                optimizer.slice_of(self._shard, self._start, SLICE)
             )
         offsets = self.ring.audit_offsets
         self._offset = offsets[attempt.step // STEPS_BETWEEN_SLICES % len(offsets)]
@@ -212,16 +220,13 @@ class OptimizerCheck(Check):
         flags = [torch.zeros((), dtype=torch.bool, device=self.model.device)]
         if recording:
             with self.failing_softly():
-                before = {name: values.abs() for name, values in _values(recording["given"]).items()}
-                for name, own in self.model.optimizer.update_slice(recording["given"]).items():
+                optimizer = self.model.optimizer
+                before = {name: t.abs() for name, t in optimizer.values_of(recording["given"]).items()}
+                for name, own in optimizer.update_slice(recording["given"]).items():
                     theirs = recording["result"][name]
-                    tolerance = _ROUNDING * (before.get(name, 0) + torch.minimum(own.abs(), theirs.abs()))
+                    rounding = max(_ROUNDING, torch.finfo(own.dtype).eps)
+                    tolerance = rounding * (before.get(name, 0) + torch.minimum(own.abs(), theirs.abs()))
                     is_close = (own - theirs).abs() <= tolerance + torch.finfo(own.dtype).smallest_normal
                     # The same NaN here clears the origin's kernel. The NaN itself is a finding of its own.
                     flags.append(~(is_close | (own == theirs) | (own.isnan() & theirs.isnan())).all())
         return torch.stack(flags).any()
-
-
-def _values(recording: Tree) -> Mapping[str, Tensor]:
-    moments = {name: v for name, v in recording["state"].items() if isinstance(v, Tensor) and v.ndim}
-    return {"master": recording["master"], **moments}

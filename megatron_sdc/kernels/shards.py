@@ -1,6 +1,8 @@
 """All of a rank's optimizer shards as columns, so that a step can read them with no Python for each."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
@@ -11,6 +13,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_sdc.interfaces import Coefficients, Shard
+from megatron_sdc.kernels.transfers import converted
+
+_BATCH_ELEMENTS = 1 << 24
+
+
+def batches(sizes: Sequence[int] | NDArray[np.int64], limit: int) -> Iterator[slice]:
+    """Yields runs of items whose sizes add up to about `limit`, and one more item."""
+    starts = np.flatnonzero(np.diff(np.cumsum(sizes) // limit, prepend=-1)).tolist()
+    return itertools.starmap(slice, itertools.pairwise([*starts, len(sizes)]))
+
+
+def whole_masters(masters: Sequence[Tensor], remainders: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    """Returns the masters in FP32. A remainder is a signed number that is added to the bits."""
+    whole = converted(masters, torch.float32)
+    if any(has := [*map(operator.is_not, remainders, itertools.repeat(None))]):
+        bits = map(Tensor.view, itertools.compress(whole, has), itertools.repeat(torch.int32))
+        lower: list[Any] = [*itertools.compress(remainders, has)]
+        torch._foreach_add_([*bits], [*converted(lower, torch.int32)])
+    return whole
+
+
+def _in_fp32(tensors: Sequence[Any]) -> Sequence[Tensor | None]:
+    kinds = {*map(type, tensors)}
+    if kinds == {type(None)}:
+        return tensors
+    if type(None) in kinds:
+        return [None if tensor is None else tensor.float() for tensor in tensors]
+    return converted(tensors, torch.float32)
 
 
 def _addresses(tensors: Sequence[Any]) -> list[int]:
@@ -37,6 +67,10 @@ class Shards(Sequence[Shard]):
     groups: NDArray[np.int64]
     """The index of each shard's coefficients in `formulas`."""
     formulas: Sequence[Coefficients]
+    remainders: Sequence[Tensor | None] = ()
+    """The lower halves of the masters that are stored as a BF16 weight and a remainder, if any is."""
+    is_fp32: bool = True
+    """Whether all tensors are in FP32, as the kernels need them."""
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> Self:
@@ -82,6 +116,19 @@ class Shards(Sequence[Shard]):
     def coefficient(self, name: str) -> NDArray[np.float64]:
         """Returns one field of `Coefficients` for each shard."""
         return np.array([getattr(formula, name) for formula in self.formulas], np.float64)[self.groups]
+
+    def in_fp32(self) -> Iterator["Shards"]:
+        """Yields copies of these shards in FP32, a few at a time."""
+        for own in batches(self.lengths, _BATCH_ELEMENTS):
+            yield Shards(
+                names=self.names[own],
+                slots=self.slots[own],
+                masters=whole_masters(self.masters[own], self.remainders[own]),
+                exp_avg=_in_fp32(self.exp_avg[own]),
+                exp_avg_sq=_in_fp32(self.exp_avg_sq[own]),
+                groups=self.groups[own],
+                formulas=self.formulas,
+            )
 
     def _shard(self, index: int) -> Shard:
         exp_avg, exp_avg_sq = self.exp_avg[index], self.exp_avg_sq[index]

@@ -6,6 +6,7 @@ them. The same pass gives the size of the update, and shows any NaN or Inf.
 """
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -60,6 +61,8 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
     A row is finite only if all of its tile's masters and moments are.
     """
     shards = Shards.of(shards)
+    if not shards.is_fp32:
+        return torch.cat([*map(tile_sums, shards.in_fp32())])
     if shards.masters[0].is_cuda:
         from megatron_sdc.kernels import update_sums_triton
 
@@ -73,7 +76,7 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
 
 
 def plain_sums(tensors: Sequence[Tensor]) -> Tensor:
-    """Returns the sum and the sum of magnitudes of each tile of contiguous FP32 tensors."""
+    """Returns the sum and the sum of magnitudes of each tile of contiguous tensors."""
     count = len(tensors)
     shards = Shards(
         names=[""] * count,
@@ -83,6 +86,7 @@ def plain_sums(tensors: Sequence[Tensor]) -> Tensor:
         exp_avg_sq=[None] * count,
         groups=np.zeros(count, np.int64),
         formulas=[Coefficients(1, 0, 1, 0, 0)],
+        is_fp32={*map(operator.attrgetter("dtype"), tensors)} == {torch.float32},
     )
     return tile_sums(shards)[:, :STEPS]
 

@@ -1,5 +1,6 @@
 """The table of Megatron's features that limit protection, and what each of them costs."""
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Capability, Cast, Kernels, Linear
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.compat import FORMER_NAMES
-from megatron_sdc.mcore.optimizers import OPTIMIZERS
+from megatron_sdc.mcore.optimizers import algorithm_named
 
 
 class Refused:
@@ -47,6 +48,8 @@ class Feature(NamedTuple):
     """Tells from the option's value whether the feature is in use. It is never called with None."""
     unless: str = ""
     """Another option, which cancels the effect if it is set."""
+    given: Mapping[str, object] = {}
+    """The values that other options must have for the effect."""
     default: Any = None
     """The value to test if the option is absent or None."""
     flag: str = ""
@@ -70,6 +73,8 @@ _STATE = "{flag} keeps state that a replay would change"
 _SCHEDULE = "{flag} moves work out of the layer's own forward and backward"
 _RECORDS = "{flag} would record the replays along with the real pass"
 _NO_RESTORE = "{flag} keeps state that cannot be put back"
+_NO_SHARDS = "{flag} gathers weights outside Megatron's buckets"
+_SCALED = (torch.float16, torch.uint8, "fp16", "fp8")
 # What a user loses with each capability.
 _LOSSES = {
     _RERUN: "the recompute, the replay audits and the update check",
@@ -152,7 +157,29 @@ FEATURES = [
         "optimizer",
         _OPTIMIZER_STATE,
         "the state of this {flag} is not known",
-        when=lambda name: all(name != known.name for known in OPTIMIZERS),
+        when=lambda name: not algorithm_named(name),
+    ),
+    *(
+        Feature(
+            option, _OPTIMIZER_STATE, "{flag} gives the state scales of its own", when=_SCALED.__contains__
+        )
+        for option in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+    ),
+    Feature(
+        "use_precision_aware_optimizer",
+        _OPTIMIZER_STATE,
+        "with delayed scaling, {flag} updates FP8 weights in place",
+        given={"fp8_param_gather": True, "fp8_recipe": "delayed"},
+    ),
+    Feature("layer_wise_param_layout", _OPTIMIZER_STATE, _NO_SHARDS, when=lambda kind: kind == "compact"),
+    # This is the same choice before core 0.21.
+    Feature(
+        "use_layer_wise_param_layout",
+        _OPTIMIZER_STATE,
+        _NO_SHARDS,
+        when=operator.not_,
+        given={"use_layer_wise_distributed_optimizer": True},
+        flag="--no-use-layer-wise-param-layout",
     ),
     Feature("optimizer_cpu_offload", _OPTIMIZER_STATE, _NO_RESTORE),
     Feature("chunked_optimizer_state_offload", _OPTIMIZER_STATE, _NO_RESTORE),
@@ -223,7 +250,7 @@ def _in_use(settings: object, derived: Mapping[str, object]) -> Iterator[_InUse]
             value = feature.default
         if value is None or (feature.unless and value_of(feature.unless)):
             continue
-        if feature.when(value):
+        if feature.when(value) and all(value_of(name) == needed for name, needed in feature.given.items()):
             yield _InUse(feature, flag_for(option), value)
 
 

@@ -89,6 +89,7 @@ TARGETS: tuple[Target, ...] = (
     *_targets(
         Scope.CORE, "megatron.core.optimizer.optimizer", "get_grad_norm_fp32 grad_stats_parallel_group"
     ),
+    *_targets(Scope.CORE, "megatron.core.optimizer.layer_wise_optimizer", "get_grad_norm_fp32"),
     *_targets(Scope.CORE, _DISTRIBUTED_OPTIMIZER, "start_param_sync_for_bucket_group_subset"),
     *_targets(Scope.CORE, _DISTRIBUTED_OPTIMIZER, "_get_model_param_range_map", use=Use.CALLED),
     # The forward and backward passes, and their replays.

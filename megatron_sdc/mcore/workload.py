@@ -95,7 +95,10 @@ def boundary_bytes(config: Any, tokens: int) -> float:
 
 
 def has_sole_casts(config: Any, dense_copies: int) -> bool:
-    return config.params_dtype != torch.float32 and (config.use_distributed_optimizer or dense_copies == 1)
+    is_sharded = config.use_distributed_optimizer or getattr(
+        config, "use_layer_wise_distributed_optimizer", False
+    )
+    return config.params_dtype != torch.float32 and (is_sharded or dense_copies == 1)
 
 
 def fp8_copy_bytes(config: Any) -> int:
@@ -106,6 +109,12 @@ def fp8_copy_bytes(config: Any) -> int:
 def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     """Returns the sentences of the start-up block that follow from Megatron's kernels and layout."""
     spots = features.limits(config)
+    if getattr(config, "fp8_param_gather", False):
+        spots.append("The cast from masters to FP8 weights is not checked.")
+    if "muon" in config.optimizer:
+        spots.append(
+            "Muon's update is checked only against its largest possible size, and by comparing replicas."
+        )
     if Capability.RERUN_STEP in features.unsupported(config):
         return spots
     spots += [

@@ -135,16 +135,18 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     # These count the parameters that a rank holds, and those that it updates.
     dense_copies = args.data_parallel_size * cp_size
     expert_copies = args.world_size // (stages * _expert_mp_group(args))
+    is_layer_wise = getattr(args, "use_layer_wise_distributed_optimizer", False)
+    is_sharded = args.use_distributed_optimizer or is_layer_wise or args.use_megatron_fsdp
     held = updated = size.dense_parameters + size.expert_parameters
-    if args.use_distributed_optimizer:
+    if is_sharded:
         updated = size.dense_parameters / dense_copies + size.expert_parameters / max(expert_copies, 1)
 
     # Bytes for each parameter.
     weight_width = gradient_width = args.params_dtype.itemsize
-    if weight_width < _FP32_BYTES and not args.use_distributed_optimizer:
+    if weight_width < _FP32_BYTES and not is_sharded:
         # Replicas then hold the same master weights too.
         weight_width += _FP32_BYTES
-    if args.use_distributed_optimizer and Capability.OPTIMIZER_STATE not in unsupported:
+    if is_sharded and Capability.OPTIMIZER_STATE not in unsupported:
         # They are also read as they arrive.
         weight_width *= 2
     weight_width += fp8_copy_bytes(args)
@@ -152,8 +154,9 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         gradient_width = _FP32_BYTES
 
     state_bytes = 0
-    if Capability.OPTIMIZER_STATE not in unsupported:
-        state_bytes = algorithm_named(args.optimizer).state_bytes(_FP32_BYTES * updated)
+    if (algorithm := algorithm_named(args.optimizer)) and Capability.OPTIMIZER_STATE not in unsupported:
+        keeps_fp8 = args.fp8_param_gather and not args.reuse_grad_buf_for_mxfp8_param_ag
+        state_bytes = int(updated * (algorithm.bytes_for_each_parameter(args) + bool(keeps_fp8)))
     microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
     tokens = microbatches * args.micro_batch_size * args.seq_length // cp_size
     recomputed_modules = size.layers if args.recompute_granularity else 0

@@ -89,10 +89,11 @@ class StateRollback:
             self.can_undo = self.can_always_undo
         else:
             self._drop_candidate_of_this_state()
-        self.update_stats.commit(is_stale=not self.is_updated)
+        is_as_written = self.is_updated and not self._model.optimizer.changes_after_step
+        self.update_stats.commit(is_stale=not is_as_written)
         if self.has_snapshots or self.fingerprints.are_checked:
             is_late = self.commits_late and not self.is_updated
-            self.fingerprints.take(follows_update=self.is_updated, is_late=is_late)
+            self.fingerprints.take(follows_update=is_as_written, is_late=is_late)
         self.is_updated = False
         if self.can_undo:
             self._take_snapshot()

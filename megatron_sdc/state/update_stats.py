@@ -13,6 +13,8 @@ from megatron_sdc.kernels.transfers import upload
 _ROUNDING = 2**-21
 # A fast division may be off by this share of a tile's steps.
 _DIVISION = 2**-12
+# Moments that are stored in 16 bits are rounded after the update has used them.
+_SHORT_MOMENTS = 2**-7
 
 type Place = tuple[str, int]
 """The name of a shard, and the index of an element in it."""
@@ -61,24 +63,24 @@ class UpdateStats:
         with np.errstate(all="ignore"):
             unbias = np.nan_to_num(rate / learning_rate)
         is_skipped = (shards.address_table[:, 1] == 0) | [*map(self._excused.__contains__, shards.names)]
-        rows = keep, rate, is_skipped, unbias**2, learning_rate**2, shards.lengths, shards.slots
+        reach = learning_rate * shards.coefficient("reach")
+        rows = keep, rate, is_skipped, reach, unbias**2, learning_rate**2, shards.lengths, shards.slots
         columns = upload(np.stack(rows), self._device)
-        keep_of_tile, rate_of_tile, skips_tile = columns[:3].index_select(1, owners)
+        keep_of_tile, rate_of_tile, skips_tile, reach_of_tile = columns[:4].index_select(1, owners)
         before, after = self._before.double().unbind(1), self._after.double()
         weights, _, steps, squared_steps, _ = after.unbind(1)
         expected = keep_of_tile * before[update_sums.WEIGHTS] - rate_of_tile * steps
         steps = rate_of_tile * (update_sums.TILE * squared_steps).sqrt()
-        tolerance = (
-            _ROUNDING * before[update_sums.MAGNITUDES] + _DIVISION * steps + torch.finfo().smallest_normal
-        )
+        tolerance = _ROUNDING * before[update_sums.MAGNITUDES] + torch.finfo().smallest_normal
+        tolerance += (_DIVISION if shards.is_fp32 else _SHORT_MOMENTS) * steps + reach_of_tile
         residuals = ((weights - expected).abs() / tolerance).nan_to_num(torch.inf)
         self.residuals = residuals.masked_fill(skips_tile.bool(), 0)
         squares = totals.new_zeros(len(shards), 2).index_add_(
             0, owners, after[:, update_sums.SQUARED_STEPS :]
         )
-        own = columns[3:6].t()
+        own = columns[4:7].t()
         own[:, :2].mul_(squares)
-        return totals.index_add_(0, columns[6].long(), own)
+        return totals.index_add_(0, columns[7].long(), own)
 
     def excuse_residuals(self) -> None:
         """Stops comparing the shards whose residuals are too large now."""

@@ -32,4 +32,4 @@ def test_the_coefficients_give_the_update(name, inner_class, options):
             step /= state[algorithm.second_moment].sqrt() * formula.unbias + formula.epsilon
         torch.testing.assert_close(weight, formula.keep * before - step)
     moments = sum(value.nbytes for value in state.values() if value.ndim)
-    assert algorithm.state_bytes(weight.nbytes) == weight.nbytes + moments
+    assert algorithm.bytes_for_each_parameter(None) * weight.numel() == weight.nbytes + moments

@@ -4,10 +4,9 @@ Every replica would accept a wrong cast alike, so no comparison of weights shows
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from megatron_sdc.checks.update.local import LocalCheck
 from megatron_sdc.checks.weights import WeightsCheck
 from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprints
+from megatron_sdc.kernels.shards import batches
 from megatron_sdc.kernels.transfers import converted
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 
@@ -61,8 +61,9 @@ class CastCheck(LocalCheck):
         self._names, masters, weights = self.model.optimizer.casts()
         if weights and attempt.facts.update.is_applied:
             with self.failing_softly():
-                batches = (converted(masters[own], weights[0].dtype) for own in _batches(weights))
-                expected = torch.cat([*map(fingerprints, batches, itertools.repeat(attempt.key))])
+                runs = batches([*map(Tensor.numel, weights)], _BATCH_BYTES // weights[0].itemsize)
+                casts = (converted(masters[own], weights[0].dtype) for own in runs)
+                expected = torch.cat([*map(fingerprints, casts, itertools.repeat(attempt.key))])
                 self._differs = expected != fingerprints(weights, attempt.key)
                 # The `optimizer` check finds what the gather has done to them since.
                 if (has_changed := self.context.rollback.fingerprints.changed_in_gather) is not None:
@@ -85,9 +86,3 @@ class CastCheck(LocalCheck):
 
     def first_wrong(self) -> str | None:
         return next(itertools.compress(self._names, self._differs.tolist()), None)
-
-
-def _batches(weights: Sequence[Tensor]) -> Iterator[slice]:
-    ends = np.cumsum([*map(Tensor.numel, weights)]) * weights[0].itemsize
-    starts = np.flatnonzero(np.diff(ends // _BATCH_BYTES, prepend=-1)).tolist()
-    return itertools.starmap(slice, itertools.pairwise([*starts, len(weights)]))

@@ -1,6 +1,7 @@
 """The `clip` check: the optimizer must get the reduced gradients, unscaled and clipped by their true norm."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -11,7 +12,7 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.update.local import LocalCheck
 from megatron_sdc.interfaces import Capability, NormCall, Workload
 from megatron_sdc.kernels import update_sums
-from megatron_sdc.kernels.transfers import converted, upload
+from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
 
@@ -22,6 +23,7 @@ _ROUNDING_OF_TILES = 2**-18
 _UNDERFLOW = update_sums.TILE * torch.finfo().smallest_normal
 # Megatron adds this to the norm that it divides by.
 _CLIP_EPSILON = 1e-6
+_DTYPE = operator.attrgetter("dtype")
 _PLACES = ("unscaled gradient", "gradient norm", "clipped gradient")
 
 
@@ -36,6 +38,7 @@ class ClipCheck(LocalCheck):
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
         self._calls: list[NormCall] = []
+        self._rounding = _ROUNDING_OF_TILES
         self._squares: list[Tensor] = []
         self._before: Tensor | None = None
         self._after: Tensor | None = None
@@ -59,7 +62,11 @@ class ClipCheck(LocalCheck):
     def before_update(self, attempt: Attempt) -> None:
         if self._before is not None:
             with self.failing_softly():
-                self._after = update_sums.plain_sums(self.model.optimizer.master_gradients())
+                gradients = self.model.optimizer.master_gradients()
+                self._rounding = max(
+                    _ROUNDING_OF_TILES, *(torch.finfo(t).eps for t in {*map(_DTYPE, gradients)})
+                )
+                self._after = update_sums.plain_sums(gradients)
 
     def after_update(self, attempt: Attempt) -> Contribution:
         assert attempt.facts.update
@@ -94,9 +101,7 @@ class ClipCheck(LocalCheck):
         optimizer = self.model.optimizer
         with self.failing_softly():
             if gradients := optimizer.model_gradients():
-                # Megatron has yet to make its own FP32 copies, so these need no more memory than the update.
-                sums = update_sums.plain_sums(converted(gradients, torch.float32))
-                self._before = sums / optimizer.loss_scale()
+                self._before = update_sums.plain_sums(gradients) / optimizer.loss_scale()
         with optimizer.watching_norms(self._on_norm):
             yield
 
@@ -124,7 +129,7 @@ class ClipCheck(LocalCheck):
     def _compare_tiles(self, before: Tensor, after: Tensor, norm: Tensor | float | None) -> None:
         if (limit := self.model.optimizer.clip_limit) > 0 and norm is not None:
             before = before * (limit / (self._on_device(norm) + _CLIP_EPSILON)).clamp_max(1).float()
-        tolerance = _ROUNDING_OF_TILES * before[:, 1:] + _UNDERFLOW
+        tolerance = self._rounding * before[:, 1:] + _UNDERFLOW
         is_close = ((after - before).abs() <= tolerance).all()
         # A norm that is not finite is a finding of its own, and may be another rank's doing.
         is_known = before.isfinite().all() & self._on_device(0 if norm is None else norm).isfinite()

@@ -10,7 +10,7 @@ from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Resolution
 
 _OTHER_FORMULA = (
-    "The optimizer steadily writes other masters than Adam's or SGD's formula gives. "
+    "The optimizer steadily writes other masters than its formula gives. "
     "The update check no longer compares the two"
 )
 
@@ -64,8 +64,13 @@ class ResidualAttribution:
     def _attribute_repeat(self, places: dict[int, Place], step: int) -> Resolution:
         """Accepts another formula only if a peer has agreed with that very place, or the script has hooks."""
         check, name = self._check, next(iter(places.values()))[0]
-        has_hooks = any(check.peers.world.gather(check.model.optimizer.has_step_hooks()).values())
-        if not (has_hooks or self._context.find(OptimizerCheck).last_passed_slice == step):
+        world, optimizer = check.peers.world, check.model.optimizer
+        has_hooks = any(world.gather(optimizer.has_step_hooks()).values())
+        own = places.get(world.rank)
+        were_replayed = all(world.gather(not own or optimizer.is_elementwise(own[0])).values())
+        if not (
+            has_hooks or (were_replayed and self._context.find(OptimizerCheck).last_passed_slice == step)
+        ):
             return Resolution(
                 [state_rules.attribute_update_residual(check.name, Suspects(tuple(places), f"{name}.master"))]
             )

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import bad_spec
 from megatron_sdc.mcore.data_parallel.ddp import DDP
+from megatron_sdc.mcore.optimizers.base import leaves_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.state.paced_copy import wait_for_pacer
 
@@ -30,8 +31,8 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
     ddp = chunks[0]
     finish_grad_sync = ddp.finish_grad_sync
     zero_grad = optimizer.zero_grad
-    parts = getattr(optimizer, "chained_optimizers", [optimizer])
-    inner = next((part.optimizer for part in parts if part.optimizer), None)
+    inners = [part.optimizer for part in leaves_of(optimizer) if part.optimizer]
+    inner = next((one for one in inners if _largest_master(one) is not None), None)
     if inner is None:
         raise bad_spec(site.fault.spec, f"rank {site.fault.rank} has nothing to train")
     step = type(inner).step

@@ -32,6 +32,8 @@ class DDP(DataParallel):
     def __init__(self, chunks: Sequence[Any]) -> None:
         super().__init__(chunks)
         self.is_sharded = bool(chunks[0].ddp_config.use_distributed_optimizer)
+        # MXFP8 weights are gathered in the gradients' memory, and then cast.
+        self._keeps_gathered = not chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag
         self.dense_group = chunks[0].dp_cp_group
         self.expert_group = chunks[0].expt_dp_group
         self._bucket_groups = [group for ddp in chunks for group in _bucket_groups(ddp)]
@@ -83,7 +85,7 @@ class DDP(DataParallel):
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
         buckets: dict[ProcessGroup, list[Tensor]] = defaultdict(list)
-        for group in self._bucket_groups:
+        for group in self._bucket_groups if self._keeps_gathered else ():
             shards, _ = self._shard_of(group)
             rows = [bucket.param_data.view(shards, -1) for bucket in group.buckets]
             buckets[group.intra_distributed_optimizer_instance_group] += rows
@@ -159,7 +161,9 @@ class DDP(DataParallel):
             show(group)
 
         with contextlib.ExitStack() as stack:
-            for group in self._bucket_groups if observers and self.is_sharded else ():
+            for group in (
+                self._bucket_groups if observers and self.is_sharded and self._keeps_gathered else ()
+            ):
                 if self._chunks[0].remove_forward_pre_hook_handles:
                     own = stack.enter_context(contextlib.ExitStack())
                     own.enter_context(patched(group, finish_param_sync=functools.partial(finish, group, own)))
@@ -190,7 +194,8 @@ class DDP(DataParallel):
 
     def _shard_of(self, group: Any) -> tuple[int, int]:
         """Returns into how many shards a bucket group is cut, and which of them is this rank's."""
-        if not self.is_sharded:
+        # A layer-wise optimizer may have buckets that are reduced whole.
+        if not (self.is_sharded and getattr(group, "num_optimizer_shards", True)):
             return 1, 0
         return (
             group.intra_distributed_optimizer_instance_size,

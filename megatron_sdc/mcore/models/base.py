@@ -26,7 +26,7 @@ from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.models.linears import linear_of
-from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
+from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, leaves_of
 from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics, scratch_gradients
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
@@ -52,7 +52,7 @@ class MegatronModel:
         self.root = nn.ModuleList(self.models)
         self.groups = groups = self.models[0].pg_collection
         args = trainer.settings
-        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._optimizers = leaves_of(optimizer)
         self.optimizer = MegatronOptimizer(optimizer, chunks, args)
         self.warm_up_steps = trainer.warm_up_steps(scheduler)
 
@@ -75,6 +75,7 @@ class MegatronModel:
                 n + names.MASTER: m
                 for n, p in own.items()
                 if (m := getattr(p, "main_param", None)) is not None
+                and not getattr(p, "main_param_sharded", False)
             }
             for kind, own in ((False, self._dense), (True, self._experts))
         }

@@ -12,7 +12,6 @@ from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 
 class Adam(Algorithm):
     name = "adam"
-    title = "Adam"
     moments = 2
     first_moment = "exp_avg"
     second_moment = "exp_avg_sq"

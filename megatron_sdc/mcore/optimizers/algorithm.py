@@ -1,19 +1,20 @@
 """The interface of an optimizer's algorithm: all that differs between Adam, SGD and their like."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
 
 from megatron_sdc.interfaces import Coefficients
 
 
 class Algorithm(abc.ABC):
-    """Describes an elementwise update, as torch, Transformer Engine or Apex implements it."""
+    """Describes an update, as torch, Transformer Engine or Apex implements it."""
 
     name: ClassVar[str]
     """The value of Megatron's `--optimizer`."""
-    title: ClassVar[str]
-    """The name in messages."""
     moments: ClassVar[int]
     """How many tensors of a parameter's size the optimizer keeps besides the master weight."""
     first_moment: ClassVar[str]
@@ -32,6 +33,14 @@ class Algorithm(abc.ABC):
         The adapter calls it once for each group and step. `state` is that of one parameter in the group.
         """
 
-    def state_bytes(self, master_bytes: float) -> int:
-        """Returns the size of these master weights together with their moments."""
-        return int((1 + self.moments) * master_bytes)
+    def reach(self, config: Any, masters: Sequence[Tensor], tensor_shards: int) -> float:
+        """Returns `Coefficients.reach` for a group's masters, given the optimizer's config."""
+        return 0
+
+    def bytes_for_each_parameter(self, settings: Any) -> int:
+        """Returns the size of a master weight together with its moments."""
+        if not getattr(settings, "use_precision_aware_optimizer", False):
+            return 4 * (1 + self.moments)
+        # Megatron's arguments name a type, and its configs hold one.
+        types = settings.exp_avg_dtype, settings.exp_avg_sq_dtype
+        return 4 + sum(4 if dtype in ("fp32", torch.float32) else 2 for dtype in types)

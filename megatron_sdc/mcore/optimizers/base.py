@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import layer_wise_optimizer
 from megatron.core.optimizer import optimizer as optimizer_module
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
@@ -26,16 +28,28 @@ from megatron_sdc.interfaces import (
     Update,
     WeightObserver,
 )
-from megatron_sdc.mcore import features
+from megatron_sdc.kernels.shards import whole_masters
+from megatron_sdc.kernels.transfers import clone_all, copy_all
+from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.compat import write_weights_from_masters
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
-from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copied, is_moment
+from megatron_sdc.mcore.optimizers.muon import Muon
+from megatron_sdc.mcore.optimizers.state_reader import (
+    KEPT_MASTER,
+    Entry,
+    StateReader,
+    copied,
+    is_moment,
+    is_remainder,
+    is_whole_master,
+)
 from megatron_sdc.mcore.patch import patched
 
 _PLAIN = (int, float, tuple)
+_DECOUPLED = "decoupled_grad"
 _GRAD = operator.attrgetter("grad")
 
 
@@ -55,7 +69,7 @@ class MegatronOptimizer:
     def __init__(self, optimizer: Any, chunks: Sequence[Any], args: Any) -> None:
         self._optimizer = optimizer
         self._step = optimizer.step
-        self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._parts = leaves_of(optimizer)
         self._data_parallel = data_parallel_of(chunks)
         self._first_chunk = chunks[0]
         self._groups = unwrap_model(chunks[0]).pg_collection
@@ -63,10 +77,18 @@ class MegatronOptimizer:
         self.is_sharded = self._data_parallel.is_sharded
         self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))
         self.unsupported_reason = why_state_is_unsupported(args)
-        algorithm = algorithm_named(args.optimizer)
-        self._entries = {} if self.unsupported_reason else self._find_entries(algorithm)
-        self.state_bytes = algorithm.state_bytes(sum(entry.master.nbytes for entry in self._entries.values()))
+        self.changes_after_step = bool(unwrap_model(chunks[0]).config.qk_clip)
+        self._algorithm = algorithm = algorithm_named(args.optimizer)
+        self._entries = self._find_entries(algorithm) if algorithm and not self.unsupported_reason else {}
         self._state = StateReader(self._entries)
+        self._stages_weights = bool(getattr(args, "reuse_grad_buf_for_mxfp8_param_ag", False))
+        self._kept_weights = {} if self.unsupported_reason else self._find_kept_weights()
+        self._weight_scales = te.scales_reader(self._parameters.values() if self._kept_weights else ())
+        self.state_bytes = sum(weights.nbytes for weights in self._kept_weights.values()) + sum(
+            entry.master.numel() * entry.algorithm.bytes_for_each_parameter(args)
+            for entry in self._entries.values()
+        )
+        self._gathering_parts = [part for part in _nodes(optimizer) if _gathers(part)]
         self.clip_limit = float(self._parts[0].config.clip_grad)
         self.slots = 0
         self._slots: list[int] = []
@@ -97,15 +119,13 @@ class MegatronOptimizer:
 
         def gather(part: Any, start: Callable[..., None], **options: Any) -> None:
             if before_gather:
-                own = {buffer.param_data.untyped_storage().data_ptr() for buffer in part.buffers}
-                before_gather(
-                    {n: w for n, w in self.own_weights().items() if w.untyped_storage().data_ptr() in own}
-                )
+                own = {_address(bucket) for bucket in _weight_buckets(part)}
+                before_gather({n: w for n, w in self.own_weights().items() if _address(w) in own})
             start(**options)
 
         with patched(self._optimizer, step_with_ready_grads=announced), contextlib.ExitStack() as stack:
             if self.is_sharded and before_gather:
-                for part in self._active_parts():
+                for part in self._gathering_parts:
                     observed = functools.partial(gather, part, part.start_param_sync_for_bucket_group_subset)
                     stack.enter_context(patched(part, start_param_sync_for_bucket_group_subset=observed))
             if self.gathers_between_steps:
@@ -114,9 +134,8 @@ class MegatronOptimizer:
             result = self._step()
         return Update(bool(result[0]), result[1], result)
 
-    def watching_norms(
-        self, observer: Callable[[Sequence[Tensor], NormCall], None]
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def watching_norms(self, observer: Callable[[Sequence[Tensor], NormCall], None]) -> Iterator[None]:
         take_norm, all_reduce = optimizer_module.get_grad_norm_fp32, dist.all_reduce
 
         def watched(gradients: Sequence[Tensor], **options: Any) -> Any:
@@ -133,7 +152,11 @@ class MegatronOptimizer:
                 observer(gradients, NormCall(terms[0], norm, ranks))
             return norm
 
-        return patched(optimizer_module, get_grad_norm_fp32=watched)
+        with (
+            patched(optimizer_module, get_grad_norm_fp32=watched),
+            patched(layer_wise_optimizer, get_grad_norm_fp32=watched),
+        ):
+            yield
 
     def settings(self) -> dict[str, str]:
         groups = [group for part in self._active_parts() for group in part.optimizer.param_groups]
@@ -149,7 +172,8 @@ class MegatronOptimizer:
         return self._model_gradients
 
     def master_gradients(self) -> Sequence[Tensor]:
-        return [*map(_GRAD, self._state.masters)]
+        masters = self._state.masters
+        return [*map(getattr, masters, itertools.repeat(_DECOUPLED), map(_GRAD, masters))]
 
     def casts(self) -> tuple[Sequence[str], Sequence[Tensor], Sequence[Tensor]]:
         return self._casts
@@ -161,16 +185,24 @@ class MegatronOptimizer:
     @functools.cached_property
     def _casts(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
         sole = self._parameters if self.is_sharded else self._sole_weights
-        names = [name for name in self._entries if name in sole and sole[name].dtype != torch.float32]
+        names = [
+            name
+            for name, entry in self._entries.items()
+            if name in sole and type(sole[name]) is nn.Parameter and sole[name].dtype != entry.master.dtype
+        ]
+        if self._stages_weights:
+            names = []
         weights = [self._own_part(name, sole[name]) for name in names]
         return names, [self._entries[name].master for name in names], weights
 
     def _own_part(self, name: str, whole: Tensor) -> Tensor:
         """Returns the part of a parameter, or of its gradient, that this rank updates."""
-        if not self.is_sharded:
-            return whole
         parameter = self._parameters[name]
-        part = next(part for part in self._active_parts() if parameter in part.model_param_gbuf_map)
+        part = next(
+            (part for part in self._parts if parameter in getattr(part, "model_param_gbuf_map", ())), None
+        )
+        if part is None:
+            return whole.detach()
         own = part._get_model_param_range_map(parameter)["param"]
         return whole.detach().view(-1)[own.start : own.end]
 
@@ -182,7 +214,7 @@ class MegatronOptimizer:
         return scale
 
     def tensors(self) -> Mapping[str, Tensor]:
-        return self._state.tensors()
+        return self._state.tensors() | self._kept_weights
 
     def readable_state(self, on: torch.device | None = None) -> Mapping[str, Tensor]:
         if not self.unsupported_reason:
@@ -203,18 +235,30 @@ class MegatronOptimizer:
     @functools.cached_property
     def _named_masters(self) -> list[tuple[str, Any, Tensor]]:
         """Each master weight, after its name and the inner optimizer that updates it."""
+        inners = [part.optimizer for part in self._active_parts()]
+        masters = [(inner, m) for inner in inners for group in inner.param_groups for m in group["params"]]
         names = {getattr(p, "main_param", p): name for name, p in self._parameters.items()}
         return [
             (names.get(master, f"shard {number}"), inner, master)
-            for number, (inner, master) in enumerate(_masters(self._optimizer))
+            for number, (inner, master) in enumerate(masters)
         ]
 
     def counters(self) -> Any:
         groups = [copied(group) for group in self._optimizer.param_groups]
-        return self._state.counters(), groups, [copy.deepcopy(vars(scaler)) for scaler in self._scalers()]
+        scalers = [copy.deepcopy(vars(scaler)) for scaler in self._scalers()]
+        scales = self._weight_scales()
+        return (
+            self._state.counters(),
+            groups,
+            scalers,
+            torch.cat([*map(torch.flatten, scales)]) if scales else None,
+        )
 
     def set_counters(self, counters: Any) -> None:
-        states, groups, scalers = counters
+        states, groups, scalers, saved_scales = counters
+        if scales := self._weight_scales():
+            for scale, saved in zip(scales, saved_scales.split([*map(Tensor.numel, scales)]), strict=True):
+                scale.copy_(saved.view_as(scale))
         self._state.set_counters(states)
         for group, values in zip(self._optimizer.param_groups, groups, strict=True):
             parameters = group["params"]
@@ -240,14 +284,24 @@ class MegatronOptimizer:
     def cast_again(self) -> None:
         with torch.no_grad():
             self._data_parallel.finish_gathers()
+            kept = clone_all([*self._kept_weights.values(), *self._weight_scales()])
+            if self._stages_weights:
+                self._data_parallel.clear_gradients()
             for part in self._parts:
-                write_weights_from_masters(part)
+                if self._stages_weights and part in self._gathering_parts:
+                    part._copy_main_params_to_param_buffer()
+                else:
+                    write_weights_from_masters(part)
+            copy_all([*self._kept_weights.values(), *self._weight_scales()], kept)
 
     def rewrite_weights(self) -> None:
         self.cast_again()
         if self.is_sharded:
             with torch.no_grad():
                 self._data_parallel.gather_weights_again()
+
+    def is_elementwise(self, name: str) -> bool:
+        return not self._entries[name].reach
 
     def slice_of(self, name: str, start: int, length: int) -> Tree:
         entry = self._entries[name]
@@ -257,19 +311,28 @@ class MegatronOptimizer:
             return part.repeat(math.ceil(length / len(part)))[:length]
 
         # Every rank's slice packs to the same metadata: one length, and all groups with a mark on its own.
-        groups = [*self._optimizer.param_groups]
+        groups = [group for inner in self._elementwise_inners for group in inner.param_groups]
+        gradient = getattr(entry.master, _DECOUPLED, entry.master.grad)
         own = next(index for index, group in enumerate(groups) if group is entry.group)
         count = {"step": entry.group["step"]} if "step" in entry.group else {}
         return {
             "master": cut(entry.master),
-            "gradient": None if entry.master.grad is None else cut(entry.master.grad),
+            "gradient": None if gradient is None else cut(gradient),
             "state": copied({k: cut(v) if is_moment(v) else v for k, v in entry.state.items()}),
             "groups": [copied(dict(sorted((group | count).items()))) for group in groups],
             "is_own": torch.arange(len(groups), device=entry.master.device) == own,
         }
 
+    def values_of(self, recording: Tree) -> Mapping[str, Tensor]:
+        return _values(recording["master"], recording["state"])
+
+    @functools.cached_property
+    def _elementwise_inners(self) -> list[Any]:
+        inners = [part.optimizer for part in self._active_parts()]
+        return [inner for inner in inners if not any(map(self._is_orthogonalized, inner.param_groups))]
+
     def update_slice(self, recording: Tree) -> Mapping[str, Tensor]:
-        inner = self._active_parts()[0].optimizer
+        inner = self._elementwise_inners[0]
         # A redo would call them a second time, and without them it would not be the same update.
         if self.has_step_hooks():
             raise RuntimeError("the script has hooks on the optimizer's step")
@@ -278,6 +341,22 @@ class MegatronOptimizer:
             for name, values in _updated(inner, recording, group).items():
                 results[name] = values.where(is_own, results.get(name, values))
         return results
+
+    def _is_orthogonalized(self, group: Mapping[str, Any]) -> bool:
+        return isinstance(self._algorithm, Muon) and self._algorithm.fits(group)
+
+    def _find_kept_weights(self) -> dict[str, Tensor]:
+        """Returns the weights whose bits a cast of the masters would not give again.
+
+        An FP8 cast depends on the scales of its time, and qk-clip scales a weight apart from its master.
+        """
+        if self.is_sharded:
+            own = self.own_weights().items()
+            return {f"{n}.kept": w for n, w in own if w.itemsize == 1 or self.changes_after_step}
+        clipped = (
+            item for item in self._parameters.items() if self.changes_after_step and "attention." in item[0]
+        )
+        return {f"{name}.kept": p.data for name, p in clipped if p.dtype != torch.float32}
 
     def _active_parts(self) -> list[Any]:
         """Returns the chained optimizers that have something to train on this rank."""
@@ -303,26 +382,53 @@ class MegatronOptimizer:
             for index, group in enumerate(part.optimizer.param_groups):
                 # A script may build its own inner optimizer, and leave the name in Megatron's config alone.
                 algorithm = next(known for known in (configured, *OPTIMIZERS) if known.fits(group))
-                entries |= {
-                    master: Entry(part.optimizer, algorithm, index, master) for master in group["params"]
-                }
-        # The shards of FP32 parameters are their own masters, and no `main_param` points to them.
+                own = group["params"]
+                reach = algorithm.reach(part.config, own, self._groups.tp.size()) if own else 0
+                entries |= {master: Entry(part.optimizer, algorithm, index, master, reach) for master in own}
+        # No `main_param` points to the shards that are updated in place: FP32 ones, and precision-aware ones.
         masters: dict[nn.Parameter, Tensor] = {}
-        if self.is_sharded:
-            for part in self._active_parts():
-                for whole, shards in zip(part.model_fp32_groups, part.shard_fp32_groups, strict=True):
-                    masters |= zip(whole, shards, strict=True)
-        found = {n: getattr(p, "main_param", masters.get(p, p)) for n, p in self._parameters.items()}
-        return {name: entries[master] for name, master in found.items() if master in entries}
+        for part in self._active_parts():
+            if hasattr(part, "shard_fp32_groups"):
+                wholes = *part.model_fp32_groups, *part.model_float16_groups
+                shards = *part.shard_fp32_groups, *part.shard_float16_groups
+                masters |= zip(itertools.chain(*wholes), itertools.chain(*shards), strict=True)
+        candidates = (
+            (name, master)
+            for name, p in self._parameters.items()
+            for master in (getattr(p, "main_param", None), masters.get(p, p))
+        )
+        return {name: entries[master] for name, master in candidates if master in entries}
 
 
-def _masters(optimizer: Any) -> Iterator[tuple[Any, Tensor]]:
-    """Yields each inner optimizer with each master weight that it updates. Chains may be nested."""
-    if hasattr(optimizer, "chained_optimizers"):
-        for part in optimizer.chained_optimizers:
-            yield from _masters(part)
-    elif (inner := optimizer.optimizer) is not None:
-        yield from ((inner, master) for group in inner.param_groups for master in group["params"])
+def _nodes(optimizer: Any) -> Iterator[Any]:
+    """Yields an optimizer and all that it chains. A layer-wise one is a chain within a chain."""
+    yield optimizer
+    for part in getattr(optimizer, "chained_optimizers", ()):
+        yield from _nodes(part)
+
+
+def leaves_of(optimizer: Any) -> list[Any]:
+    """Returns those of Megatron's optimizers that each wrap one of torch's, or else none."""
+    return [part for part in _nodes(optimizer) if not hasattr(part, "chained_optimizers")]
+
+
+def _gathers(part: Any) -> bool:
+    is_stub = part.is_stub_optimizer and not hasattr(part, "chained_optimizers")
+    return hasattr(part, "start_param_sync_for_bucket_group_subset") and not is_stub
+
+
+def _weight_buckets(part: Any) -> Iterator[Tensor]:
+    """Yields the memory of the weights that one of the gathering optimizers writes."""
+    if hasattr(part, "buffers"):
+        buffers = part.buffers
+    else:
+        buffers = [b for chunk in part.model_chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        buffers = [b for b in buffers if getattr(b.params[0], "is_managed_by_layer_wise_optimizer", False)]
+    yield from (buffer.param_data for buffer in buffers if buffer.param_data is not None)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _is_readable(value: Any) -> bool:
@@ -334,11 +440,23 @@ def _updated(inner: Any, recording: Tree, group: Mapping[str, Any]) -> dict[str,
     """Runs a scratch copy of `inner` on a recorded slice, and returns the slice's new master and moments."""
     scratch = object.__new__(type(inner))
     master = recording["master"].clone()
-    master.grad = None if recording["gradient"] is None else recording["gradient"].clone()
+    gradient = None if recording["gradient"] is None else recording["gradient"].clone()
+    setattr(master, _DECOUPLED if getattr(inner, "use_decoupled_grad", False) else "grad", gradient)
     state = defaultdict(dict, {master: copied(recording["state"])})
     vars(scratch).update(vars(inner), state=state, param_groups=[{**group, "params": [master]}])
+    if "_scales" in vars(inner):
+        # The engine looks up a scale for each BF16 moment, and does not use it.
+        scratch._scales = defaultdict(lambda: defaultdict(lambda: master.new_ones(1, dtype=torch.float32)))
     if "param_groups_master" in vars(inner):
         scratch.param_groups_master = [{"params": [None]}]
     # Through the class: a method that was set on the real optimizer would update the real weights.
     type(inner).step(scratch)
-    return {"master": master, **{key: value for key, value in state[master].items() if is_moment(value)}}
+    return _values(master, state[master])
+
+
+def _values(weight: Tensor, state: Mapping[str, Any]) -> dict[str, Tensor]:
+    moments = {key: value for key, value in state.items() if is_moment(value)}
+    kept = moments.pop(KEPT_MASTER, None)
+    if kept is not None and is_whole_master(kept, weight):
+        return {"master": kept, **moments}
+    return {"master": whole_masters([weight], [kept if is_remainder(kept) else None])[0], **moments}

@@ -9,7 +9,6 @@ from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 
 class SGD(Algorithm):
     name = "sgd"
-    title = "SGD"
     moments = 1
     first_moment = "momentum_buffer"
 

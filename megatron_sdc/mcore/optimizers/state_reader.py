@@ -18,6 +18,8 @@ from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.mcore.models.names import MASTER
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 
+KEPT_MASTER = "master_param"
+"""The key under which the precision-aware optimizer keeps a master, or its lower half, in the state."""
 _KIND = operator.attrgetter("device", "dtype")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _DATA = operator.attrgetter("data")
@@ -31,6 +33,8 @@ class Entry(NamedTuple):
     algorithm: Algorithm
     group_index: int
     master: Tensor
+    """The tensor that `inner` is given. If that is a 16-bit weight, its state holds the master."""
+    reach: float = 0.0
 
     @property
     def group(self) -> Any:
@@ -44,6 +48,15 @@ class Entry(NamedTuple):
 
 def is_moment(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
+
+
+def is_remainder(kept: Tensor | None) -> bool:
+    return kept is not None and kept.dtype == torch.int16
+
+
+def is_whole_master(kept: Tensor | None, weight: Tensor) -> bool:
+    """Returns whether the state's `KEPT_MASTER` is the master. An FP32 weight is its own."""
+    return kept is not None and kept.is_floating_point() and weight.dtype != torch.float32
 
 
 def copied(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,8 +75,13 @@ class _Order:
         self.keys: dict[str, set[str]] = {}
         self.scalar_tensors: dict[tuple[str, str], int] = {}
         self.plain_values: dict[tuple[str, str], int] = {}
+        self.masters: list[int] = []
+        self.remainders: list[int] = []
         self.first_moments: list[int] = []
         self.second_moments: list[int] = []
+        moments_of_all = (v for state in found.values() for _, v in state.values() if is_moment(v))
+        tensors = *(entry.master for entry in entries.values()), *moments_of_all
+        self.is_fp32 = all(tensor.dtype == torch.float32 for tensor in tensors)
         for number, (name, entry) in enumerate(entries.items()):
             state = found.get(id(entry.master), {})
             moments = {key: position for key, (position, value) in sorted(state.items()) if is_moment(value)}
@@ -74,6 +92,9 @@ class _Order:
                 if key not in moments:
                     counters = self.scalar_tensors if isinstance(value, Tensor) else self.plain_values
                     counters[name, key] = position
+            place, kept = state.get(KEPT_MASTER, (-1, None))
+            self.masters.append(place if is_whole_master(kept, entry.master) else number)
+            self.remainders.append(place if is_remainder(kept) else -1)
             self.first_moments.append(moments.get(entry.algorithm.first_moment, -1))
             self.second_moments.append(moments.get(entry.algorithm.second_moment or "", -1))
 
@@ -113,11 +134,16 @@ class StateReader:
         return Shards(
             names=self._names,
             slots=slots,
-            masters=values[: len(self._names)],
+            masters=[*map(values.__getitem__, order.masters)],
             exp_avg=[*map(values.__getitem__, order.first_moments)],
             exp_avg_sq=[*map(values.__getitem__, order.second_moments)],
             groups=self._groups,
-            formulas=[e.algorithm.coefficients(e.inner, e.group, e.state) for e in self._firsts],
+            formulas=[
+                e.algorithm.coefficients(e.inner, e.group, e.state)._replace(reach=e.reach)
+                for e in self._firsts
+            ],
+            remainders=() if order.is_fp32 else [*map(values.__getitem__, order.remainders)],
+            is_fp32=order.is_fp32,
         )
 
     def counters(self) -> Counters:

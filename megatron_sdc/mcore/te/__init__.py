@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_sdc.mcore.te.extra_state import explain_refusal, refusal_warning
 from megatron_sdc.mcore.te.linear import linear_of
 from megatron_sdc.mcore.te.replay import autocast, replaying, scales, set_scales
-from megatron_sdc.mcore.te.weights import FP8Weights, stored_values
+from megatron_sdc.mcore.te.weights import FP8Weights, scales_reader, stored_values
 
 __all__ = [
     "FP8Weights",
@@ -22,6 +22,7 @@ __all__ = [
     "refusal_warning",
     "replaying",
     "scales",
+    "scales_reader",
     "set_scales",
     "stored_values",
 ]

@@ -1,6 +1,7 @@
 """All that an FP8 matmul reads of a weight, as plain tensors that replicas must hold alike."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,13 @@ def stored_values(parameter: Tensor) -> Tensor:
         if isinstance(values := getattr(parameter, name, None), Tensor):
             return values
     return parameter.data
+
+
+def scales_reader(parameters: Iterable[Tensor]) -> Callable[[], list[Tensor]]:
+    """Returns a function that gives the inverse scales of `stored_values`, for the quantized parameters."""
+    holders = [vars(parameter) for parameter in parameters if quantized_parts(parameter)]
+    names = ["_scale_inv" if "_scale_inv" in held else "_rowwise_scale_inv" for held in holders]
+    return lambda: [*map(operator.getitem, holders, names)]
 
 
 def quantized_parts(tensor: Any) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from megatron.core.utils import unwrap_model
 from megatron_sdc.lab.cpu import mode as cpu_mode
 from megatron_sdc.lab.demo import train_gpt
 from megatron_sdc.mcore.compat.state import steps_done
+from megatron_sdc.mcore.optimizers.base import leaves_of
 
 
 def digest(values):
@@ -89,7 +90,7 @@ class History:
         self.step = (context.state.train_state.step if is_bridge else steps_done()) + 1
 
     def on_train_step_end(self, context):
-        optimizers = getattr(context.optimizer, "chained_optimizers", [context.optimizer])
+        optimizers = leaves_of(context.optimizer)
         moe_losses = sorted(get_moe_metrics_tracker().metrics.items())
         streams = get_cuda_rng_tracker().get_states().values()
         _, numpy_keys, *numpy_position = np.random.get_state()
