@@ -111,7 +111,7 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     spots = features.limits(config)
     if getattr(config, "fp8_param_gather", False):
         spots.append("The cast from masters to FP8 weights is not checked.")
-    if "muon" in config.optimizer:
+    if "muon" in getattr(config, "optimizer", ""):
         spots.append(
             "Muon's update is checked only against its largest possible size, and by comparing replicas."
         )

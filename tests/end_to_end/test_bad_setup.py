@@ -26,8 +26,15 @@ def test_a_bad_flag_ends_every_rank_with_its_cause(train, flags, cause):
 
 
 def test_a_snapshot_that_does_not_fit_is_refused(train):
-    job = train(f"{PLAIN} --sdc --save saved", ranks=2, quirks="little_host_memory")
+    job = train(f"{PLAIN} --sdc --sdc-snapshot host --save saved", ranks=2, quirks="little_host_memory")
     job.assert_refused("the ranks on node0 need 4.1 MiB of host memory, and 1.0 MiB is free")
+
+
+def test_by_default_a_host_with_little_memory_keeps_fewer_snapshots(train):
+    flags = f"{PLAIN} --sdc --save saved --save-interval 9"
+    job = train(flags, ranks=2, steps=1, quirks="host_memory_for_one_snapshot")
+    job.assert_exit(0)
+    assert "to undo an update; no rescue checkpoint: each rank would need 4.1 MiB of host memory" in job.log
 
 
 def test_another_megatron_version_is_refused_only_with_sdc(train, tmp_path):

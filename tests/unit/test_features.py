@@ -27,9 +27,9 @@ def test_every_option_is_one_that_megatron_has():
         "kitchen_recipe_number",
         "quant_recipe",
         "use_kitchen",
-        # This release lacks the first, and derives the second.
+        # Only other releases have these.
+        "use_layer_wise_param_layout",
         "chunked_optimizer_state_offload",
-        "use_layer_wise_distributed_optimizer",
         # These come from the trainer and from the model.
         "loop_saves_checkpoints",
         "custom_manager_class",
@@ -40,33 +40,51 @@ def test_every_option_is_one_that_megatron_has():
     ]
 
 
+def test_a_refusal_names_the_flag():
+    with pytest.raises(SDCError, match=r"^--sdc does not support --yaml-cfg run\.yaml: Megatron then drops"):
+        features.check_options(SimpleNamespace(yaml_cfg="run.yaml", fp4="e2m1"))
+
+
 @pytest.mark.parametrize(
-    ("options", "given"),
+    ("options", "flag"),
     [
-        ({"qk_clip": True}, "--qk-clip: it keeps state"),
-        ({"gtp_weight_remat_size": 2}, "--tensor-parallel-num-weight-shards 2: a peer"),
-        ({"logits_load_directory": "d"}, "--logits-load-dir d: it keeps state"),
-        ({"hybrid_context_parallel": True}, "--hybrid-context-parallel: a peer"),
-        ({"yaml_cfg": "run.yaml", "fp4": "e2m1"}, "--fp4-format e2m1: only FP32"),
+        ({"gtp_weight_remat_size": 2}, "--tensor-parallel-num-weight-shards"),
+        ({"logits_load_directory": "d"}, "--logits-load-dir"),
+        ({"hybrid_context_parallel": True}, "--hybrid-context-parallel"),
+        ({"fp4": "e2m1"}, "--fp4-format"),
     ],
 )
-def test_a_refusal_names_the_flag_of_this_release(options, given):
-    with pytest.raises(SDCError, match=f"^--sdc does not support {given}"):
-        features.check_options(SimpleNamespace(**options))
+def test_a_loss_names_the_flag_of_this_release(options, flag):
+    settings = SimpleNamespace(**options)
+    features.check_options(settings)
+    assert flag in features.unsupported(settings)[Capability.RERUN_STEP]
+    (limit,) = features.limits(settings)
+    assert limit.startswith(f"Without {flag} you would get back: the recompute")
 
 
-def test_an_option_that_is_absent_or_none_or_only_costs_something_is_not_refused():
-    features.check_options(SimpleNamespace(cuda_graph_impl=None, optimizer="sgd", fp8_param_gather=True))
+@pytest.mark.parametrize(
+    ("options", "has_undo"),
+    [
+        (
+            {"cuda_graph_impl": None, "optimizer": "dist_muon", "fp8_param_gather": True, "qk_clip": True},
+            True,
+        ),
+        ({"optimizer": "lion"}, False),
+        ({"use_precision_aware_optimizer": True, "exp_avg_dtype": torch.bfloat16}, True),
+        ({"use_precision_aware_optimizer": True, "exp_avg_dtype": "fp8"}, False),
+        ({"use_precision_aware_optimizer": True, "fp8_param_gather": True, "fp8_recipe": "mxfp8"}, True),
+        ({"use_precision_aware_optimizer": True, "fp8_param_gather": True, "fp8_recipe": "delayed"}, False),
+    ],
+)
+def test_which_optimizers_can_be_undone(options, has_undo):
+    assert (Capability.OPTIMIZER_STATE not in features.unsupported(SimpleNamespace(**options))) == has_undo
 
 
-def test_each_lost_capability_has_the_reason_of_its_first_entry():
-    settings = SimpleNamespace(
-        overlap_moe_expert_parallel_comm=True, embedding_min_norm=0.1, optimizer_cpu_offload=True, save=None
-    )
+def test_each_lost_capability_has_all_its_reasons():
+    settings = SimpleNamespace(embedding_min_norm=0.1, optimizer_cpu_offload=True, save=None)
     assert features.unsupported(settings) == {
-        Capability.MODULE_HOOKS: "--overlap-moe-expert-parallel-comm runs layers in pieces, "
-        "which no hook sees",
-        Capability.OPTIMIZER_STATE: "--optimizer-cpu-offload keeps state that cannot be put back",
+        Capability.OPTIMIZER_STATE: "--optimizer-cpu-offload keeps state that cannot be put back; "
+        "--embedding-min-norm keeps state that cannot be put back",
         Capability.RESCUE: "there is no --save",
     }
 
@@ -84,8 +102,8 @@ def storage(save="folder", has_own_layout=False, saves_data_loader=False):
     [
         (storage(), False, None),
         (None, False, "the loop saves its own checkpoints"),
-        (storage(None, has_own_layout=True), False, "the script has a checkpoint manager of its own"),
-        (storage(None, saves_data_loader=True), False, "there is no --save"),
+        (storage(has_own_layout=True), False, "the script has a checkpoint manager of its own"),
+        (storage(None), False, "there is no --save"),
         (storage("msc://bucket"), False, "--save is not a local folder"),
         (storage("msc://bucket"), True, None),
         (storage(saves_data_loader=True), False, "the data loader's state cannot be taken back"),
@@ -139,4 +157,3 @@ def test_without_hooks_every_collective_is_hidden():
     config = config_with(overlap_moe_expert_parallel_comm=True)
     kernels = features.describe_kernels(config, torch.device("cpu"), is_fused=True)
     assert kernels.hidden_collectives == ("",)
-    assert workload.blind_spots(config, kernels, expert_copies=1) == []

@@ -20,7 +20,7 @@ class Muon(Algorithm):
     first_moment = "momentum_buffer"
 
     def fits(self, group: Mapping[str, Any]) -> bool:
-        return group.get("optimizer", self.name) == self.name and "betas" not in group
+        return "betas" not in group and "dampening" not in group
 
     def coefficients(self, inner: Any, group: Mapping[str, Any], state: Mapping[str, Any]) -> Coefficients:
         learning_rate = float(group["lr"])

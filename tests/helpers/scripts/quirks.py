@@ -22,7 +22,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.utils import unwrap_model
 
 from megatron_sdc.lab.demo import train_gpt
-from megatron_sdc.mcore import launch, replay_state
+from megatron_sdc.mcore import launch, replay_state, workload
 from megatron_sdc.mcore.compat.state import steps_done
 
 after_loss = []
@@ -529,6 +529,10 @@ def large_gradients_on_the_last_stage(model, ddp):
 
 def little_host_memory(model, ddp):
     launch.free_host_bytes = lambda: 2**20
+
+
+def host_memory_for_one_snapshot(model, ddp):
+    workload.free_host_bytes = lambda: 3 * 2**20
 
 
 def rank_hangs(model, ddp):
