@@ -32,6 +32,8 @@ class Capability(Flag):
     """A pass can be run again and leave no trace, so that work can be replayed and a step recomputed."""
     MODULE_HOOKS = auto()
     """Hooks on modules see each layer at work in the real pass."""
+    LAYER_CALLS = auto()
+    """Python calls each layer as a whole in the real pass, if only to start its graphs."""
     STAGE_BOUNDARIES = auto()
     """Each microbatch can be seen as it enters and leaves a pipeline stage."""
     GRAD_BUCKETS = auto()
@@ -70,6 +72,8 @@ class Workload:
     """The bytes of output for each parameter that a step's activation recomputation computes again."""
     boundary_bytes: float = 0.0
     """The bytes for each parameter that a step sends to and receives from other pipeline stages."""
+    stages: int = 1
+    """The number of pipeline stages."""
     mp_group_size: int = 1
     """The number of ranks that run one replica's stage together, by tensor, context or expert parallelism."""
     weight_copies: int = 0
@@ -430,6 +434,8 @@ class ModelAdapter(Protocol):
     kernels: Kernels
     warm_up_steps: int
     loss_scaling: LossScaling | None
+    unseen: Capability
+    """The capabilities that the model's options take away, for a check that can make do without one."""
     records_microbatch: bool
     """Whether a microbatch can be replayed only after the real pass, as in a pipeline."""
     infects_whole_mp_group: bool

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Planning
 from megatron_sdc.checks.hooks import before_each_backward
-from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
+from megatron_sdc.checks.layer_audit import LayerAudit, cost_of_one_layer, layer_in_turn
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.interfaces import Capability, Linear, ModelAdapter, Tree, Workload
@@ -40,7 +40,7 @@ class ShardAudit(Audit):
     @staticmethod
     def cost(workload: Workload) -> float:
         # It runs the linears twice, and they are about three quarters of a layer.
-        return 1.5 * LayerAudit.cost(workload)
+        return 1.5 * cost_of_one_layer(workload)
 
     @staticmethod
     def why_not_applicable(workload: Workload) -> str:
@@ -93,7 +93,8 @@ class ShardAudit(Audit):
             self.original = tracer.get_trace()
 
     def after_backward(self, attempt: Attempt) -> Contribution:
-        if self.subject and not self.recording:
+        # A partial graph hides some of a layer's linears.
+        if self.subject and not (self.recording and self.sees_real_pass):
             with self.failing_softly():
                 self._make_up_operands(attempt.key)
         if self.subject and not self.recording:
@@ -117,6 +118,8 @@ class ShardAudit(Audit):
         """Records the real weights with random operands, for linears that no hook has seen at work."""
         generator = torch.Generator(self.model.device).manual_seed(key % 2**63)
         for name, linear in linears_in(self.model, self.subject).items():
+            if name in self.recording:
+                continue
             gradient, inputs = (
                 torch.empty(
                     *self.model.token_shape, features, dtype=linear.weight.dtype, device=self.model.device

@@ -57,6 +57,7 @@ REFUSED = Refused()
 UNTESTED = Untested()
 _RERUN = Capability.RERUN_STEP
 _HOOKS = Capability.MODULE_HOOKS
+_CALLS = Capability.LAYER_CALLS
 _BOUNDARIES = Capability.STAGE_BOUNDARIES
 _BUCKETS = Capability.GRAD_BUCKETS
 _REPLICAS = Capability.REPLICATED_WEIGHTS
@@ -74,6 +75,7 @@ _NO_RESTORE = "{flag} keeps state that cannot be put back"
 _LOSSES = {
     _RERUN: "the recompute, the replay audits and the update check",
     _HOOKS: "the audits of the real pass",
+    _CALLS: "the layer audit",
     _BOUNDARIES: "the pipeline check",
     _BUCKETS: "the collective check",
     _REPLICAS: "the comparison of weights",
@@ -118,12 +120,17 @@ FEATURES = [
     Feature("save_tokens_per_expert_interval", _RERUN, _RECORDS),
     Feature("tensor_metrics", _RERUN, _RECORDS),
     Feature("cuda_graph_impl", _HOOKS, _GRAPHS, when=lambda kind: kind != "none"),
-    Feature("cuda_graph_impl", _BOUNDARIES | _BUCKETS, _GRAPHS, when=lambda kind: kind == "full_iteration"),
+    Feature(
+        "cuda_graph_impl",
+        _CALLS | _BOUNDARIES | _BUCKETS,
+        _GRAPHS,
+        when=lambda kind: kind == "full_iteration",
+    ),
     Feature("enable_cuda_graph", _HOOKS, _GRAPHS),
     Feature("external_cuda_graph", _HOOKS, _GRAPHS),
     Feature(
         "overlap_moe_expert_parallel_comm",
-        _HOOKS | _BOUNDARIES,
+        _HOOKS | _CALLS | _BOUNDARIES,
         "{flag} runs layers in pieces, which no hook sees",
     ),
     Feature("defer_embedding_wgrad_compute", _RERUN, _SCHEDULE),
@@ -332,14 +339,12 @@ def describe_kernels(
         for used in _in_use(config, derived)
         if isinstance(used.feature.effect, Nondeterministic)
     }
-    has_hooks = Capability.MODULE_HOOKS not in unsupported(config)
     return Kernels(
         # FP8 matmuls may add up with few bits, whatever the type of their result.
         drift=_ROUNDING[torch.bfloat16 if config.fp8 else config.params_dtype],
         casts=dict(_casts(config, linears or {})),
         unrepeatable=nondeterministic,
-        # The empty string is part of every trace point's name.
-        hidden_collectives=te.hidden_collectives(config) if has_hooks else ("",),
+        hidden_collectives=te.hidden_collectives(config),
         routers=("router.output",) if config.num_moe_experts else (),
         routed=(".experts.",) if config.num_moe_experts else (),
     )

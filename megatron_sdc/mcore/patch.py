@@ -116,6 +116,21 @@ TARGETS: tuple[Target, ...] = (
         Scope.CORE, "megatron.core.transformer.moe.moe_logging", "get_moe_metrics_tracker", use=Use.CALLED
     ),
     *_targets(Scope.TORCH, "torch.nn:Dropout", "p", use=_ON_INSTANCE),
+    # CUDA graphs, and all else that a replay runs without.
+    *_targets(Scope.TORCH, "torch.cuda:graph", "__enter__"),
+    *_targets(Scope.CORE, "megatron.core.transformer.cuda_graphs:CudaGraphManager", "__call__"),
+    *_targets(Scope.CORE, "megatron.core.full_cuda_graph:FullCudaGraphWrapper", "__call__"),
+    *_targets(Scope.CORE, "megatron.core.pipeline_parallel.schedules", "create_cudagraphs"),
+    *_targets(
+        Scope.CORE,
+        "megatron.core.transformer:TransformerConfig",
+        "_cpu_offloading_context",
+        "cpu_offloading",
+        "cuda_graph_impl",
+        "fine_grained_activation_offloading",
+        "overlap_moe_expert_parallel_comm",
+    ),
+    *_targets(Scope.TE, f"{_TE}.module._common:WeightGradStore", "enabled", use=_ON_INSTANCE),
     # The collectives inside a layer.
     *_targets(
         Scope.TORCH,

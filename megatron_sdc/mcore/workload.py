@@ -39,6 +39,7 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
     return Workload(
         **largest,
         host_bytes=min(free, default=None),
+        stages=model.groups.pp.size(),
         mp_group_size=layout.mp_group_size,
         weight_copies=model.data_parallel.dense_group.size(),
         has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),

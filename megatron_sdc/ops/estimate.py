@@ -175,6 +175,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         unsupported=unsupported,
         recomputed_bytes=recomputed_output_bytes(args, recomputed_modules, tokens) / parameters,
         boundary_bytes=boundary_bytes(args, tokens) / parameters,
+        stages=stages,
         has_sole_casts=has_sole_casts(args, dense_copies),
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,

@@ -133,10 +133,3 @@ def test_nondeterministic_kernels(monkeypatch, options, device, is_fused, variab
     config = config_with(**{"params_dtype": torch.bfloat16} | options)
     kernels = features.describe_kernels(config, torch.device(device), is_fused=is_fused)
     assert list(kernels.unrepeatable) == trace_points
-
-
-def test_without_hooks_every_collective_is_hidden():
-    config = config_with(overlap_moe_expert_parallel_comm=True)
-    kernels = features.describe_kernels(config, torch.device("cpu"), is_fused=True)
-    assert kernels.hidden_collectives == ("",)
-    assert workload.blind_spots(config, kernels, expert_copies=1) == []

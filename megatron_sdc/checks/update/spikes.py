@@ -58,8 +58,11 @@ class UpdateCheck(Check):
         self._stats.is_tracking = bool(interval) and not self._decides_early
         self._watch = SpikeTracker()
         self._residuals = ResidualAttribution(self)
-        replicas = self.peers.layout.by_replica()
-        self._attributor = SpikeAttributor(self.name, replicas, self.model.infects_whole_mp_group)
+        replicas, infects = self.peers.layout.by_replica(), self.model.infects_whole_mp_group
+        if Capability.STAGE_BOUNDARIES in self.model.unseen and len(replicas[0]) > 1:
+            # Without their transfers, the stages cannot be told apart.
+            replicas, infects = [(sum(stages, ()),) for stages in replicas], False
+        self._attributor = SpikeAttributor(self.name, replicas, infects)
         self._signals: rules.Signals = {}
         self._excess: dict[str, float] = {}
         """The signals that stand out in this attempt, as multiples of the usual. All ranks agree on it."""
@@ -204,6 +207,10 @@ class UpdateCheck(Check):
             return Resolution(lost)
         recording = attempt.work.whole_step()
         runs.append(self._replay(0, recording, attempt))
+        if Capability.GRAD_BUCKETS in self.model.unseen:
+            # The real pass has shown only its losses.
+            seen = runs[0].sizes
+            runs[0] = StepRun(0, {r: own._replace(loss=seen[r].loss) for r, own in runs[1].sizes.items()})
         self.pending = None
         # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
         if (

@@ -15,9 +15,9 @@ from torch.distributed import ProcessGroup
 
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
+from megatron_sdc.interfaces import Attention, Capability, Linear, LossScaling, ReplicatedWeights, Tree
 from megatron_sdc.kernels.fingerprint import fingerprints
-from megatron_sdc.mcore import constants, replay_state, te
+from megatron_sdc.mcore import constants, eager, features, replay_state, te
 from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
@@ -109,6 +109,9 @@ class MegatronModel:
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
         self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
+        self.unseen = Capability(sum(lost.value for lost in features.unsupported(self.settings)))
+        # A replay before the pass would complete gathers that a capture of the pass must hold.
+        self.records_microbatch |= Capability.MODULE_HOOKS in self.unseen
         self.infects_whole_mp_group = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
         self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
 
@@ -197,7 +200,7 @@ class MegatronModel:
         with self.replaying(layer), te.replaying(layer), scratch_gradients(layer, {}):
             if "state" in recording:
                 self.set_state(layer, recording["state"])
-            with self.using_scales(layer, recording["scales"]):
+            with eager.plainly(layer, self.unseen), self.using_scales(layer, recording["scales"]):
                 with te.autocast(self.config, layer.layer_number):
                     output = first_tensor(layer(*args, **kwargs))
                 if output is not None and "output_grad" in recording:
