@@ -25,7 +25,7 @@ from torch import Tensor
 
 from megatron_sdc.errors import exit_with
 from megatron_sdc.kernels import compiled
-from megatron_sdc.lab.cpu import bridge, engine
+from megatron_sdc.lab.cpu import bridge, engine, graphs
 from megatron_sdc.mcore.compat import check_megatron, keep_loaded_counters, keep_loaders_off_the_generator
 
 _FACTORIES = (
@@ -117,7 +117,7 @@ def _redirect_tensors() -> None:
             return self
         return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
 
-    _replace(Tensor, to=to_cpu, type=type_as_on_cuda, cuda=stay, pin_memory=stay)
+    _replace(Tensor, to=to_cpu, type=type_as_on_cuda, cuda=stay, pin_memory=stay, record_stream=_nothing)
     _replace(torch.nn.Module, cuda=stay)
 
 
@@ -287,6 +287,9 @@ def _skip_gpu_set_up() -> None:
             )
         if args.transformer_impl != "local" and not engine.is_loaded():
             exit_with("--cpu loads Transformer Engine only if the command line has its flag, or --fp8-format")
+        if args.fine_grained_activation_offloading:
+            # Megatron insists on it, to keep the engine's weights on the GPU.
+            os.environ.setdefault("NVTE_CPU_OFFLOAD_V1", "1")
         return validate_args(args, *rest, **kwargs)
 
     _replace(arguments, add_megatron_arguments=with_cpu_defaults, validate_args=validate_for_cpu)
@@ -318,6 +321,18 @@ def _gather_weights_as_bytes() -> None:
         return gather(whole.view(torch.uint8), shard.view(torch.uint8), **options)
 
     _replace(buffers, dist_all_gather_func=gather_bytes)
+
+
+def _allow_offloading() -> None:
+    """Lets fine-grained offloading copy activations away and free them, although they are on no GPU."""
+    from megatron.core.pipeline_parallel import fine_grained_activation_offload as offload
+    from megatron.core.pipeline_parallel import utils
+
+    def is_activation(tensor: Tensor) -> bool:
+        return not isinstance(tensor, torch.nn.Parameter)
+
+    _replace(offload.ChunkOffloadHandler, _can_manage_tensor_for_offload=staticmethod(is_activation))
+    _replace(utils, set_ideal_affinity_for_current_gpu=_nothing)
 
 
 def _extend_local_layers() -> None:
@@ -387,10 +402,12 @@ def _enable() -> None:
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
     _extend_local_layers()
+    _allow_offloading()
     bridge.enable()
     if engine.is_loaded():
         engine.answer_cuda_calls()
         _gather_weights_as_bytes()
     else:
         _make_torch_adam_resumable()
+    graphs.enable()
     compiled.is_wanted = True

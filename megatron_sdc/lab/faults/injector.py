@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_sdc.lab.cpu.graphs import defer_to_replays
 from megatron_sdc.lab.faults.patterns import Change, Damage, bit_patterns
 from megatron_sdc.lab.faults.spec import Fault
 from megatron_sdc.lab.faults.strike_log import StrikeLog, StrikeRecord, describe
@@ -57,6 +58,8 @@ class Site:
 
     def strike(self, tensor: Tensor) -> Change | None:
         """Does what `visit` does, and returns the change, or None if no bit has changed."""
+        if defer_to_replays(self.strike, tensor):
+            return None
         self._calls_in_step += 1
         if not tensor.numel() or not self._is_due():
             return None

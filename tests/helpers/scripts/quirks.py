@@ -64,6 +64,17 @@ def step():
     return steps_done() + 1
 
 
+def announcing_graphs(model, chunk):
+    replay = torch.cuda.CUDAGraph.replay
+
+    def announce(graph):
+        print("a graph is replayed", flush=True)
+        torch.cuda.CUDAGraph.replay = replay
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = announce
+
+
 def _change_batches(change):
     load = RerunDataIterator.__next__
 

@@ -92,6 +92,7 @@ class History:
         optimizers = getattr(context.optimizer, "chained_optimizers", [context.optimizer])
         moe_losses = sorted(get_moe_metrics_tracker().metrics.items())
         streams = get_cuda_rng_tracker().get_states().values()
+        streams = [own.get_state() if isinstance(own, torch.Generator) else own for own in streams]
         _, numpy_keys, *numpy_position = np.random.get_state()
         generators = [random.getstate(), numpy_keys.tobytes(), numpy_position, torch.get_rng_state()]
         self.steps[self.step] = {
