@@ -58,13 +58,18 @@ def _unknown(name: str) -> Callable[..., NoReturn]:
     return call
 
 
+def launch[**P, R](kernel: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Runs a kernel. The stand-in for CUDA graphs replaces this function while it captures."""
+    return kernel(*args, **kwargs)
+
+
 def _as_compiled[**P, R](kernel: Callable[P, R]) -> Callable[P, R]:
     """Hides the kernel's operations from autograd, and from torch's function and dispatch modes."""
 
     @functools.wraps(kernel)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with torch.no_grad(), torch._C.DisableTorchFunction(), _disable_current_modes():
-            return kernel(*args, **kwargs)
+            return launch(kernel, *args, **kwargs)
 
     return call
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_sdc.lab.cpu.engine import scaling, shards
-from megatron_sdc.lab.cpu.engine.memory import TORCH_TYPES, raw, refuse, unsupported
+from megatron_sdc.lab.cpu.engine.memory import TORCH_TYPES, raw, unsupported
 
 _PER_TENSOR = ("Float8Quantizer", "Float8CurrentScalingQuantizer")
 _PER_BLOCK = ("Float8BlockQuantizer", "MXFP8Quantizer")
@@ -148,7 +148,9 @@ def cast_into(output: Any, values: Tensor, quantizer: Any) -> Any:
 def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:
     if is_quantized(tensor):
         raise TypeError("quantize would read a quantized tensor as a plain one")
-    refuse("quantize", noop=noop)
+    # Under CUDA graphs, this flag on the device keeps a cached weight.
+    if noop is not None and noop.item():
+        return output
     if _has_blocks(quantizer):
         return _quantize_blocks(tensor, quantizer, output)
     if output is None:
