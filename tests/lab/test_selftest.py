@@ -82,7 +82,8 @@ def test_its_branches_for_one_gpu_run_on_the_stand_in_with_no_violation(tmp_path
     # With so many cores, the jobs run side by side.
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
     code, found = selftest.run(tmp_path, prepare=selftest.on_one_gpu)
-    expected = dict.fromkeys(parts.PARTS, "passed") | {"kernels": "goal missed", "fp8": "skipped"}
+    expected = dict.fromkeys(parts.PARTS, "passed") | {"kernels": "goal missed"}
+    expected |= dict.fromkeys(("fp8", "graphs"), "skipped")
     assert (code, results(found)) == (0, expected), json.dumps(found, indent=1)
     assert found["naming"]["figures"]["transport"] == "3 ranks sharing 1 GPU, NCCL over sockets"
     assert found["overhead"]["figures"]["hardware"]["gpus"] == 1

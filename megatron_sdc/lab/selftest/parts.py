@@ -32,6 +32,9 @@ _PROTECTION = (
 )
 _SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 _FP8 = "--fp8-format hybrid --fp8-recipe tensorwise"
+_GRAPHS = ("transformer_engine", "local", "full_iteration")
+# Older releases cannot validate results inside a graph.
+_WITH_GRAPHS = "--cuda-graph-warmup-steps 1 --no-check-for-nan-in-loss-and-grad"
 _SIZE_ON_GPUS = "--hidden-size 256 --seq-length 128 --max-position-embeddings 128"
 _REPEATING = {
     "NCCL_ALGO": "Ring",
@@ -151,6 +154,37 @@ def fp8(site: Site, figures: JsonObject) -> Finding:
     ]
     start_together(site, jobs)
     return _compare_with_plain(site, figures, *jobs)
+
+
+def graphs(site: Site, figures: JsonObject) -> Finding:
+    if not site.has_engine:
+        raise SkippedError("Transformer Engine is not installed")
+    # A CPU has only a stand-in for graphs, which one kind shows well enough.
+    kinds = _GRAPHS[:1] if site.is_on_cpu else _GRAPHS
+    for kind in kinds:
+        # The injector cannot reach into a GPU's graph, and only an iteration's holds the output layer.
+        faults = {5: _ONE_OFFS[5]} | (
+            {} if kind == "full_iteration" else {3: "module=output_layer,pattern=nan"}
+        )
+        flags = ["--cuda-graph-impl", kind, *_WITH_GRAPHS.split()]
+        injected = [f"--sdc-inject=rank=0,step={step},{fault}" for step, fault in faults.items()]
+        plain, faulty = (
+            replace(job, variables={**job.variables, "NCCL_GRAPH_REGISTER": "0"})
+            for job in (
+                site.training(f"graphs-{kind}-plain", *flags, is_protected=False),
+                site.training(f"graphs-{kind}", *flags, *injected),
+            )
+        )
+        start_together(site, [plain, faulty])
+        figures[kind] = own = {}
+        _train(site, faulty, own, [[step, "transient", [0]] for step in sorted(faults)])
+        _require_same(site, faulty, plain)
+        if not own["runs"].get("microbatch_audit"):
+            raise FailedError(f"no audit ran under --cuda-graph-impl {kind}")
+        if not (site.runner.run(faulty) / "replayed-0").exists():
+            raise FailedError(f"no graph was replayed under --cuda-graph-impl {kind}")
+    stand_in = "; on a stand-in for graphs" * site.is_on_cpu
+    return Finding(f"audited, repaired and identical to a run without --sdc: {', '.join(kinds)}{stand_in}")
 
 
 def _compare_with_plain(site: Site, figures: JsonObject, plain: Job, protected: Job) -> Finding:
@@ -305,4 +339,5 @@ PARTS = {
     "snapshot": Part(snapshot, 15),
     "overhead": Part(overhead, 90),
     "fp8": Part(fp8, 30),
+    "graphs": Part(graphs, 60),
 }

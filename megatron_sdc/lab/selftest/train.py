@@ -47,5 +47,20 @@ class History:
         self._path.write_text(json.dumps(self._steps))
 
 
+def _note_graphs(folder: Path) -> None:
+    """Leaves a file in the folder once a CUDA graph is replayed."""
+    kind: Any = torch.cuda.CUDAGraph
+    replay = kind.replay
+
+    def note(graph: object) -> None:
+        kind.replay = replay
+        (folder / f"replayed-{os.environ['RANK']}").touch()
+        replay(graph)
+
+    kind.replay = note
+
+
 if __name__ == "__main__":
-    train_gpt.main([History(Path(sys.argv.pop(1)))])
+    own_folder = Path(sys.argv.pop(1))
+    _note_graphs(own_folder)
+    train_gpt.main([History(own_folder)])
