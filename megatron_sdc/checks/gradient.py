@@ -14,7 +14,7 @@ from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_redu
 from megatron_sdc.checks.nan_tracer import NaNTracer
 from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import ModelAdapter, Observers, Tree, Workload
+from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, Tree, Workload
 from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict.overflow import OverflowTracker
 from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, suspects_in_replica
@@ -60,6 +60,10 @@ class GradientCheck(Check):
                 "A one-off NaN between audits is recomputed, but often traced only to the ranks "
                 "that share it."
             )
+        if Capability.GRAD_BUCKETS in planning.workload.unsupported:
+            yield "A one-off NaN that is not in a loss is traced to no rank."
+        if Capability.STAGE_BOUNDARIES in planning.workload.unsupported and planning.workload.stages > 1:
+            yield "A one-off NaN or a spike is traced to a whole pipeline, and not to one of its stages."
         if not intervals[cls.name]:
             yield "NaN and Inf are left to Megatron."
         yield "Damage to a batch is seen only if it gives a NaN or a spike, and not if the loader repeats it."
@@ -156,16 +160,19 @@ class NonFinitePass:
 
     def attributions(self) -> list[Attribution]:
         check = self._check
-        if not self.originals:
+        if not self.originals and (self._scaling or Capability.GRAD_BUCKETS not in check.model.unseen):
             return [] if self._scaling else [self._damaged_in_reduction()]
         if check.context.why_no_replay:
-            found = [result.suspects for result in self._results(0, self.originals) if result.suspects]
-            suspects = Suspects(tuple(rank for one in found for rank in one.ranks), found[0].tensor)
-            return [vote_rules.attribute_without_replay(check.name, suspects, "The pass")]
+            return [vote_rules.attribute_without_replay(check.name, self._suspects(), "The pass")]
         recording = self._work.whole_step()
         replayed = self._replay(0, recording)
         again = {result.origin for result in replayed if result.result == vote_rules.NON_FINITE}
+        if not (self.originals or again):
+            return vote_rules.attribute_one_off(check.name, self._suspects(), "the pass or its reduction")
         originals = self._results(0, self.originals, is_original=True)
+        if Capability.GRAD_BUCKETS in check.model.unseen:
+            # A finite loss does not show that the backward pass was finite too.
+            originals = [result for result in originals if result.suspects]
         # An overflow that is gone at a lower scale was no fault.
         results = [
             result for result in originals if result.origin in again or not self._is_overflow
@@ -195,6 +202,13 @@ class NonFinitePass:
             effort=trial.FOR_WHOLE_STEPS,
         )
 
+    def _suspects(self) -> Suspects:
+        """Returns the ranks on which the real pass may have begun to fail. If none has shown it, all."""
+        found = [result.suspects for result in self._results(0, self.originals) if result.suspects]
+        if not found:
+            return Suspects(tuple(self._world.ranks), "gradient norm", is_certain=False)
+        return Suspects(tuple(rank for one in found for rank in one.ranks), found[0].tensor)
+
     def _replay_on_peers(self, recording: Tree) -> list[ReplayResult] | None:
         """Returns the results of all peers, or None if the batches cannot be sent."""
         check, buffer, results = self._check, None, []
@@ -223,9 +237,16 @@ class NonFinitePass:
         # Under loss scaling, gradients may overflow anywhere, and say nothing about a bad forward.
         if self.has_bad_scaled_loss:
             failure = _non_finite_loss(self._work.losses)
-        return gather_mismatches(
+        found = gather_mismatches(
             self._world, tracer.first_non_finite(failure, forward_only=self.has_bad_scaled_loss)
         )
+        if not tracer.has_seen_boundaries and len(self._layout.stages) > 1:
+            # Any stage may have sent it to the one that shows it.
+            for mp_groups in self._layout.by_replica():
+                ranks = [rank for mp_group in mp_groups for rank in mp_group]
+                if first := next((found[rank] for rank in ranks if rank in found), None):
+                    found |= dict.fromkeys(ranks, replace(first, is_shared=True, is_received=True))
+        return found
 
     def _results(
         self, offset: int, found: Mapping[int, FirstMismatch], is_original: bool = False
@@ -260,7 +281,8 @@ class NonFinitePass:
     def _samples(self, origins: set[int]) -> tuple[int, ...]:
         """Returns the samples of the microbatches whose loss is not finite, or else those of all."""
         rank, places = self._world.rank, self._layout.stage_and_replica
-        is_struck = rank in self.originals and places[rank][1] in {places[origin][1] for origin in origins}
+        has_failed = rank in self.originals or not self.originals
+        is_struck = has_failed and places[rank][1] in {places[origin][1] for origin in origins}
         own = self._work.samples(self._microbatches) if is_struck else []
         gathered = self._world.gather([bool(self._microbatches), own[:_MOST_SAMPLES]]).values()
         chosen = [row for by_loss, row in gathered if by_loss and row] or [row for _, row in gathered]

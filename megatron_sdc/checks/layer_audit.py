@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Measurement, Planning
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.audit import Audit
+from megatron_sdc.checks.replay.calls import watching_calls
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
-from megatron_sdc.interfaces import MicrobatchContext, ModelAdapter, Tree, Workload
+from megatron_sdc.comm.packing import pack, unpack
+from megatron_sdc.interfaces import Capability, MicrobatchContext, ModelAdapter, Tree, Workload
 from megatron_sdc.kernels.fingerprint import fingerprint
 
 # The fingerprints and the transfer make an audit cost this many times the replay itself.
@@ -28,9 +30,14 @@ def layer_in_turn(model: ModelAdapter, step: int, interval: int) -> tuple[str, i
     return layers[index], cycle + index
 
 
+def cost_of_one_layer(workload: Workload) -> float:
+    return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
+
+
 class LayerAudit(Audit):
     name = "layer_audit"
     purpose = "a peer replays one layer of the first microbatch; the layer rotates"
+    requires = Capability.RERUN_STEP | Capability.LAYER_CALLS
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
     most_share_for_every_step = 0.8
@@ -45,7 +52,7 @@ class LayerAudit(Audit):
 
     @staticmethod
     def cost(workload: Workload) -> float:
-        return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
+        return cost_of_one_layer(workload) * (2 if Capability.MODULE_HOOKS in workload.unsupported else 1)
 
     @classmethod
     def blind_spots(
@@ -60,6 +67,12 @@ class LayerAudit(Audit):
             yield "No audit is on, so a wrong but finite result goes unseen."
             return
         yield "Audits sample, so a small one-off fault outside the audited work goes unseen."
+        if (whole or round_of_layers) and Capability.MODULE_HOOKS in workload.unsupported:
+            yield (
+                "Audits compare two eager replays of real data, and not the real pass. They find a device "
+                "that keeps failing, but no finite one-off in the real pass, and no fault that only a graph "
+                "or an overlap brings out."
+            )
         by_replicas = (round_of_layers or whole) if replicas > 1 else 0
         if delay := by_replicas or round_of_shards:
             yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
@@ -87,7 +100,9 @@ class LayerAudit(Audit):
     def before_forward(self, attempt: Attempt) -> None:
         recording = self.choose(attempt, *layer_in_turn(self.model, attempt.step, self.interval))
         if self.subject:
-            attempt.observers.first_microbatch.append(recording)
+            attempt.observers.first_microbatch.append(
+                recording if self.sees_real_pass else self._recording_call
+            )
 
     def choose(self, attempt: Attempt, layer: str, turn: int = 0) -> MicrobatchContext:
         """Makes `layer` the subject, and returns the context that records a microbatch's pass through it."""
@@ -99,7 +114,10 @@ class LayerAudit(Audit):
         return self._recording_layer
 
     def after_backward(self, attempt: Attempt) -> Contribution:
-        self.keep_original(self._tracer)
+        if self.sees_real_pass:
+            self.keep_original(self._tracer)
+        else:
+            self.replay_original(attempt, lambda: unpack(pack(self.recording, self.model.device)))
         if not self._masks_are_alike:
             return self.send_and_compare(attempt)
         # The mask may be the largest tensor of the recording. Only its fingerprint is sent.
@@ -161,18 +179,9 @@ class LayerAudit(Audit):
         layer = model.layers[self.subject]
 
         def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if torch.is_grad_enabled():
-                # If the copies fail, this still lets the rank follow the rest of its group through a replay.
-                recording["args"] = tuple(map(_uncopied, args))
-                recording["kwargs"] = {name: _uncopied(value) for name, value in kwargs.items()}
             with self.failing_softly():
-                # With activation recomputation, the state is the first forward's, and the rest the second's.
-                if "state" not in recording:
-                    recording["state"] = model.state(layer)
-                if torch.is_grad_enabled():
-                    recording["args"] = tuple(map(model.portable, args))
-                    recording["kwargs"] = {name: model.portable(value) for name, value in kwargs.items()}
-                    tracer.is_paused = False
+                self._copy_inputs(layer, args, kwargs)
+                tracer.is_paused = not torch.is_grad_enabled()
 
         def after_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
             pause()
@@ -182,9 +191,7 @@ class LayerAudit(Audit):
                     tensor.register_hook(hook)
 
         def before_backward(gradient: Tensor) -> None:
-            recording["output_grad"] = _uncopied(gradient)
-            with self.failing_softly():
-                recording["output_grad"] = gradient.detach().clone()
+            self._copy_output_gradient(gradient)
             tracer.is_paused = False
 
         def pause(_: Tensor | None = None) -> None:
@@ -197,6 +204,30 @@ class LayerAudit(Audit):
             layer.register_forward_hook(after_forward, with_kwargs=True),
         ):
             yield
+
+    def _recording_call(self, _: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Copies the same from outside the layer, and traces nothing."""
+        self.recording["scales"] = {}
+        layer, copy_inputs = self.model.layers[self.subject], self.failing_softly()(self._copy_inputs)
+        return watching_calls(layer, copy_inputs, self._copy_output_gradient)
+
+    def _copy_inputs(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        model, recording = self.model, self.recording
+        if torch.is_grad_enabled():
+            # If the copies fail, this still lets the rank follow the rest of its group through a replay.
+            recording["args"] = tuple(map(_uncopied, args))
+            recording["kwargs"] = {name: _uncopied(value) for name, value in kwargs.items()}
+        # With activation recomputation, the state is the first forward's, and the rest the second's.
+        if "state" not in recording:
+            recording["state"] = model.state(layer)
+        if torch.is_grad_enabled():
+            recording["args"] = tuple(map(model.portable, args))
+            recording["kwargs"] = {name: model.portable(value) for name, value in kwargs.items()}
+
+    def _copy_output_gradient(self, gradient: Tensor) -> None:
+        self.recording["output_grad"] = _uncopied(gradient)
+        with self.failing_softly():
+            self.recording["output_grad"] = gradient.detach().clone()
 
 
 def _uncopied(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The `microbatch_audit` check: a peer replays the step's whole first microbatch, from tokens to gradients.
 
 In a pipeline each stage replays its own part, from the recorded input and output gradient, so no stage waits
-for another and a fault stays in its stage.
+for another and a fault stays in its stage. Where no hook sees the real pass, the origin replays it too.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from megatron_sdc.checks.base import Attempt, CheckContext, Contribution
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.group import count_collectives_beyond, timed_barrier
-from megatron_sdc.interfaces import Tree, Workload
+from megatron_sdc.interfaces import Capability, Tree, Workload
 
 # The fingerprints and clearing the gradient buffer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.3
@@ -36,11 +36,17 @@ class MicrobatchAudit(Audit):
 
     @staticmethod
     def cost(workload: Workload) -> float:
-        return _SURCHARGE / workload.microbatches
+        runs = 1
+        if Capability.MODULE_HOOKS in workload.unsupported:
+            # To get their inputs, the stages must run one after the other.
+            runs += workload.stages if Capability.STAGE_BOUNDARIES in workload.unsupported else 1
+        return runs * _SURCHARGE / workload.microbatches
 
     def before_forward(self, attempt: Attempt) -> None:
         self.begin(turn=attempt.step // self.interval)
         self.recording = attempt.work.first_microbatch()
+        if not self.sees_real_pass:
+            return
         self._tracer = self.new_tracer(attempt)
         # Before the real pass the gradient buffer is free, so the replay needs no memory of its own.
         if self.uses_gradient_buffer:
@@ -49,7 +55,10 @@ class MicrobatchAudit(Audit):
         attempt.observers.first_microbatch.append(self._tracer.attached_to)
 
     def after_backward(self, attempt: Attempt) -> Contribution:
-        self.keep_original(self._tracer)
+        if self.sees_real_pass:
+            self.keep_original(self._tracer)
+        else:
+            self.replay_original(attempt, lambda: self.recording)
         return self.send_and_compare(attempt, with_recording=not self.uses_gradient_buffer)
 
     def may_abandon_replay(self, place: str) -> bool:

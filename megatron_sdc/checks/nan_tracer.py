@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_sdc.interfaces import ModelAdapter, Observers, StageBoundary
+from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, StageBoundary
 from megatron_sdc.verdict.suspects import FirstMismatch
 
 _RECEIVED = "what another stage sent"
@@ -26,9 +26,12 @@ class NaNTracer:
         The latter costs too much for every step.
         """
         self._model = model
-        self._is_traced = is_traced and not model.kernels.hidden_collectives
+        are_hidden = model.kernels.hidden_collectives or Capability.MODULE_HOOKS in model.unseen
+        self._is_traced = is_traced and not are_hidden
         self._points: list[_Point] = []
         self._is_forward = True
+        self.has_seen_boundaries = False
+        """Whether the pass has shown its microbatches. It is the same on all ranks."""
         observers.boundaries.append(self._on_boundary)
         if self._is_traced:
             observers.whole_pass.append(model.watching_collectives(self._on_collective))
@@ -47,6 +50,7 @@ class NaNTracer:
         return FirstMismatch(len(self._points), at_the_end, is_shared=not is_own)
 
     def _on_boundary(self, boundary: StageBoundary) -> None:
+        self.has_seen_boundaries = True
         self._is_forward = boundary.is_forward
         if boundary.tensor is not None:
             sent = "the stage's output" if boundary.is_forward else "the stage's input gradient"

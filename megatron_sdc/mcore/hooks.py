@@ -23,6 +23,7 @@ from megatron_sdc.mcore.checkpoints.load import Loads
 from megatron_sdc.mcore.checkpoints.save import Saves, UnsafeStateError, Write
 from megatron_sdc.mcore.checkpoints.stop import Stopping
 from megatron_sdc.mcore.features import check_options
+from megatron_sdc.mcore.graphs import capturing_after_snapshots
 from megatron_sdc.mcore.launch import start_manager
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
@@ -119,6 +120,7 @@ class TrainerHooks:
             self.watches.enter_context(
                 model.data_parallel.watching_forced_gathers(committed.watching_forced_gather)
             )
+        self.watches.enter_context(capturing_after_snapshots())
         self.monitoring = Monitoring(manager, world, self._reporter, self._folder, self._step)
         if self._config.evidence:
             from megatron_sdc.ops.diagnosis.save import EvidenceSaver

@@ -13,6 +13,7 @@ from megatron_sdc.interfaces import MicrobatchContext, Observers, StageBoundary,
 from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.relay import Relay
 
 _FORWARD_STEP_PARAMETERS = tuple(inspect.signature(schedules.forward_step).parameters)
 
@@ -96,14 +97,20 @@ def replay_parts(
     context: MicrobatchContext,
     forward_step: Callable[..., Any],
     microbatches: int,
+    relay: Relay | None = None,
 ) -> None:
     """Replays a first microbatch: all chunks' forwards, then their backwards, as in the real pass.
 
-    The ranks of a model-parallel group call it together. Nothing goes to another pipeline stage.
+    The ranks of a model-parallel group call it together. Nothing goes to another pipeline stage, unless
+    there is a `relay`. Then all stages call it together, and `parts` keep what the others have sent.
     """
     config = model.config
-    outputs = []
-    for chunk, module, part in zip(model.chunks, model.models, parts, strict=True):
+    passes = []
+    for number, (chunk, module, part) in enumerate(zip(model.chunks, model.models, parts, strict=True)):
+        if relay and (received := relay.receive(number, is_forward=True)) is not None:
+            part["input"] = received.requires_grad_()
+        # The origin's own replay must leave the recording as it is.
+        given = _copy(part.get("input"))
         model.set_state(module, part["state"])
         with context(module), model.using_scales(module, part.get("scales", {})):
             output, _ = schedules.forward_step(
@@ -111,7 +118,7 @@ def replay_parts(
                 StepBatches(None, part["batches"]) if "batches" in part else None,
                 chunk,
                 microbatches,
-                part.get("input"),
+                given,
                 [],
                 config,
                 cp_group_size=model.groups.cp.size(),
@@ -120,9 +127,16 @@ def replay_parts(
                 vp_stage=module.vp_stage,
                 is_last_stage=module.post_process,
             )
+        if relay:
+            relay.send(number, output, is_forward=True)
         if not module.post_process:
             schedules.deallocate_output_tensor(output, config.deallocate_pipeline_outputs)
-        outputs.append(output)
-    for module, part in reversed(list(zip(model.models, parts, strict=True))):
+        passes.append((number, module, part, given, output))
+    while passes:
+        number, module, part, given, output = passes.pop()
+        if relay:
+            part["output_grad"] = relay.receive(number, is_forward=False)
         with context(module), model.using_scales(module, part.get("scales", {})):
-            schedules.backward_step(part.get("input"), outputs.pop(), part.get("output_grad"), config)
+            gradient = schedules.backward_step(given, output, _copy(part.get("output_grad")), config)
+        if relay:
+            relay.send(number, gradient, is_forward=False)

@@ -10,14 +10,17 @@ import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from torch import Tensor
 
+from megatron_sdc.comm.group import Group
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import MicrobatchContext, Observers, ReplicatedWeights, Tree
+from megatron_sdc.interfaces import Capability, MicrobatchContext, Observers, ReplicatedWeights, Tree
 from megatron_sdc.kernels.transfers import upload
-from megatron_sdc.mcore import te
+from megatron_sdc.mcore import eager, te
 from megatron_sdc.mcore.batches import StepBatches
+from megatron_sdc.mcore.graphs import Loss, StepGraphs
 from megatron_sdc.mcore.microbatches import following, replay_parts
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.mcore.relay import Relay
 from megatron_sdc.mcore.replay_state import scratch_gradients
 
 # The config's callbacks through which the schedule reaches other replicas or the log. A replay has none.
@@ -30,6 +33,8 @@ _SCHEDULE_CALLBACKS = (
 )
 # Replicas may differ in these, as when each pads its batch to its own longest sample.
 _SIZES = ("num_microbatches", "micro_batch_size", "seq_length", "decoder_seq_length")
+# This marks a recording that lacks what other stages send, which its first replay gets from theirs.
+_NEEDS_RELAY = "needs relay"
 
 
 class MegatronStep:
@@ -57,6 +62,7 @@ class MegatronStep:
         self._initial_state = model.state(model.root)
         """The RNG states, module buffers and FP8 scales that each attempt begins with, but no weights."""
         self._rewind_statistics = model.mark_step()
+        self._graphs = StepGraphs(model)
         self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False
         self._buffer_is_used = False
@@ -65,23 +71,35 @@ class MegatronStep:
         self._validations: list[Callable[[], None]] = []
 
     def compute(self, observers: Observers) -> None:
-        model = self._model
+        model, graphs = self._model, self._graphs
         self._use_buffer()
         with contextlib.ExitStack() as stack:
             if self._has_computed:
+                stack.enter_context(graphs.later_pass())
                 self._rewind()
                 stack.enter_context(patched(model.config, param_sync_func=None))
+            else:
+                stack.enter_context(graphs.first_pass())
             self._has_computed = True
-            stack.enter_context(model.data_parallel.watching_reductions(observers.reductions))
-            stack.enter_context(model.data_parallel.watching_gathers(observers.gathers))
+            if graphs.is_whole_iteration:
+                observers = Observers()
+            else:
+                stack.enter_context(model.data_parallel.watching_reductions(observers.reductions))
+                stack.enter_context(model.data_parallel.watching_gathers(observers.gathers))
             self._validations = stack.enter_context(_deferred_validations())
+            parts, self._first_parts = self._first_parts, []
+            if parts and Capability.STAGE_BOUNDARIES in model.unseen:
+                stack.enter_context(self._recording_from_outside(parts))
+                parts = []
             # In place: Megatron may already hold the list, if this redoes a step whose update was undone.
-            self._result[:] = self._run(self._batches, observers, self._first_parts)
-        self._first_parts = []
+            self._result[:] = self._run(self._batches, observers, parts)
+        if graphs.replays_iteration:
+            self._set_losses(graphs.replayed_losses())
 
     def discard(self) -> None:
-        self._rewind_statistics()
-        self._model.set_state(self._model.root, self._initial_state)
+        with self._graphs.keeping_capture():
+            self._rewind_statistics()
+            self._model.set_state(self._model.root, self._initial_state)
         self._validations = []
 
     def mean_losses(self) -> Tensor:
@@ -124,16 +142,20 @@ class MegatronStep:
         observers.gathers.clear()
 
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext) -> None:
-        model = self._model
+        model, relay = self._model, None
         with contextlib.ExitStack() as stack:
+            if recording[0].pop(_NEEDS_RELAY, False):
+                relay = Relay(Group(model.groups.pp, model.device), len(model.chunks))
+                stack.callback(relay.close)
             if model.records_microbatch:
                 stack.enter_context(scratch_gradients(model.root, model.layers))
             else:
                 self._use_buffer()
             stack.enter_context(self._replaying())
             stack.enter_context(te.replaying(model.root))
+            stack.enter_context(eager.plainly(model.root, model.unseen))
             forward_step = self._arguments["forward_step_func"]
-            replay_parts(model, recording, context, forward_step, recording[0]["microbatches"])
+            replay_parts(model, recording, context, forward_step, recording[0]["microbatches"], relay)
 
     def other_state(self) -> Sequence[ReplicatedWeights]:
         model, (_, _, scales, _) = self._model, self._initial_state
@@ -169,11 +191,19 @@ class MegatronStep:
         self._use_buffer()
         with (
             self._replaying(),
+            self._graphs.replaying_step(),
             patched(self, _arguments=self._arguments | sizes),
             patched(model.config, grad_scale_func=lambda loss: scale(loss) * loss_factor),
+            contextlib.ExitStack() as stack,
         ):
+            if observers.first_microbatch and Capability.MODULE_HOOKS in model.unseen:
+                stack.enter_context(te.replaying(model.root))
+                stack.enter_context(eager.plainly(model.root, model.unseen))
             model.set_state(model.root, state)
             self._run([None if e is None else StepBatches(None, e) for e in all_entries], observers)
+        # They would differ from the real pass's, which has none.
+        if self._graphs.hides_losses:
+            self._set_losses([])
 
     def keep(self) -> Any:
         """Hands the latest real pass to Megatron as if it had been the only one, and returns its result.
@@ -181,6 +211,7 @@ class MegatronStep:
         All ranks call it once the checks have accepted the pass or skipped the step. Megatron's own
         validations run here.
         """
+        self._graphs.capture()
         for validate in self._validations:
             validate()
         return self._result
@@ -189,10 +220,24 @@ class MegatronStep:
         """Takes the model's state, the logged sums and the batches back to the start of the step."""
         self._rewind_statistics()
         self._model.set_state(self._model.root, self._initial_state)
-        self._model.data_parallel.keep_gathered_weights()
+        if self._graphs.replays_iteration:
+            self._graphs.stage_weights()
+        else:
+            self._model.data_parallel.keep_gathered_weights()
         for batches in self._batches:
             if batches is not None:
                 batches.rewind()
+
+    @contextlib.contextmanager
+    def _recording_from_outside(self, parts: Sequence[dict[str, Tree]]) -> Iterator[None]:
+        """Records the first microbatch of a pass that shows no single one: the state, then the batch."""
+        for part, module in zip(parts, self._model.models, strict=True):
+            part["state"] = self._model.state(module)
+        parts[0][_NEEDS_RELAY] = self._model.groups.pp.size() > 1
+        yield
+        for part, batches in zip(parts, self._batches, strict=False):
+            if batches is not None:
+                part["batches"] = batches.all()[:1]
 
     def _use_buffer(self) -> None:
         """Clears the gradient buffer before each pass but the first, for which the trainer has cleared it."""
@@ -220,8 +265,7 @@ class MegatronStep:
                 return output, None
             return output, functools.partial(self._noting_loss, loss_function)
 
-        self.losses = []
-        self._tokens = []
+        self._set_losses([])
         iterator = list(batches) if isinstance(self._arguments["data_iterator"], list) else batches[0]
         with following(self._model, observers, parts), contextlib.ExitStack() as stack:
             for observer in observers.whole_pass:
@@ -231,10 +275,17 @@ class MegatronStep:
 
     def _noting_loss(self, loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = loss_function(*args, **kwargs)
-        self.losses.append(outputs[0].detach().clone())
         # A loss function returns either a mean, or a sum and the number of tokens.
-        self._tokens.append(outputs[1].clone() if len(outputs) == 3 else None)
+        loss, tokens = outputs[0].detach().clone(), outputs[1].clone() if len(outputs) == 3 else None
+        self.losses.append(loss)
+        self._tokens.append(tokens)
+        # These two copies are all that a whole iteration's graph gains from the checks.
+        self._graphs.note_loss((loss, tokens))
         return outputs
+
+    def _set_losses(self, losses: Sequence[Loss]) -> None:
+        self.losses = [loss for loss, _ in losses]
+        self._tokens = [tokens for _, tokens in losses]
 
 
 @contextlib.contextmanager
@@ -249,6 +300,10 @@ def _deferred_validations() -> Iterator[list[Callable[[], None]]]:
     held: list[Callable[[], None]] = []
 
     def hold(result: Any, *args: Any, **kwargs: Any) -> None:
+        # The machine itself notes what a graph is to validate, and calls this again after each replay.
+        if getattr(machine, "_captured_validation_calls", None) is not None:
+            validate_result(result, *args, **kwargs)
+            return
         # The schedule goes on to divide the loss in place.
         value = result.detach().clone() if isinstance(result, Tensor) else result
         held.append(functools.partial(validate_result, value, *args, **kwargs))

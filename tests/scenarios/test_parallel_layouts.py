@@ -34,24 +34,3 @@ def test_the_number_of_microbatches_may_change(train, clean):
     assert "global batch size:    16" in job.log
     assert (job.incidents, job.checks["layer_audit"], job.checks["microbatch_audit"]) == ([], 4, 4)
     job.assert_same_as(clean(flags, ranks=4, steps=4), 4)
-
-
-def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(train, clean):
-    flags = f"{SHARDED} {EXPERTS} --overlap-moe-expert-parallel-comm"
-    job = train(f"{flags} {EVERYTHING}", ranks=2, steps=4, faults=[f"rank=1,step=3,{AN_EXPERT},pattern=nan"])
-    assert job.checks == {
-        "settings": 5,
-        "weights": 5,
-        "shard_audit": 0,
-        "layer_audit": 0,
-        "microbatch_audit": 0,
-        "gradient": 5,
-        "collective": 5,
-        "clip": 4,
-        "cast": 4,
-        "optimizer": 5,
-        "update": 4,
-    }
-    assert "runs layers in pieces, which no hook sees" in job.log
-    assert job.outcomes == [(3, "transient", [], "recompute")]
-    job.assert_same_as(clean(flags, ranks=2, steps=4), 4)

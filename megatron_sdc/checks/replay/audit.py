@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -28,10 +29,10 @@ class Audit(Check):
 
     A subclass puts the work's inputs in `recording`, and traces the real run with `new_tracer`. After the
     backward pass it calls `keep_original` and `send_and_compare`. The peer replays the recording through
-    `run`, and compares the two traces.
+    `run`, and compares the two traces. Where no hook sees the real run, `replay_original` takes its place.
     """
 
-    requires = Capability.RERUN_STEP | Capability.MODULE_HOOKS
+    requires = Capability.RERUN_STEP
     is_audit = True
 
     def __init__(self, context: CheckContext, interval: int) -> None:
@@ -62,6 +63,10 @@ class Audit(Check):
 
     @classmethod
     def why_off(cls, planning: Planning) -> str:
+        unsupported = planning.workload.unsupported
+        # The origin's own replay comes after the pass, and needs whole weights then.
+        if cls.requires and {Capability.MODULE_HOOKS, Capability.REPLICATED_WEIGHTS} <= unsupported.keys():
+            return unsupported[Capability.REPLICATED_WEIGHTS]
         if len(planning.device_kinds) > 1:
             kinds = "; ".join(planning.device_kinds)
             return f"devices of different kinds draw other dropout masks and round differently ({kinds})"
@@ -118,6 +123,16 @@ class Audit(Check):
                 raise RuntimeError("no tensor was computed where it watches")
             # What failed to be recorded cannot be replayed.
             self.original = None if self.failure and not self.uses_gradient_buffer else trace
+
+    @property
+    def sees_real_pass(self) -> bool:
+        return Capability.MODULE_HOOKS not in self.model.unseen
+
+    def replay_original(self, attempt: Attempt, recording: Callable[[], Tree]) -> None:
+        """Replays this rank's own work for the trace that the real pass could not give. All ranks call it."""
+        tracer = self.new_tracer(attempt)
+        if self._replay(attempt, lambda: [recording()], tracer):
+            self.keep_original(tracer)
 
     def send_and_compare(self, attempt: Attempt, *, with_recording: bool = True) -> Contribution:
         """Sends this rank's trace on, and compares a peer's with this rank's replay of that peer's work.

@@ -75,6 +75,7 @@ def _skip(*args: Any, **kwargs: Any) -> None:
 def replaying(root: nn.Module) -> Iterator[None]:
     """Makes `root` run as on a first microbatch inside the block, with no scale reduced or updated.
 
+    No weight gradient is delayed.
     Enter `autocast` inside this, since leaving it is what starts an update. Passes still record their
     amaxes, so the caller puts the scales back.
     """
@@ -105,11 +106,27 @@ def replaying(root: nn.Module) -> Iterator[None]:
             own = vars(module)
             if "is_first_microbatch" in own:
                 stack.enter_context(patched(module, is_first_microbatch=True))
+            # A scratch copy of a linear shares this queue with the real one.
+            if getattr(own.get("wgrad_store"), "enabled", False):
+                stack.enter_context(patched(own["wgrad_store"], enabled=False))
+                # DDP has no hook on these that would take the gradient away.
+                for parameter in module.parameters(recurse=False):
+                    stack.callback(setattr, parameter, "grad", None)
             if "fp8_meta" in own:
                 # A cast rewrites the cached weight in place, and a backward pass may be waiting to read it.
                 stack.enter_context(patched(module, _fp8_workspaces={}))
                 if _STASH_POSITION not in own["fp8_meta"]:
                     stack.callback(own["fp8_meta"].pop, _STASH_POSITION, None)
+        yield
+
+
+@contextlib.contextmanager
+def with_scratch_caches(root: nn.Module) -> Iterator[None]:
+    """Makes the passes inside leave the cached FP8 weights below `root` as and where they are."""
+    with contextlib.ExitStack() as stack:
+        for module in root.modules():
+            if "_fp8_workspaces" in vars(module):
+                stack.enter_context(patched(module, _fp8_workspaces={}))
         yield
 
 
