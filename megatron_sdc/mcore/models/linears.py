@@ -31,6 +31,8 @@ class LocalLinear:
     def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
         linear = self._linear
         shards = linear.tp_group.size() if linear.sequence_parallel and not linear.explicit_expert_comm else 1
+        # Made-up operands have the whole sequence on both sides.
+        shards = 1 if len(args[0]) == len(output_gradient) else shards
         # A linear may be given, or give, all ranks' features.
         outputs, inputs = self.weight.shape
         given = args[0][..., :inputs]

@@ -61,7 +61,9 @@ class _TELinear:
 
     def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
         module: Any = self.module
-        sharded_side = module.parallel_mode if module.sequence_parallel else None
+        # Made-up operands have the whole sequence on both sides.
+        is_sharded = module.sequence_parallel and len(args[0]) != len(output_gradient)
+        sharded_side = module.parallel_mode if is_sharded else None
 
         def gathered(tensor: Tensor, side: str) -> Tensor:
             return torch.cat([tensor.detach()] * (module.tp_size if side == sharded_side else 1))
