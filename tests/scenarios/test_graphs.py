@@ -57,4 +57,6 @@ def test_it_repairs_names_and_rescues(train, clean, flags, ranks, site, nans, ba
     resumed = train(f"{protected} --sdc-on-quarantined warn", **options)
     resumed.assert_exit(0)
     assert min(resumed.history) == rescue + 1 > 1
-    assert [rank["weights"] for rank in resumed.history[5]] == [rank["weights"] for rank in expected[5]]
+    # After a launch's first step, the warm-up of Megatron's own graphs draws dropout masks.
+    step = rescue + 1 if LOCAL in flags else 5
+    assert [rank["weights"] for rank in resumed.history[step]] == [rank["weights"] for rank in expected[step]]
