@@ -92,15 +92,10 @@ class StepGraphs:
     @contextlib.contextmanager
     def later_pass(self) -> Iterator[None]:
         """Goes around a recompute, and around the rewind before it."""
-        counts = FullCudaGraphWrapper.curr_iteration
-        count = counts[_TRAINING]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.keeping_capture())
-            stack.enter_context(self._without_recording())
-            if self.is_whole_iteration:
-                stack.callback(counts.__setitem__, _TRAINING, count)
-                # The wrapper captures when its count reaches the number of warm-up steps.
-                counts[_TRAINING] = count if self.replays_iteration else count - 1
+        if self.is_whole_iteration and not self.replays_iteration:
+            # The wrapper captures when its count reaches the number of warm-up steps.
+            FullCudaGraphWrapper.curr_iteration[_TRAINING] -= 1
+        with self.keeping_capture(), self._without_recording():
             yield
 
     def stage_weights(self) -> None:

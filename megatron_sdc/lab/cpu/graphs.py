@@ -124,7 +124,7 @@ class _Capture(TorchDispatchMode):
         outputs = [_pinned(tensor) for tensor in _tensors(result)]
         args, kwargs = _pinned(args), _pinned(kwargs)
         read = result if isinstance(result, bool | int | float) else None
-        place = "" if read is None else call_site((__package__,))[1]
+        place = "" if read is None else call_site(("megatron_sdc.lab.cpu.",))[1]
 
         def replay() -> None:
             self._wait_for(given)
@@ -242,7 +242,9 @@ class Capturing:
         self._stack.callback(capture.take_back)
         self._stack.callback(_capturing.pop)
         if engine.is_loaded():
-            self._stack.enter_context(patched(engine.extension, launch=capture.launch))
+            from megatron_sdc.lab.cpu.engine import extension
+
+            self._stack.enter_context(patched(extension, launch=capture.launch))
         self._stack.enter_context(patched(Tensor, is_cuda=property(_is_cuda_in_a_capture)))
         self._stack.enter_context(capture)
 

@@ -176,7 +176,7 @@ def graphs(site: Site, figures: JsonObject) -> Finding:
             )
         )
         start_together(site, [plain, faulty])
-        figures[kind] = own = {}
+        own: JsonObject = figures.setdefault(kind, {})
         _train(site, faulty, own, [[step, "transient", [0]] for step in sorted(faults)])
         _require_same(site, faulty, plain)
         if not own["runs"].get("microbatch_audit"):
