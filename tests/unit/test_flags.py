@@ -57,9 +57,7 @@ def test_good_flags_become_the_config(parse):
         ("--sdc-inject rank=1,patern=nan", "unknown key 'patern'; did you mean pattern?"),
         ("--sdc-inject rank=2,pattern=nan", "the job has ranks 0 to 1"),
         ("--sdc-deterministic --cross-entropy-loss-fusion", "excludes --cross-entropy-loss-fusion"),
-        ("--cuda-graph-impl local", "--cuda-graph-impl local: hooks do not run inside CUDA graphs"),
-        ("--use-megatron-fsdp", "--use-megatron-fsdp: the checks need Megatron's own DDP"),
-        ("--fp4-format e2m1", "--fp4-format e2m1: only FP32, BF16, FP16 and FP8"),
+        ("--use-torch-fsdp2", "--use-torch-fsdp2: the checks need Megatron's own"),
         ("--yaml-cfg run.yaml", "--yaml-cfg run.yaml: Megatron then drops the --sdc flags"),
     ],
 )

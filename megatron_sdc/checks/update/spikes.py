@@ -58,8 +58,14 @@ class UpdateCheck(Check):
         self._stats.is_tracking = bool(interval) and not self._decides_early
         self._watch = SpikeTracker()
         self._residuals = ResidualAttribution(self)
-        replicas = self.peers.layout.by_replica()
-        self._attributor = SpikeAttributor(self.name, replicas, self.model.infects_whole_mp_group)
+        replicas, infects = self.peers.layout.by_replica(), self.model.infects_whole_mp_group
+        if Capability.STAGE_BOUNDARIES in self.model.unseen and len(replicas[0]) > 1:
+            # Without their transfers, the stages cannot be told apart.
+            replicas, infects = [(sum(stages, ()),) for stages in replicas], False
+        self._attributor = SpikeAttributor(self.name, replicas, infects)
+        # Beside a whole iteration's graph there may be no memory for a replay, and a real spike must not end
+        # the job.
+        self._only_recomputes = (Capability.LAYER_CALLS | Capability.GRAD_BUCKETS) in self.model.unseen
         self._signals: rules.Signals = {}
         self._excess: dict[str, float] = {}
         """The signals that stand out in this attempt, as multiples of the usual. All ranks agree on it."""
@@ -132,7 +138,11 @@ class UpdateCheck(Check):
         if self._repeats() or self._rounds >= _MOST_ROUNDS_IN_A_STEP:
             self.pending = None
             return self._real_spike(attempt)
-        if not (self.context.can_retry or self._decides_early):
+        if self._only_recomputes and self.context.can_retry:
+            self._rounds += 1
+            self._cleared = dict(self._excess)
+            return Resolution(retry=True)
+        if not self.context.can_retry and (self._only_recomputes or not self._decides_early):
             self.context.reporter.notice(
                 attempt.step, self.name, f"{self._what()} Protect mode would look into it."
             )
@@ -144,8 +154,11 @@ class UpdateCheck(Check):
         confirmed = super().on_pass()
         if self._cleared is None:
             return confirmed
-        # The step no longer stands out although its gradients were right, so the update itself was wrong.
         self._cleared = None
+        if self._only_recomputes:
+            everyone = Suspects(tuple(self.peers.world.ranks), is_certain=False)
+            return [*confirmed, *self.dated(vote_rules.attribute_one_off(self.name, everyone, "the step"))]
+        # The step no longer stands out although its gradients were right, so the update itself was wrong.
         is_other = not math.isclose(self._own_update_size, self._stats.own_size(), rel_tol=_ALIKE)
         ranks = tuple(rank for rank, has_changed in self.peers.world.gather(is_other).items() if has_changed)
         suspects = Suspects(ranks or tuple(self.peers.world.ranks), is_certain=len(ranks) == 1)
@@ -204,6 +217,10 @@ class UpdateCheck(Check):
             return Resolution(lost)
         recording = attempt.work.whole_step()
         runs.append(self._replay(0, recording, attempt))
+        if Capability.GRAD_BUCKETS in self.model.unseen:
+            # The real pass has shown only its losses.
+            seen = runs[0].sizes
+            runs[0] = StepRun(0, {r: own._replace(loss=seen[r].loss) for r, own in runs[1].sizes.items()})
         self.pending = None
         # On kernels that do not repeat, another result proves nothing unless the step stops standing out.
         if (
