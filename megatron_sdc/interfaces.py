@@ -74,6 +74,8 @@ class Workload:
     """The number of ranks that run one replica's stage together, by tensor, context or expert parallelism."""
     weight_copies: int = 0
     """The number of ranks that hold the same dense weights, if that is more than there are replicas."""
+    attention_replicas: int = 0
+    """The number of replicas of attention, if it needs its own peers because the experts have too few."""
     has_tied_weights: bool = False
     host_bytes: int | None = None
     """The memory that the hosts can spare for each rank, if that is known."""
@@ -441,6 +443,10 @@ class ModelAdapter(Protocol):
 
     @property
     def optimizer(self) -> OptimizerAdapter: ...
+
+    @property
+    def attention_only(self) -> "ModelAdapter":
+        """The model with each layer's attention as its `layers`. Those use no collective of the experts."""
 
     def state(self, layer: nn.Module) -> Tree:
         """Returns a copy of what the layer's forward reads and changes: RNG states, buffers and scales."""

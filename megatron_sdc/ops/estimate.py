@@ -16,6 +16,7 @@ import torch
 from megatron.training import arguments
 
 from megatron_sdc.checks.costs import HOST_LINK_BYTES_PER_SECOND, copy_to_host_seconds, step_seconds
+from megatron_sdc.comm.topology import attention_needs_own_peers
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
@@ -60,6 +61,8 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
     )
     replicas = ranks // (workload.mp_group_size * args.pipeline_model_parallel_size)
+    if attention_needs_own_peers(replicas, args.data_parallel_size):
+        workload = replace(workload, attention_replicas=args.data_parallel_size)
     plan = make_plan(config, workload, replicas, ["one kind"])
     layout = (
         f"{describe(settings, replicas)}, {count(args.num_layers, 'layer')}, "
