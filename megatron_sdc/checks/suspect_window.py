@@ -92,5 +92,6 @@ class SuspectWindows:
     def _last_pass(self, check: Check, subject: str) -> int | None:
         verifying = [check]
         if check.checks_forward_backward:
-            verifying += [audit for audit in self._audits if audit.verifies_other_checks()]
+            # An audit with fewer peers may pass a fault that repeats.
+            verifying += [a for a in self._audits if a.verifies_other_checks() and a.peers is check.peers]
         return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)
