@@ -22,7 +22,12 @@ def find_layout(model: MegatronModel, world: Group) -> Layout:
     """Returns each rank's stage, replica and model-parallel group. All ranks call it at start-up."""
     partners = [min(dist.get_process_group_ranks(group)) for group in model.model_parallel_groups]
     stages, all_partners = zip(*world.gather([model.groups.pp.rank(), partners]).values(), strict=True)
-    return Layout.of(stages, all_partners)
+    layout = Layout.of(stages, all_partners)
+    if not model.config.num_moe_experts:
+        return layout
+    dense = [min(dist.get_process_group_ranks(group)) for group in (model.groups.tp, model.groups.cp)]
+    all_dense, counts = zip(*world.gather([dense, len(model.attention_only.layers)]).values(), strict=True)
+    return layout.with_attention(all_dense) if any(counts) else layout
 
 
 def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_on_node: int) -> Workload:
@@ -40,6 +45,7 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
         **largest,
         host_bytes=min(free, default=None),
         mp_group_size=layout.mp_group_size,
+        attention_replicas=layout.of_attention.replicas if layout.of_attention else 0,
         weight_copies=model.data_parallel.dense_group.size(),
         has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),
         has_tied_weights=model.groups.tp.size() > 1 or has_tied_ends,

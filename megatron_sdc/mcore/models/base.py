@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
+from megatron_sdc.interfaces import Attention, Linear, LossScaling, ModelAdapter, ReplicatedWeights, Tree
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.mcore import constants, replay_state, te
 from megatron_sdc.mcore.attributes import Attributes, Mark
@@ -24,6 +24,7 @@ from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
 from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
+from megatron_sdc.mcore.models.attention_only import AttentionOnly
 from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
@@ -116,6 +117,10 @@ class MegatronModel:
     def settings(self) -> Settings:
         """The job's options by name. The model's config comes first, because a script may have changed it."""
         return Settings(self.config, self.trainer.settings)
+
+    @functools.cached_property
+    def attention_only(self) -> ModelAdapter:
+        return cast(ModelAdapter, AttentionOnly(self))
 
     def state(self, layer: nn.Module) -> Tree:
         return self._states(layer).save()
