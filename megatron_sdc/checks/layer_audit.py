@@ -68,6 +68,9 @@ class LayerAudit(Audit):
             return
         if not whole:
             yield "Embedding, head and loss are not audited."
+        if intervals.get("attention_audit"):
+            # That check says what so few replicas leave unseen.
+            return
         if replicas == 1 and round_of_shards:
             yield (
                 "With one replica, a fault that repeats is seen only in the layers' linears: "

@@ -33,6 +33,7 @@ class Audit(Check):
 
     requires = Capability.RERUN_STEP | Capability.MODULE_HOOKS
     is_audit = True
+    tracer_class = TraceHooks
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
@@ -107,7 +108,7 @@ class Audit(Check):
         sketch_all |= (
             self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
         )
-        return TraceHooks(
+        return self.tracer_class(
             self.model, attempt.key, self.tolerances, sketch_all=sketch_all, reference=reference
         )
 

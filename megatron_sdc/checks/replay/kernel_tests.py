@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from megatron_sdc.checks.attention_audit import AttentionAudit
 from megatron_sdc.checks.base import Attempt
 from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
 from megatron_sdc.checks.replay.audit import Audit
@@ -42,6 +43,13 @@ class KernelTests:
             of_shards = self._replay_shards(next(iter(self._parts(unnamed)), ""), attempt, audit)
             attributions = [
                 new for a in attributions for new in refinement.refine_by_shard_replay(a, of_shards)
+            ]
+        unnamed = [a for a in attributions if refinement.names_no_rank(a)]
+        if unnamed and self._layout.of_attention and audit and audit.ring is self._peers.replicas:
+            layer = next(iter(self._parts(unnamed)), "")
+            votes = audit.context.find(AttentionAudit).vote_within(audit, layer, attempt)
+            attributions = [
+                new for a in attributions for new in refinement.refine_by_shard_replay(a, votes, "Attention")
             ]
         parts = self._parts(filter(refinement.needs_kernel_tests, attributions))
         linears = [linear for part in parts for linear in linears_in(self._model, part).values()]
