@@ -13,6 +13,7 @@ CHECK_NAMES = (
     "weights",
     "shard_audit",
     "layer_audit",
+    "attention_audit",
     "microbatch_audit",
     "recompute_audit",
     "gradient",

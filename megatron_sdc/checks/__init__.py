@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from megatron_sdc.checks.attention_audit import AttentionAudit
 from megatron_sdc.checks.base import Check, CheckContext
 from megatron_sdc.checks.buffers import BufferCheck
 from megatron_sdc.checks.collective import CollectiveCheck
@@ -34,6 +35,7 @@ CHECKS: list[type[Check]] = [
     BufferCheck,
     ShardAudit,
     LayerAudit,
+    AttentionAudit,
     MicrobatchAudit,
     RecomputeAudit,
     GradientCheck,

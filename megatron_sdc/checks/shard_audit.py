@@ -16,9 +16,8 @@ from megatron_sdc.checks.hooks import before_each_backward
 from megatron_sdc.checks.layer_audit import LayerAudit, layer_in_turn
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
+from megatron_sdc.comm.topology import MIN_VOTERS
 from megatron_sdc.interfaces import Capability, Linear, ModelAdapter, Tree, Workload
-
-_REPLICAS_FOR_A_MAJORITY = 3
 
 
 def linears_in(model: ModelAdapter, part: str) -> dict[str, Linear]:
@@ -51,11 +50,7 @@ class ShardAudit(Audit):
     def why_off(cls, planning: Planning) -> str:
         if why := super().why_off(planning):
             return why
-        if (
-            planning.can_replay
-            and planning.replicas >= _REPLICAS_FOR_A_MAJORITY
-            and not planning.is_asked_for(cls.name)
-        ):
+        if planning.can_replay and planning.replicas >= MIN_VOTERS and not planning.is_asked_for(cls.name):
             return "the replicas can outvote each other; it runs when a finding needs it"
         if planning.given_interval(LayerAudit.name) == 0 and not planning.given_interval(cls.name):
             return "it goes with the layer audit, which is off"

@@ -25,6 +25,8 @@ def open_connections(peers: Peers, model: ModelAdapter) -> None:
     torch.cuda.empty_cache()
     for ring in (peers.replicas, peers.shards):
         ring.connect()
+    if peers.of_attention:
+        peers.of_attention.replicas.connect()
     # A group that holds no weights is never used, and would only cost a communicator's memory.
     handles = [
         *(weights.group for weights in model.weights() if weights.tensors),

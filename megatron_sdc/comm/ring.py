@@ -3,6 +3,7 @@
 Without the checksum, a bad link would look like a device that computes wrong results.
 """
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -168,3 +169,9 @@ class Peers:
         """The ring in which whole model-parallel groups replay each other's work."""
         self.shards = Ring(layout.shard_rings(), world, nodes)
         """The ring in which single ranks run each other's shards of a linear."""
+        self.of_attention: Peers | None = None
+        """The same with the layout and the replicas of attention, if that needs its own peers."""
+        if layout.of_attention:
+            own = copy.copy(self)
+            own.layout, own.replicas = layout.of_attention, Ring(layout.of_attention.stages, world, nodes)
+            self.of_attention = own

@@ -7,7 +7,7 @@ ring, and each of their ranks redoes the work of the rank at the same position i
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from megatron_sdc.errors import SDCError
@@ -19,9 +19,14 @@ type ReplicaRing = tuple[MPGroup, ...]
 """The model-parallel groups that can redo each other's work."""
 
 # It takes three devices for two to outvote one.
-_MIN_VOTERS = 3
+MIN_VOTERS = 3
 # NCCL keeps buffers for every rank that a rank has ever talked to, so the peers are few and fixed.
 _MAX_PEERS = 3
+
+
+def attention_needs_own_peers(replicas: int, attention_replicas: int) -> bool:
+    """Returns whether whole layers have too few replicas for a vote, and their attention has more."""
+    return replicas < min(attention_replicas, MIN_VOTERS)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Layout:
 
     stages: tuple[ReplicaRing, ...]
     """For each pipeline stage, its model-parallel group in each replica."""
+    of_attention: "Layout | None" = None
+    """The same ranks as only tensor and context parallelism join them, if attention needs its own peers."""
 
     @staticmethod
     def of(stages: Sequence[int], partners: Sequence[Sequence[int]]) -> "Layout":
@@ -51,6 +58,12 @@ class Layout:
             raise SDCError("--sdc needs the same parallel groups on every pipeline stage")
         return Layout(rings)
 
+    def with_attention(self, partners: Sequence[Sequence[int]]) -> "Layout":
+        """Returns the layout with `of_attention`, from the first rank of each group that attention uses."""
+        own = Layout.of([self.stage_and_replica[rank][0] for rank in range(len(partners))], partners)
+        is_needed = attention_needs_own_peers(self.replicas, own.replicas)
+        return replace(self, of_attention=own) if is_needed else self
+
     @property
     def replicas(self) -> int:
         """The number of replicas."""
@@ -63,7 +76,7 @@ class Layout:
     @property
     def can_name(self) -> bool:
         """Whether a test of one rank alone may convict it. Two lone replicas give no second proof."""
-        return self.mp_group_size > 1 or self.replicas >= _MIN_VOTERS
+        return self.mp_group_size > 1 or self.replicas >= MIN_VOTERS
 
     @cached_property
     def stage_and_replica(self) -> dict[int, tuple[int, int]]:
@@ -110,7 +123,7 @@ class Layout:
         Each ring is one model-parallel group or, if that has too few ranks for a vote, one whole stage.
         """
         rings: Sequence[Sequence[int]]
-        if self.mp_group_size >= _MIN_VOTERS:
+        if self.mp_group_size >= MIN_VOTERS:
             rings = [mp_group for stage in self.stages for mp_group in stage]
         else:
             rings = [self.stage_ranks(stage) for stage in range(len(self.stages))]

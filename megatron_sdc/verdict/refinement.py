@@ -4,6 +4,7 @@ A vote is unsettled if it names no single rank, or if the difference may be roun
 kernels are then run with no collective, so that each rank answers only for its own arithmetic:
 
 1. In the shard replay, the ranks run each other's linears on the real operands, and vote again.
+   If attention has more replicas than whole layers do, those vote on it likewise.
 2. In the known-answer tests, each rank runs its kernels on operands whose result is known.
 
 Before those, the first operator on which two devices differ is judged against a more precise reference.
@@ -67,10 +68,13 @@ def needs_kernel_tests(attribution: Attribution) -> bool:
     return attribution.severity.is_small or names_no_rank(attribution)
 
 
-def refine_by_shard_replay(attribution: Attribution, of_shards: Sequence[Attribution]) -> list[Attribution]:
+def refine_by_shard_replay(
+    attribution: Attribution, of_shards: Sequence[Attribution], part: str = "Shard"
+) -> list[Attribution]:
     """Replaces an attribution that names no rank by those of the shard replay that name its candidates.
 
     `of_shards` are the shard replay's attributions. If none of them applies, the attribution stays as it is.
+    A replay of the attention serves alike, and `part` then says so in the reason.
     """
     if not names_no_rank(attribution):
         return [attribution]
@@ -85,7 +89,7 @@ def refine_by_shard_replay(attribution: Attribution, of_shards: Sequence[Attribu
         # The candidate has now been wrong twice, unless its group's result was a one-off fault.
         if attribution.verdict is Verdict.INCONCLUSIVE:
             of_shard = replace(of_shard, verdict=Verdict.HARDWARE, proposed_action=Action.STOP)
-        refined.append(replace(of_shard, check=attribution.check, reason=f"Shard replay: {of_shard.reason}"))
+        refined.append(replace(of_shard, check=attribution.check, reason=f"{part} replay: {of_shard.reason}"))
     return refined or [attribution]
 
 

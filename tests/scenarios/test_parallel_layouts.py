@@ -44,6 +44,7 @@ def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(tra
         "weights": 5,
         "shard_audit": 0,
         "layer_audit": 0,
+        "attention_audit": 0,
         "microbatch_audit": 0,
         "gradient": 5,
         "collective": 5,
