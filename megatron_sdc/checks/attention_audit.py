@@ -18,7 +18,7 @@ from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.tolerance import Tolerances
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.topology import MIN_VOTERS
-from megatron_sdc.interfaces import Workload
+from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.verdict.types import Attribution
 
 
@@ -47,6 +47,7 @@ class AttentionAudit(LayerAudit):
 
     name = "attention_audit"
     purpose = "a data-parallel peer replays one layer's attention"
+    requires = Capability.RERUN_STEP | Capability.MODULE_HOOKS
     budget_lead = LayerAudit.name
     tracer_class = _WithoutResidual
 

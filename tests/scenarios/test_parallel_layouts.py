@@ -42,7 +42,7 @@ def test_overlapped_expert_communication_keeps_the_checks_that_need_no_hooks(tra
     assert job.checks == {
         "settings": 5,
         "weights": 5,
-        "shard_audit": 0,
+        "shard_audit": 5,
         "layer_audit": 0,
         "attention_audit": 0,
         "microbatch_audit": 0,
