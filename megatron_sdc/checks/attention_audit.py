@@ -115,5 +115,6 @@ class AttentionAudit(LayerAudit):
         recording = twin.choose(attempt, subject)
         with recording(self.model.layers[subject]) if subject else contextlib.nullcontext():
             audit.replay(attempt, audit.send_recording(0))
-        twin.keep_original(twin._tracer)
+        # All runs that vote start from the recording, so that a flaw in it counts against nobody.
+        twin.original = twin.replay(attempt, twin.send_recording(0))
         return after_trial(twin, attempt, ReplayRounds(twin, attempt).run().attributions())
