@@ -44,6 +44,7 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
     return Workload(
         **largest,
         host_bytes=min(free, default=None),
+        stages=model.groups.pp.size(),
         mp_group_size=layout.mp_group_size,
         attention_replicas=layout.of_attention.replicas if layout.of_attention else 0,
         weight_copies=model.data_parallel.dense_group.size(),
