@@ -208,6 +208,11 @@ class Check(ABC):
         return ""
 
     @classmethod
+    def goes_with(cls, workload: Workload) -> str:
+        """Returns the `budget_lead` in such a job."""
+        return cls.budget_lead
+
+    @classmethod
     def why_off(cls, planning: Planning) -> str:
         """Returns why the check is off although it is wanted and supported, or an empty string."""
         return ""

@@ -153,7 +153,7 @@ def _sampling_intervals(running: Sequence[type[Check]], planning: Planning, budg
     leads = [check for check in CHECKS if check.budget_share and not check.budget_lead]
     # Intervals are whole numbers, which leaves some of the budget for the last check.
     for lead in sorted(leads, key=lambda check: check.takes_rest_of_budget):
-        checks = [check for check in running if lead.name in (check.name, check.budget_lead)]
+        checks = [check for check in running if lead.name in (check.name, check.goes_with(workload))]
         cost = sum(check.cost(workload) for check in checks)
         allowed = left if lead.takes_rest_of_budget else budget * lead.budget_share
         if cost <= budget * lead.most_share_for_every_step:

@@ -60,3 +60,19 @@ def test_attention_settles_what_two_replicas_of_the_experts_dispute(train):
     job = train(f"{SHARDED} {EXPERTS} {protect(microbatch=1)}", ranks=4, quirks="bad_attention_on_rank_3")
     assert job.outcomes == [(3, "hardware", [3], "stop")]
     assert "Attention replay: Rank 3 was outvoted" in job.log
+
+
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        "--overlap-moe-expert-parallel-comm --delay-wgrad-compute",
+        "--cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 1 --cuda-graph-modules attn",
+    ],
+    ids=["overlap", "graphs"],
+)
+def test_where_no_hook_sees_the_real_pass_it_goes_with_another_audits_replay(train, clean, hiding):
+    flags, options = f"{ONE_COPY} --moe-grouped-gemm {hiding}", {"ranks": 4, "steps": 3}
+    job = train(f"{flags} {EVERYTHING}", quirks="bad_attention_on_rank_3", **options)
+    assert (job.outcomes, job.notices) == ([(3, "hardware", [3], "stop")], [])
+    assert job.verdict["check"] == "attention_audit"
+    assert job.history[2] == clean(flags, **options).history[2]

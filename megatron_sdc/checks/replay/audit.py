@@ -1,5 +1,6 @@
 """What the audits have in common: work is recorded, replayed on a peer, and compared tensor by tensor."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
@@ -50,6 +51,8 @@ class Audit(Check):
         """The trace of this rank's replay of its own work, on the audit's first run."""
         self.is_calibrating = True
         """Whether this is the audit's first run, which learns the tolerances."""
+        self.around_original: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        """A context through which another audit watches the next `replay_original`."""
         self.calibration = Calibration(self)
         self._replays = 0
         self._outcomes: list[Tensor] = []
@@ -105,6 +108,7 @@ class Audit(Check):
         """Drops the last run, and chooses the peer for the next by the number `turn`."""
         self.offset = self.ring.audit_offsets[turn % len(self.ring.audit_offsets)]
         self.recording = self.original = self.replayed = self.self_replayed = None
+        self.around_original = contextlib.nullcontext()
 
     def new_tracer(
         self, attempt: Attempt, *, sketch_all: bool = False, reference: TensorTrace | None = None
@@ -132,7 +136,9 @@ class Audit(Check):
     def replay_original(self, attempt: Attempt, recording: Callable[[], Tree]) -> None:
         """Replays this rank's own work for the trace that the real pass could not give. All ranks call it."""
         tracer = self.new_tracer(attempt)
-        if self._replay(attempt, lambda: [recording()], tracer):
+        with self.around_original:
+            has_run = self._replay(attempt, lambda: [recording()], tracer)
+        if has_run:
             self.keep_original(tracer)
 
     def send_and_compare(self, attempt: Attempt, *, with_recording: bool = True) -> Contribution:
