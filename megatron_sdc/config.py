@@ -14,6 +14,7 @@ CHECK_NAMES = (
     "shard_audit",
     "layer_audit",
     "microbatch_audit",
+    "attention_audit",
     "recompute_audit",
     "gradient",
     "collective",
