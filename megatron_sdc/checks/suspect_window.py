@@ -93,5 +93,11 @@ class SuspectWindows:
         verifying = [check]
         if check.checks_forward_backward:
             # An audit with fewer peers may pass a fault that repeats.
-            verifying += [a for a in self._audits if a.verifies_other_checks() and a.peers is check.peers]
+            verifying += [
+                audit
+                for audit in self._audits
+                if audit.verifies_other_checks()
+                and audit.peers is check.peers
+                and (audit.ring.offsets or not check.ring.offsets)
+            ]
         return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)

@@ -3,6 +3,7 @@
 import pytest
 
 from helpers.jobs import EVERYTHING, SHARDED
+from helpers.layouts import TP2
 from helpers.protection import SAVING, assert_names_and_rescues, assert_repairs
 
 # With this flag, no pass may be run twice.
@@ -75,3 +76,12 @@ def test_replays_that_leave_a_trace_are_ended_with_a_notice(train):
 @pytest.mark.parametrize("promise", [assert_repairs, assert_names_and_rescues])
 def test_the_plain_recipe_keeps_both_promises(train, clean, promise):
     promise(train, clean, SHARDED)
+
+
+@pytest.mark.slow
+def test_a_replay_on_the_same_device_does_not_shorten_the_suspect_window(train):
+    fault = "rank=1,layer=0,step=2,mode=permanent,pattern=bits:1"
+    job = train(f"{SHARDED} {TP2} --num-layers 4 {EVERYTHING}", ranks=2, faults=[fault])
+    assert job.first_strikes == [(1, 2)]
+    assert job.outcomes == [(5, "hardware", [1], "stop")]
+    assert job.verdict["suspect_from"] == 1
