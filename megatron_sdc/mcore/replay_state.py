@@ -3,6 +3,7 @@
 import array
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,19 @@ LOGITS = "current_max_attn_logits"
 _PACKED = "packed sequences"
 # The process groups that `PackedSeqParams` refers to. A peer has groups of its own in these roles.
 _GROUPS = {"cp_group": "cp", "tp_cp_group": "tp_cp"}
+# Classes that hold an auxiliary loss's logged sums or its scale, by the module that a job with one imports.
+_TRACKER, _SCALE = "tracker", "main_loss_backward_scale"
+_AUXILIARY_LOSSES = {
+    "megatron.core.transformer.moe.moe_utils": {"MoEAuxLossAutoScaler": _SCALE},
+    "megatron.core.transformer.multi_token_prediction": {
+        "MTPLossLoggingHelper": _TRACKER,
+        "MTPLossAutoScaler": _SCALE,
+    },
+    "megatron.core.transformer.experimental_attention_variant.dsa": {
+        "DSAIndexerLossLoggingHelper": _TRACKER,
+        "DSAIndexerLossAutoScaler": _SCALE,
+    },
+}
 
 
 def _to_bytes(state: Tensor) -> bytes:
@@ -158,13 +172,39 @@ def _copied(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else value
 
 
+def _mark_attribute(holder: object, name: str) -> Callable[[], None]:
+    """Returns a function that puts back a tensor or a dict of them. A CUDA graph needs the same memory."""
+    value = getattr(holder, name)
+    members = dict(value) if isinstance(value, dict) else {name: value}
+    tensors = [member.detach() for member in members.values() if isinstance(member, Tensor)]
+    copies = [tensor.clone() for tensor in tensors]
+
+    def rewind() -> None:
+        setattr(holder, name, value)
+        if isinstance(value, dict):
+            value.clear()
+            value.update(members)
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.copy_(copy)
+
+    return rewind
+
+
 def mark_statistics(holder: object, names: Sequence[str]) -> Callable[[], None]:
-    """Returns a function that takes the logged sums back to what they are now: MoE's, and the named ones."""
+    """Returns a function that puts back the named sums, and the sums and scales of the auxiliary losses."""
+    auxiliary = [
+        _mark_attribute(getattr(sys.modules[module], kind), name)
+        for module, kinds in _AUXILIARY_LOSSES.items()
+        if module in sys.modules
+        for kind, name in kinds.items()
+    ]
     entries = get_moe_metrics_tracker().metrics
     losses = {name: entry.values.clone() for name, entry in entries.items()}
     sums = {name: _copied(getattr(holder, name)) for name in names}
 
     def rewind() -> None:
+        for put_back in auxiliary:
+            put_back()
         for name in list(entries):
             if name in losses:
                 entries[name].values.copy_(losses[name])

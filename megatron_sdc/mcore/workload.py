@@ -11,6 +11,7 @@ from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.interfaces import Capability, Kernels, Workload
 from megatron_sdc.mcore import features, te
+from megatron_sdc.mcore.models import FAMILIES, stage
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 from megatron_sdc.state.snapshots import free_host_bytes
@@ -27,10 +28,18 @@ def find_layout(model: MegatronModel, world: Group) -> Layout:
 
 def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_on_node: int) -> Workload:
     """Returns the workload of the pipeline stage with the most layers. All ranks call it at start-up."""
-    own = _own_workload(model) if model.layers else {"layers": 0}
-    largest = max(world.gather(own).values(), key=lambda fields: fields["layers"])
+    own = _own_workload(model) if model.parameters else {"layers": 0}
+    largest = max(world.gather(own).values(), key=lambda fields: (fields["layers"], len(fields)))
     unsupported = features.unsupported(model.settings, **checkpoint_options(model.trainer.storage))
-    has_tied_ends = model.groups.pp.size() > 1 and model.models[0].share_embeddings_and_output_weights
+    spots = blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size())
+    if not model.family.can_replay:
+        known = " and ".join(family.model_class.__name__ for family in FAMILIES)
+        why = f"only {known} can be replayed, and not {type(model.models[0]).__name__}"
+        unsupported |= dict.fromkeys((Capability.RERUN_STEP, Capability.MODULE_HOOKS), why)
+        spots = features.limits(model.settings)
+    if not largest["layers"]:
+        largest["layers"] = 1
+        spots.append("No linear was found in the model, so none is audited.")
     free = [
         size
         for size in world.gather(spare_host_bytes(free_host_bytes(), ranks_on_node)).values()
@@ -42,10 +51,10 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
         mp_group_size=layout.mp_group_size,
         weight_copies=model.data_parallel.dense_group.size(),
         has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),
-        has_tied_weights=model.groups.tp.size() > 1 or has_tied_ends,
+        has_tied_weights=model.groups.tp.size() > 1 or stage.shares_embedding(model.models[0]),
         snapshot_bytes=int(world.all_reduce_max(torch.tensor(model.optimizer.state_bytes))),
         unsupported=unsupported,
-        blind_spots=blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size()),
+        blind_spots=spots,
     )
 
 
@@ -110,13 +119,15 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
         return spots
     spots += [
         f"From {kernel} on, audits use a tolerance and miss small faults. --sdc-deterministic lifts that."
-        for kernel in kernels.unrepeatable.values()
+        for kernel in dict.fromkeys(kernels.unrepeatable.values())
     ]
     if kernels.hidden_collectives:
         spots.append(
             "Some exchanges between ranks cannot be watched. Next to those, only a lasting fault in a linear "
             "is traced to one rank."
         )
+    if getattr(config, "mtp_num_layers", None):
+        spots.append("Only the microbatch audit covers the layers of multi-token prediction.")
     if config.num_moe_experts and expert_copies == 1:
         spots.append("The experts' weights exist only once, so they are not compared.")
     return spots

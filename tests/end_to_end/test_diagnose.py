@@ -10,6 +10,7 @@ import torch
 
 from helpers import diagnosis, jobs
 from helpers.layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE, TP2
+from helpers.models import NEMOTRON
 from helpers.outside import require
 from megatron_sdc.formats.device_ledger import QUARANTINE, DeviceLedger
 from megatron_sdc.formats.verdict_file import read_verdict_file
@@ -82,6 +83,21 @@ def test_the_wrong_one_of_two_replicas_is_named(copied):
     assert opinions(job, "training") == {
         (0, "supported"),
         (1, f"not matched bit for bit from {previous['tensor']}"),
+    }
+
+
+def test_of_a_hybrids_layer_the_linears_are_rebuilt(tmp_path):
+    flags = f"--bf16 {jobs.ENGINE} --deterministic-mode {NEMOTRON} --hybrid-layer-pattern EM* {LAYERS}"
+    fault = f"rank=1,layer=1,module=mixer.out_proj,step=2,{FAULT}"
+    _, files = alarm(tmp_path, flags, ranks=2, faults=[fault])
+    assert {(e.about.form, e.about.part, e.about.is_real) for e in files} == {
+        ("linears", "decoder.layers.1", True)
+    }
+    job = diagnosis.run(tmp_path, "diagnose")
+    job.assert_exit(0)
+    assert opinions(job) == {
+        (0, "supported"),
+        (1, "contradicted from decoder.layers.1.mixer.out_proj.output"),
     }
 
 

@@ -44,12 +44,6 @@ class Bert(ModelFamily):
         return [path for choice, path in modules.items() if choice in choices]
 
 
-def test_a_model_of_no_known_family_is_refused(tmp_path):
-    job = run(tmp_path, "bert", "unlisted")
-    assert "--sdc supports GPTModel, not BertModel" in job.log
-    assert 0 not in job.exit_codes
-
-
 def test_a_new_family_is_audited_under_its_own_names(tmp_path):
     job = run(tmp_path, "bert")
     job.assert_exit(86)
@@ -190,7 +184,6 @@ def ask_doctor():
 
 
 if __name__ == "__main__":
-    if "unlisted" not in sys.argv:
-        FAMILIES.insert(0, Bert())
-        OPTIMIZERS.append(RMSprop())
+    FAMILIES.insert(0, Bert())
+    OPTIMIZERS.append(RMSprop())
     {"bert": train_bert, "rmsprop": train_with_rmsprop, "doctor": ask_doctor}[sys.argv[1]]()

@@ -116,7 +116,8 @@ def configure(args: Any) -> tuple[Any, Callable[..., Any]]:
     if (args.sft or args.dataloader_inter_document_masking) and args.pipeline_model_parallel_size > 1:
         # Joining samples into one pack, or padding it to be split, changes the shape that stages expect.
         args.variable_seq_lengths |= args.micro_batch_size > 1 or args.context_parallel_size > 1
-    model = argument_utils.gpt_config_from_args(args, vocab_size_from_tokenizer=True)
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"
+    model = getattr(argument_utils, f"{kind}_config_from_args")(args, vocab_size_from_tokenizer=True)
     data = argument_utils.gpt_data_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
     set_run_config(config)

@@ -83,7 +83,9 @@ def configure(args: Any) -> tuple[Any, Callable[..., Any]]:
     """Returns the run's config, and the function that builds its datasets."""
     if args.sft or args.dataloader_inter_document_masking or args.mtp_num_layers:
         exit_with("before megatron-core 0.21, the demo's script has no packing or multi-token prediction")
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"
+    model = getattr(argument_utils, f"{kind}_config_from_args")(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     # 0.19 has done this while it parsed.
     if hasattr(global_vars, "set_run_config"):
         global_vars.set_run_config(config)

@@ -28,6 +28,7 @@ from megatron_sdc.lab.faults.spec import (
     bad_spec,
 )
 from megatron_sdc.mcore.features import flag_for
+from megatron_sdc.mcore.models import family_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.te.api import linear_class
 
@@ -71,13 +72,18 @@ def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
     for model in map(unwrap_model, chunks):
         if fault.module == OUTPUT_LAYER and hasattr(model, OUTPUT_LAYER):
             targets[OUTPUT_LAYER] = model.output_layer
-        for layer in model.decoder.layers:
+        family = family_of(model)
+        for layer_name, layer in family.layers(model).items():
             modules = {name: m for name, m in layer.named_modules() if "Linear" in type(m).__name__}
             if (attention := attention_sites.core_of(layer)) is not None:
                 modules |= dict.fromkeys(ATTENTION_KERNELS, attention)
             choices |= dict.fromkeys(modules, True)
-            if fault.module in modules and fault.layer in (None, layer.layer_number - 1):
-                targets[f"decoder.layers.{layer.layer_number - 1}.{fault.module}"] = modules[fault.module]
+            if fault.module in modules and (fault.layer is None or layer_name.endswith(f".{fault.layer}")):
+                targets[f"{layer_name}.{fault.module}"] = modules[fault.module]
+        # Any linear, such as one of multi-token prediction, also goes by its whole name.
+        named = family.renumbered(model, model.named_modules()).get(fault.module)
+        if fault.module != OUTPUT_LAYER and "Linear" in type(named).__name__:
+            targets[fault.module], choices[fault.module] = named, True
     may_be_elsewhere = fault.rank != rank and chunks[0].config.pipeline_model_parallel_size > 1
     if fault.module not in choices and not may_be_elsewhere:
         raise bad_spec(fault.spec, f"no linear is called {fault.module!r}; {suggest(fault.module, choices)}")

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
-from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.mcore import constants, replay_state, te
@@ -22,17 +21,15 @@ from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
-from megatron_sdc.mcore.models import FAMILIES, family_of, names
+from megatron_sdc.mcore.models import family_of, names, stage
 from megatron_sdc.mcore.models.attention import attentions_of
-from megatron_sdc.mcore.models.family import ModelFamily
-from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
 from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics, scratch_gradients
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
 
 class MegatronModel:
-    """Implements `ModelAdapter`, which documents most of it, for a model of any known family.
+    """Implements `ModelAdapter`, which documents most of it, for a model of any family.
 
     Each rank makes one when training starts. The constructor runs no collective, and raises SDCError for a
     model that cannot be protected. `chunks` have Megatron's wrappers, and `models` are the same without.
@@ -45,12 +42,12 @@ class MegatronModel:
         self.trainer = trainer
         self.chunks = chunks
         self.models = [unwrap_model(chunk) for chunk in chunks]
-        self.family = family = _require_family(self.models[0])
+        self.family = family = family_of(self.models[0])
         self.config = config = self.models[0].config
         check_options(config)
         self.data_parallel = data_parallel_of(chunks)
         self.root = nn.ModuleList(self.models)
-        self.groups = groups = self.models[0].pg_collection
+        self.groups = groups = stage.groups_of(self.models[0])
         args = trainer.settings
         self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
         self.optimizer = MegatronOptimizer(optimizer, chunks, args)
@@ -102,8 +99,8 @@ class MegatronModel:
         self._collectives = CollectiveHooks(self.model_parallel_groups)
         self.token_shape = (args.seq_length // groups.cp.size(), args.micro_batch_size)
         self._attention = [m for name, m in self.root.named_modules() if name.endswith(".core_attention")]
-        # A stage without layers must expect the same kernels as the others.
-        is_fused = has_fused(self._attention) if self.layers else expects_fused_attention(config)
+        # A stage without attention must expect the same kernels as the others.
+        is_fused = has_fused(self._attention) if self._attention else expects_fused_attention(config)
         self.kernels = describe_kernels(self.settings, device, is_fused=is_fused, linears=self.linears)
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
@@ -198,7 +195,7 @@ class MegatronModel:
             if "state" in recording:
                 self.set_state(layer, recording["state"])
             with self.using_scales(layer, recording["scales"]):
-                with te.autocast(self.config, layer.layer_number):
+                with te.autocast(getattr(layer, "config", self.config), layer.layer_number):
                     output = first_tensor(layer(*args, **kwargs))
                 if output is not None and "output_grad" in recording:
                     output.backward(recording["output_grad"])
@@ -240,13 +237,7 @@ class MegatronModel:
 
     def tied_weights(self) -> Sequence[tuple[ProcessGroup, Mapping[str, Tensor]]]:
         tied = [(self.groups.tp, _stored_values(self._unsplit))] if self.groups.tp.size() > 1 else []
-        ends = [
-            m
-            for m in self.models
-            if m.share_embeddings_and_output_weights and m.pre_process != m.post_process
-        ]
-        if ends and self.groups.pp.size() > 1:
-            weight = ends[0].shared_embedding_or_output_weight()
+        if (weight := stage.shared_embedding(self.models, self.groups)) is not None:
             tied.append((self.groups.embd, {self.family.tied_weight: weight.data}))
         return tied
 
@@ -328,11 +319,17 @@ class MegatronModel:
 
     def _find_linears(self) -> Iterator[tuple[str, Linear]]:
         layer_numbers = {
-            module: layer.layer_number for layer in self.layers.values() for module in layer.modules()
+            module: getattr(layer, "layer_number", None) or 0
+            for layer in self.layers.values()
+            for module in layer.modules()
         }
+        # A tied head gets its weight from the innermost language model around it.
+        language_models = [m for m in self.root.modules() if hasattr(m, "shared_embedding_or_output_weight")]
+        owners = {module: owner for owner in language_models for module in owner.modules()}
         for model, named in self._modules.items():
             for name, module in named.items():
-                if linear := linear_of(module, model, layer_numbers.get(module, 0)):
+                owner = owners.get(module, model)
+                if linear := self.family.linear_of(module, owner, layer_numbers.get(module, 0)):
                     yield name, linear
 
     def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
@@ -346,7 +343,7 @@ class MegatronModel:
     def _find_traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
         if root in self._modules:
             named = self._modules[root]
-            own = "loss" if root.post_process else f"chunk{root.vp_stage or 0}.output"
+            own = "loss" if stage.has_loss(root) else f"chunk{getattr(root, 'vp_stage', 0) or 0}.output"
         else:
             named = dict(root.named_modules())
             own = "output"
@@ -372,10 +369,3 @@ def _stored_values(parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
     return {
         name: p.data if type(p) is nn.Parameter else te.stored_values(p) for name, p in parameters.items()
     }
-
-
-def _require_family(model: nn.Module) -> ModelFamily:
-    if family := family_of(model):
-        return family
-    supported = " and ".join(known.model_class.__name__ for known in FAMILIES)
-    raise SDCError(f"--sdc supports {supported}, not {type(model).__name__}")

@@ -7,7 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from megatron_sdc.interfaces import ModelAdapter
+from megatron_sdc.interfaces import Linear, ModelAdapter
+from megatron_sdc.mcore.models.linears import linear_of
+
+MTP = "mtp."
+"""The beginning of the names of all that multi-token prediction adds to a model."""
 
 
 class TokenWork(NamedTuple):
@@ -16,11 +20,11 @@ class TokenWork(NamedTuple):
     parameters: float
     """The number of parameters that the token meets."""
     head_in_layers: float
-    """The arithmetic of the output layer, as a multiple of one layer's."""
+    """The arithmetic of the output layer and of multi-token prediction, as a multiple of one layer's."""
 
 
 class SizeEstimate(NamedTuple):
-    """The size of the first pipeline stage on one rank, as worked out from Megatron's arguments."""
+    """The size of the stage with the most layers on one rank, as worked out from Megatron's arguments."""
 
     layers: int
     dense_parameters: float
@@ -28,6 +32,8 @@ class SizeEstimate(NamedTuple):
     work: TokenWork
     assumptions: Sequence[str] = ()
     """What the arguments left open, each as a phrase that follows "assumed:"."""
+    stages: Sequence[tuple[float, float]] = ()
+    """The dense and the experts' parameters on one rank of each stage."""
 
 
 class ModelFamily(abc.ABC):
@@ -46,6 +52,8 @@ class ModelFamily(abc.ABC):
     """The name of the linear that computes the logits."""
     tied_weight: ClassVar[str] = "embedding.word_embeddings.weight"
     """The name of the weight that the first and the last pipeline stage may share."""
+    can_replay: ClassVar[bool] = True
+    """Whether a pass through the model, or through one of its layers, can be run again."""
 
     @abc.abstractmethod
     def is_built_from(self, args: Any) -> bool:
@@ -60,35 +68,51 @@ class ModelFamily(abc.ABC):
         return None
 
     def attention_work(self, config: Any, sequence_length: int) -> float:
-        """Returns a layer's multiplications for each token that involve no parameter."""
+        """Returns an attention's multiplications for each token that involve no parameter."""
         return 0.0
 
+    def stacks(self, chunk: nn.Module) -> Sequence[str]:
+        """Returns the paths of the chunk's lists of layers, which need not all be among `layers`."""
+        return [self.layers_path]
+
     def layers(self, chunk: Any) -> dict[str, nn.Module]:
-        """Returns the chunk's layers, under names that count layers over all pipeline stages."""
-        return {
-            f"{self.layers_path}.{layer.layer_number - 1}": layer
-            for layer in chunk.get_submodule(self.layers_path)
-        }
+        """Returns the layers that audits take in turn, under names that count them over all stages."""
+        stack = chunk.get_submodule(self.layers_path)
+        return {f"{self.layers_path}.{n}": layer for n, layer in zip(_numbers(stack), stack, strict=True)}
 
     def renumbered[T](self, chunk: nn.Module, members: Iterable[tuple[str, T]]) -> dict[str, T]:
         """Renames a chunk's modules or parameters as `layers` does. The chunk itself counts from 0."""
-        layer_names = list(self.layers(chunk))
-        own_layer = re.compile(rf"^{re.escape(self.layers_path)}\.(\d+)")
+        numbers = {path: _numbers(chunk.get_submodule(path)) for path in self.stacks(chunk)}
+        if not numbers:
+            return dict(members)
+        own_layer = re.compile(rf"^({'|'.join(map(re.escape, numbers))})\.(\d+)")
         return {
-            own_layer.sub(lambda match: layer_names[int(match[1])], name): member for name, member in members
+            own_layer.sub(lambda match: f"{match[1]}.{numbers[match[1]][int(match[2])]}", name): member
+            for name, member in members
         }
 
+    def linear_of(self, module: nn.Module, owner: Any, layer_number: int) -> Linear | None:
+        """Returns the adapter for a module of the model `owner`, or None if it is no linear to audit."""
+        return linear_of(module, owner, layer_number)
+
     def measure(self, model: ModelAdapter, config: Any) -> TokenWork:
-        """Counts a token's work in a model that has been built, on a stage that has layers."""
+        """Counts a token's work in a model that has been built."""
         in_use = share_of_experts_in_use(config)
-        met = {
-            name: p.numel() * (in_use if ".experts." in name else 1) for name, p in model.parameters.items()
-        }
-        in_layers = sum(number for name, number in met.items() if name.startswith(f"{self.layers_path}."))
-        sequence_length = model.token_shape[0] * config.context_parallel_size
-        per_layer = in_layers / len(model.layers) + self.attention_work(config, sequence_length)
-        head = model.linears.get(self.output_layer)
-        return TokenWork(sum(met.values()), head.weight.numel() / per_layer if head else 0)
+        met = {p: p.numel() * (in_use if ".experts." in name else 1) for name, p in model.parameters.items()}
+        layers = model.layers.values()
+        attentions = sum(hasattr(getattr(layer, "self_attention", None), "linear_proj") for layer in layers)
+        work = sum(met.get(p, 0) for layer in layers for p in layer.parameters())
+        work += attentions * self.attention_work(config, model.token_shape[0] * config.context_parallel_size)
+        head = sum(met[p] for name, p in model.parameters.items() if name.startswith(f"{MTP}layers."))
+        if output_layer := model.linears.get(self.output_layer):
+            head += output_layer.weight.numel() * (1 + (config.mtp_num_layers or 0))
+        return TokenWork(sum(met.values()), head / (work / len(layers)) if work else 0)
+
+
+def _numbers(stack: Any) -> Sequence[int]:
+    """Returns each layer's place among those of all stages, or in its list if the layers do not tell."""
+    numbers = [(getattr(layer, "layer_number", None) or 0) - 1 for layer in stack]
+    return numbers if len(set(numbers) - {-1}) == len(numbers) else range(len(numbers))
 
 
 def share_of_experts_in_use(config: Any) -> float:

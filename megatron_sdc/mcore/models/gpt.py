@@ -1,13 +1,14 @@
-"""Megatron's `GPTModel`, dense or with experts."""
+"""Megatron's `GPTModel`: dense or with experts, with any attention, and with multi-token prediction."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import nn
 
-from megatron_sdc.mcore.models.family import ModelFamily, SizeEstimate, TokenWork, share_of_experts_in_use
+from megatron_sdc.mcore.models import sizes
+from megatron_sdc.mcore.models.family import MTP, ModelFamily, SizeEstimate
 
 # For each choice of --recompute-modules, the module of a layer that then runs twice.
 _RECOMPUTED = {
@@ -16,114 +17,69 @@ _RECOMPUTED = {
     "moe": "mlp.experts",
     "shared_experts": "mlp.shared_experts",
 }
-_USUAL_VOCABULARY = 128256
+_DELTA_NETS = ("gdn", "gated_delta_net")
 
 
 class GPT(ModelFamily):
     model_class = GPTModel
     layers_path = "decoder.layers"
-    traced = ("linear_", "core_attention", "router", "experts", "embedding", "output_layer")
+    traced = (
+        *("linear_", "core_attention", "router", "experts", "embedding", "output_layer"),
+        # These are in Mamba, the gated delta net and multi-token prediction.
+        *("in_proj", "out_proj", "eh_proj"),
+    )
 
     def is_built_from(self, args: Any) -> bool:
         # The script chooses the model's class, and no argument marks a GPT.
         return True
 
+    def stacks(self, chunk: nn.Module) -> Sequence[str]:
+        return [self.layers_path, f"{MTP}layers"] if _predicts(chunk) else [self.layers_path]
+
+    def renumbered[T](self, chunk: nn.Module, members: Iterable[tuple[str, T]]) -> dict[str, T]:
+        named = super().renumbered(chunk, members)
+        if chunk.pre_process or not _predicts(chunk):
+            return named
+        # This chunk's embedding is a copy, and the same rank may hold the original.
+        return {MTP * name.startswith("embedding") + name: member for name, member in named.items()}
+
     def selectively_recomputed(self, layer: nn.Module, choices: Sequence[str]) -> list[str]:
-        paths = {path for path, _ in layer.named_modules()}
+        paths = {path for path, module in layer.named_modules() if not isinstance(module, IdentityOp)}
         if "mlp.experts" in paths:
             # The choice "mlp" means dense ones only.
             paths.remove("mlp")
+        if "self_attention.in_proj" in paths:
+            # The choice "core_attn" does not reach into a gated delta net.
+            paths.discard(_RECOMPUTED["core_attn"])
         return [path for choice, path in _RECOMPUTED.items() if choice in choices and path in paths]
 
     def attention_work(self, config: Any, sequence_length: int) -> float:
-        # Causal attention takes about one multiplication for each position and channel.
-        return float(sequence_length * config.hidden_size / config.tensor_model_parallel_size)
+        return sizes.attention_work(config, sequence_length)
 
     def estimate(self, args: Any) -> SizeEstimate | None:
-        stages = args.pipeline_model_parallel_size
-        layers = math.ceil(args.num_layers / stages)
-        layer = _mean_layer(args)
-        has_head = stages == 1
-        dense = layers * layer.dense + _outside_layers(args, has_head=has_head)
-        experts = layers * layer.experts
-        in_use = share_of_experts_in_use(args)
-        per_layer = layer.dense + in_use * layer.experts + self.attention_work(args, args.seq_length)
-        work = TokenWork(dense + in_use * experts, _embedding(args) / per_layer if has_head else 0)
-
+        layers = [_layer(args, index) for index in range(args.num_layers)]
         assumptions = []
-        if not (args.vocab_size or getattr(args, "padded_vocab_size", None)):
-            assumptions.append(f"a vocabulary of {_USUAL_VOCABULARY}; give --vocab-size to correct that")
-        if args.multi_latent_attention or args.spec:
+        if args.spec or args.experimental_attention_variant not in (None, *_DELTA_NETS):
             assumptions.append("the sizes of ordinary GPT layers")
-        return SizeEstimate(layers, dense, experts, work, assumptions)
+        if args.decoder_seq_length or not getattr(args, "bert_binary_head", True):
+            assumptions.append("a GPTModel; BERT, T5 and multimodal models get no replays and no recompute")
+        # Multi-token prediction repeats the last layer.
+        return sizes.estimate(args, layers, sizes.layers_in_chunks(args), layers[-1], assumptions)
 
 
-# The rest of this file counts parameters on one rank, from Megatron's arguments.
+def _predicts(chunk: nn.Module) -> bool:
+    return getattr(chunk, "mtp", None) is not None
 
 
-class _Layer(NamedTuple):
-    dense: float
-    experts: float = 0.0
-
-
-def _mean_layer(args: Any) -> _Layer:
-    """Returns the mean over the layers, of which only some may have experts."""
-    shards = args.tensor_model_parallel_size
-    attention = _attention(args) + 2 * _norm(args)
-    mlp = _mlp(args, args.ffn_hidden_size, shards)
-    if not args.num_experts:
-        return _Layer(attention + mlp)
-    pattern = args.moe_layer_freq
-    with_experts = sum(pattern) / len(pattern) if isinstance(pattern, list) else 1 / pattern
-    router = args.num_experts * args.hidden_size
-    shared_width = args.moe_shared_expert_intermediate_size
-    shared_expert = _mlp(args, shared_width, shards) if shared_width else 0
-    expert_shards = args.expert_tensor_parallel_size or shards
-    expert = _mlp(args, args.moe_ffn_hidden_size or args.ffn_hidden_size, expert_shards)
-    return _Layer(
-        attention + (1 - with_experts) * mlp + with_experts * (shared_expert + router),
-        with_experts * expert * args.num_experts / args.expert_model_parallel_size,
-    )
-
-
-def _attention(args: Any) -> float:
-    shards = args.tensor_model_parallel_size
-    queries = args.num_attention_heads * args.kv_channels
-    groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
-    qkv = queries + 2 * groups * args.kv_channels
-    parameters: float = args.hidden_size * (qkv + queries) / shards
-    if args.add_bias_linear or args.add_qkv_bias:
-        parameters += qkv / shards
-    if args.add_bias_linear:
-        parameters += args.hidden_size
-    return parameters
-
-
-def _mlp(args: Any, width: int, shards: int) -> float:
-    inner = 2 * width if args.swiglu or args.quick_geglu else width
-    parameters: float = args.hidden_size * (inner + width) / shards
-    if args.add_bias_linear:
-        parameters += inner / shards + args.hidden_size
-    return parameters
-
-
-def _norm(args: Any) -> int:
-    return int(args.hidden_size * (2 if args.normalization == "LayerNorm" else 1))
-
-
-def _embedding(args: Any) -> float:
-    shards = args.tensor_model_parallel_size
-    multiple = args.make_vocab_size_divisible_by * shards
-    padded = math.ceil((args.vocab_size or _USUAL_VOCABULARY) / multiple) * multiple
-    return float((getattr(args, "padded_vocab_size", None) or padded) * args.hidden_size / shards)
-
-
-def _outside_layers(args: Any, *, has_head: bool) -> float:
-    parameters = _embedding(args)
-    if args.position_embedding_type == "learned_absolute":
-        parameters += args.max_position_embeddings * args.hidden_size
-    if has_head:
-        parameters += _norm(args)
-        if args.untie_embeddings_and_output_weights:
-            parameters += _embedding(args)
-    return parameters
+def _layer(args: Any, index: int) -> sizes.Part:
+    """Each of the two patterns is a list with a flag for each layer, or a period."""
+    is_linear = is_sparse = False
+    if args.experimental_attention_variant in _DELTA_NETS:
+        pattern = args.linear_attention_freq
+        is_linear = bool(pattern[index] if isinstance(pattern, list) else (index + 1) % pattern)
+    if args.num_experts:
+        pattern = args.moe_layer_freq
+        is_sparse = bool(pattern[index] if isinstance(pattern, list) else index % pattern == 0)
+    mixer = sizes.gated_delta_net if is_linear else sizes.attention
+    mlp = sizes.mixture_of_experts if is_sparse else sizes.dense_mlp
+    return sizes.total([mixer(args), mlp(args)])

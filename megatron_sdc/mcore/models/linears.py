@@ -1,4 +1,4 @@
-"""Megatron's own column- and row-parallel linears, as a `Linear`."""
+"""Megatron's own column- and row-parallel linears, and torch's, as a `Linear`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +9,48 @@ from torch import Tensor, nn
 
 from megatron_sdc.interfaces import Linear, Tree
 from megatron_sdc.mcore import te
+from megatron_sdc.mcore.te.api import linear_class
+
+_RESULTS = ("output", "input_grad", "weight.grad")
+
+
+def is_linear(module: nn.Module) -> bool:
+    is_local = isinstance(module, ColumnParallelLinear | RowParallelLinear)
+    return is_local or type(module) is nn.Linear or bool(linear_class(module))
 
 
 def linear_of(module: Any, model: Any, layer_number: int) -> Linear | None:
-    """Returns the adapter for a module of the chunk `model`, or None if the module is no linear."""
-    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
-        is_tied = module.weight is None
-        return LocalLinear(module, model.shared_embedding_or_output_weight() if is_tied else module.weight)
-    return te.linear_of(module, model.config, layer_number)
+    """Returns the adapter for a module of `model`, or None if it is none of Megatron's linears."""
+    if not isinstance(module, ColumnParallelLinear | RowParallelLinear):
+        # A vision encoder or a hybrid's layer has a config of its own, which may differ in its precision.
+        return te.linear_of(module, getattr(module, "config", model.config), layer_number)
+    weight = module.weight
+    if weight is None and hasattr(model, "shared_embedding_or_output_weight"):
+        weight = model.shared_embedding_or_output_weight()
+    return None if weight is None else LocalLinear(module, weight)
+
+
+class TorchLinear:
+    """Implements `Linear` for torch's own, which no rank splits."""
+
+    def __init__(self, module: nn.Linear) -> None:
+        self.module: nn.Module = module
+        self.weight: Tensor = module.weight
+        self.is_fp8 = False
+
+    def operands(self, args: Sequence[Any], output_gradient: Tensor) -> Tree:
+        return args[0].detach(), self.weight.detach(), output_gradient.detach().clone()
+
+    def run(self, operands: Tree) -> Mapping[str, Tensor]:
+        return dict(zip(_RESULTS, self.multiply(*operands), strict=True))
+
+    def multiply(
+        self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0
+    ) -> Sequence[Tensor]:
+        leaves = [tensor.detach().to(self.weight.dtype).requires_grad_() for tensor in (inputs, weight)]
+        with torch.enable_grad():
+            output = nn.functional.linear(*leaves)
+        return output.detach(), *torch.autograd.grad(output, leaves, output_gradient.to(output.dtype))
 
 
 class LocalLinear:
@@ -41,7 +75,7 @@ class LocalLinear:
         return torch.cat([given]), self.weight.detach(), torch.cat([gradient] * shards)
 
     def run(self, operands: Tree) -> Mapping[str, Tensor]:
-        return dict(zip(("output", "input_grad", "weight.grad"), self.multiply(*operands), strict=True))
+        return dict(zip(_RESULTS, self.multiply(*operands), strict=True))
 
     def multiply(
         self, inputs: Tensor, weight: Tensor, output_gradient: Tensor, accumulated: float = 0.0

@@ -14,10 +14,7 @@ def parameters_of(models: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
     """Returns the parameters of unwrapped chunks, under names that count layers over all pipeline stages."""
     parameters: dict[str, nn.Parameter] = {}
     for model in models:
-        # A checkpoint is loaded before a model of no known family is refused.
-        family = family_of(model)
-        named = model.named_parameters()
-        parameters |= family.renumbered(model, named) if family else dict(named)
+        parameters |= family_of(model).renumbered(model, model.named_parameters())
     return parameters
 
 

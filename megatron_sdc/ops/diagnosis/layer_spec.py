@@ -16,8 +16,11 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatron_sdc.checks.shard_audit import linears_in
 from megatron_sdc.kernels.switches import kernel_switches
 from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.models.gpt import GPT
+from megatron_sdc.ops.diagnosis import linears
 
 type LayerSpec = dict[str, Any]
 """The JSON object that `describe` returns."""
@@ -34,10 +37,11 @@ _KNOWN_PACKAGES = ("megatron.core.", "megatron_sdc.", "torch.", "transformer_eng
 _FOR_VALIDATION = ("hidden_size", "num_attention_heads", "fp8", "fp8_recipe")
 
 
-def is_standard(layer: Any) -> bool:
+def is_standard(model: MegatronModel, layer: Any) -> bool:
     """Returns whether Megatron alone can build the layer. A diagnosis lacks the script's own classes."""
     return (
-        type(layer.config) in _CONFIGS.values()
+        type(model.family) is GPT
+        and type(layer.config) in _CONFIGS.values()
         and layer.config.activation_func in _ACTIVATIONS.values()
         and all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in layer.modules())
     )
@@ -48,7 +52,7 @@ def classes_in(root: nn.Module) -> dict[str, str]:
 
 
 def describe(model: MegatronModel, part: str) -> LayerSpec:
-    """Returns the spec of a layer or of the output layer: its settings, classes and parameters' shapes."""
+    """Returns the spec of a layer or of a lone linear: its settings, classes and parameters' shapes."""
     parameters: Mapping[str, Tensor]
     if part in model.layers:
         module = model.layers[part]
@@ -56,20 +60,27 @@ def describe(model: MegatronModel, part: str) -> LayerSpec:
     else:
         module = model.linears[part].module
         parameters = {"weight": model.linears[part].weight}
+    config = getattr(module, "config", None)
+    config = config if isinstance(config, TransformerConfig) else model.config
     settings = {}
-    for name, value in vars(module.config).items():
+    for name, value in vars(config).items():
         try:
             settings[name] = _encoded(value)
         except TypeError:
             # These are initializers, timers and the schedule's callbacks. A layer's passes use none.
             continue
-    is_latent = module.config.multi_latent_attention
+    is_latent = config.multi_latent_attention
+    only_linears = None
+    if type(model.family) is not GPT or part not in (*model.layers, model.family.output_layer):
+        named = linears_in(model, part).items()
+        only_linears = {name[len(part) + 1 :]: linears.describe(linear) for name, linear in named}
     return {
         "device": model.device.type,
         "switches": kernel_switches(),
         "config_class": "MLATransformerConfig" if is_latent else "TransformerConfig",
         "config": settings,
-        "layer_number": getattr(module, "layer_number", 0),
+        "layer_number": getattr(module, "layer_number", None) or 0,
+        "only_linears": only_linears,
         "token_shape": model.token_shape,
         "classes": classes_in(module),
         "parameters": {

@@ -21,9 +21,10 @@ from megatron_sdc.mcore.features import describe_kernels, has_fused
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.models.gpt import GPT
-from megatron_sdc.mcore.models.linears import linear_of
+from megatron_sdc.mcore.models.other import Other
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.replay_state import ModuleState
+from megatron_sdc.ops.diagnosis import linears
 from megatron_sdc.ops.diagnosis.layer_spec import LayerSpec, classes_in, config_of, decoded
 
 _ATTENTION = "self_attention.core_attention"
@@ -73,7 +74,12 @@ class RebuiltModel(MegatronModel):
         self.groups = ProcessGroupCollection.use_mpu_process_groups()
         # Layers count from 1, and the output layer has 0.
         number = spec["layer_number"]
-        self._part = root = self._layer(spec, number) if number else self._output_layer(spec)
+        if only_linears := spec.get("only_linears"):
+            self.family = Other()
+            root = linears.rebuild(only_linears, config).to(device)
+        else:
+            root = self._layer(spec, number) if number else self._output_layer(spec)
+        self._part = root
         for name, parameter in root.named_parameters():
             if saved := spec["parameters"].get(name):
                 _reshape(parameter, saved, device)
@@ -86,7 +92,7 @@ class RebuiltModel(MegatronModel):
             f"{part}.{name}".rstrip("."): linear
             for name, module in root.named_modules()
             if name in spec["classes"]
-            and (linear := linear_of(module, types.SimpleNamespace(config=config), number))
+            and (linear := self.family.linear_of(module, types.SimpleNamespace(config=config), number))
         }
         self.attentions = dict(attentions_of(self.layers, self.replaying))
         attention = [module for name, module in root.named_modules() if name == _ATTENTION]

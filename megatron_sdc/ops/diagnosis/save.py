@@ -144,16 +144,18 @@ class EvidenceSaver:
             if parts and disputed_stage == check.peers.stage:
                 part = parts[0]
         is_alone = layout.mp_group_size == 1 and not model.layers_span_replicas
+        path = model.family.layers_path
+        # In a model of no known family, any layer may be next to the tokens or the labels.
+        ends = (f"{path}.0", f"{path}.{model.config.num_layers - 1}") if path else (part, part)
         return Capture(
             check=check,
             attempt=attempt,
             part=part,
-            ends=(
-                f"{model.family.layers_path}.0",
-                f"{model.family.layers_path}.{model.config.num_layers - 1}",
-            ),
+            ends=ends,
             whole_layers={
-                name for name, layer in model.layers.items() if is_alone and layer_spec.is_standard(layer)
+                name
+                for name, layer in model.layers.items()
+                if is_alone and layer_spec.is_standard(model, layer)
             },
         )
 
