@@ -321,10 +321,12 @@ def _gather_weights_as_bytes() -> None:
 
 
 def _extend_local_layers() -> None:
-    from megatron_sdc.lab.cpu.emulation import attention, norm
+    from megatron_sdc.lab.cpu.emulation import attention, mixers, norm, rotary
 
     attention.enable()
+    mixers.enable()
     norm.enable()
+    rotary.enable()
 
 
 def _make_torch_adam_resumable() -> None:
