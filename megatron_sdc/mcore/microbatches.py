@@ -12,6 +12,7 @@ from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.interfaces import MicrobatchContext, Observers, StageBoundary, Tree
 from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.models.stage import has_loss
 from megatron_sdc.mcore.patch import patched
 
 _FORWARD_STEP_PARAMETERS = tuple(inspect.signature(schedules.forward_step).parameters)
@@ -64,9 +65,7 @@ def following(
                 enter_first_microbatch(stack, chunk)
             results = forward_step(*args, **kwargs)
         output = first_tensor(results[0])
-        show_boundary(
-            None if model.models[chunk].post_process else output, is_forward=True, is_entering=False
-        )
+        show_boundary(None if has_loss(model.models[chunk]) else output, is_forward=True, is_entering=False)
         if is_first:
             awaiting[output] = chunk
             if parts and call["data_iterator"] is not None:

@@ -44,7 +44,8 @@ class MegatronStep:
         given = arguments["data_iterator"]
         # There is one for each chunk. Most ranks have none under model parallelism.
         iterators = given if isinstance(given, list) else [given]
-        if iterators[0] is None and model.models[0].pre_process and model.groups.tp.rank() == 0:
+        needs_batches = model.family.can_replay and model.models[0].pre_process
+        if iterators[0] is None and needs_batches and model.groups.tp.rank() == 0:
             raise SDCError(
                 "--sdc cannot repeat a step whose batches do not come from Megatron's data iterator"
             )

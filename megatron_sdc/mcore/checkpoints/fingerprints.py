@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.models import names
+from megatron_sdc.mcore.models.stage import groups_of
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
 
 # These change the order of a weight's rows in memory.
@@ -22,7 +23,7 @@ def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -
     these names, so a change to the digest would leave existing checkpoints without a fingerprint to compare.
     """
     models = unwrap_model(list(chunks))
-    groups = models[0].pg_collection
+    groups = groups_of(models[0])
 
     def is_saved_from_here(parameter: Any) -> bool:
         # Of the copies inside a replica, only the first is saved. Quantized weights change type in a save.

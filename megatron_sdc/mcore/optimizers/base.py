@@ -30,6 +30,7 @@ from megatron_sdc.mcore import features
 from megatron_sdc.mcore.compat import write_weights_from_masters
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
+from megatron_sdc.mcore.models.stage import groups_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
 from megatron_sdc.mcore.optimizers.state_reader import Entry, StateReader, copied, is_moment
@@ -58,7 +59,7 @@ class MegatronOptimizer:
         self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
         self._data_parallel = data_parallel_of(chunks)
         self._first_chunk = chunks[0]
-        self._groups = unwrap_model(chunks[0]).pg_collection
+        self._groups = groups_of(unwrap_model(chunks[0]))
         self._parameters = parameters_of(unwrap_model(list(chunks)))
         self.is_sharded = self._data_parallel.is_sharded
         self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))

@@ -12,6 +12,7 @@ from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError, SDCStop
 from megatron_sdc.mcore.callbacks import make_callbacks
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
+from megatron_sdc.mcore.models.stage import groups_of
 from megatron_sdc.mcore.startup import world_group
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
@@ -51,7 +52,7 @@ class OwnLoop(Trainer):
         return 0
 
     def count_step(self) -> None:
-        replicas = unwrap_model(self.chunks[0]).pg_collection.dp.size()
+        replicas = groups_of(unwrap_model(self.chunks[0])).dp.size()
         self._samples += self.microbatches() * self.arguments["micro_batch_size"] * replicas
         self._steps += 1
 
