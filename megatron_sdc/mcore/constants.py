@@ -70,5 +70,8 @@ def _tables_of(module: nn.Module) -> Iterator[str]:
     unsaved = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
     # A router counts its tokens in such buffers.
     for name, value in (vars(module) | ({} if isinstance(module, Router) else unsaved)).items():
+        # Before core 0.21, Mamba holds uninitialized memory for inference under such a name.
+        if name.endswith("_cache"):
+            continue
         if type(value) is Tensor and value.is_floating_point() and value.numel() and not value.is_meta:
             yield name

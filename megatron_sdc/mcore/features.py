@@ -63,6 +63,8 @@ _REPLICAS = Capability.REPLICATED_WEIGHTS
 _OPTIMIZER_STATE = Capability.OPTIMIZER_STATE
 _RESCUE = Capability.RESCUE
 
+_DELTA_NETS = ("gdn", "gated_delta_net")
+
 _LAYOUT = "with {flag}, a peer does not hold the same part of the work"
 _PRECISION = "replays know only FP32, BF16, FP16 and the standard FP8 recipes, and not {flag}"
 _GRAPHS = "hooks do not run inside the CUDA graphs of {flag}"
@@ -132,6 +134,13 @@ FEATURES = [
     Feature("cpu_offloading_num_layers", _HOOKS, _SCHEDULE),
     Feature("fine_grained_activation_offloading", _HOOKS, _SCHEDULE),
     Feature("enable_mhc_connections", _RERUN, _SCHEDULE),
+    Feature("moe_shortcut_connection", _RERUN, _SCHEDULE),
+    Feature(
+        "dsa_indexer_topk_freq",
+        _RERUN,
+        "with {flag}, a layer reads what another has kept",
+        when=lambda n: n > 1,
+    ),
     *(
         Feature(option, UNTESTED)
         for option in (
@@ -146,7 +155,7 @@ FEATURES = [
             "moe_megakernel_backend",
         )
     ),
-    Feature("experimental_attention_variant", UNTESTED, when=lambda kind: kind != "gated_delta_net"),
+    Feature("experimental_attention_variant", UNTESTED, when=lambda kind: kind not in _DELTA_NETS),
     # With these, a copy of the state's tensors would not take a step back.
     Feature(
         "optimizer",
@@ -171,7 +180,7 @@ FEATURES = [
         unless="enable_msc",
     ),
     Feature("dataloader_save", _RESCUE, "the data loader's state cannot be taken back"),
-    # `describe_kernels` derives `attention_may_use_atomics`, `compiles_experts_sum` and `is_on_gpu`.
+    # `describe_kernels` derives the options of the rest, but for the cross-entropy's.
     Feature(
         "attention_may_use_atomics",
         Nondeterministic("core_attention.input"),
@@ -183,6 +192,13 @@ FEATURES = [
         "compiles_experts_sum",
         Nondeterministic("experts.input1_grad"),
         "the compiled sum in the experts' backward",
+        unless="deterministic_mode",
+    ),
+    # Triton tunes these by timing in each process, and their backward adds with atomics.
+    Feature(
+        "scans_on_gpu",
+        Nondeterministic("out_proj."),
+        "the scan of Mamba or of a gated delta net",
         unless="deterministic_mode",
     ),
     Feature("cross_entropy_loss_fusion", Nondeterministic("loss"), "the fused cross-entropy"),
@@ -305,6 +321,13 @@ def _compiles_experts_sum(config: Any) -> bool:
     return bool(is_fused or config.use_fused_weighted_squared_relu)
 
 
+def _may_scan(config: Any) -> bool:
+    """Returns whether the model may have layers of Mamba or of a gated delta net."""
+    is_hybrid = getattr(config, "is_hybrid_model", False) or getattr(config, "hybrid_layer_pattern", None)
+    variant = getattr(config, "experimental_attention_variant", None)
+    return bool(is_hybrid or variant in (*_DELTA_NETS, "gdn2", "kda"))
+
+
 def _casts(config: Any, linears: Mapping[str, Linear]) -> Iterator[tuple[str, Cast]]:
     """Yields the modules that compute in FP8. A layer's attention does only if its linears do."""
     for name, linear in linears.items():
@@ -325,6 +348,7 @@ def describe_kernels(
     derived = {
         "attention_may_use_atomics": is_fused and _attention_may_use_atomics(config),
         "compiles_experts_sum": _compiles_experts_sum(config),
+        "scans_on_gpu": device.type == "cuda" and _may_scan(config),
         "is_on_gpu": device.type == "cuda",
     }
     nondeterministic = {

@@ -260,10 +260,10 @@ SPLIT = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "fp8": "e4m
     ("options", "hidden"),
     [
         (SPLIT, ()),
-        (SPLIT | {"fp8_recipe": "mxfp8"}, ("linear_",)),
+        (SPLIT | {"fp8_recipe": "mxfp8"}, ("linear_", "_proj.")),
         (SPLIT | {"fp8_recipe": "mxfp8", "context_parallel_size": 2, "transformer_impl": "local"}, ()),
-        (SPLIT | {"tp_comm_overlap": True}, ("linear_",)),
-        (SPLIT | {"symmetric_ar_type": "two_shot"}, ("linear_proj", "linear_fc2")),
+        (SPLIT | {"tp_comm_overlap": True}, ("linear_", "_proj.")),
+        (SPLIT | {"symmetric_ar_type": "two_shot"}, ("linear_proj", "linear_fc2", "out_proj.")),
         ({"context_parallel_size": 2, "cp_comm_type": ["a2a", "p2p"]}, ("core_attention",)),
         ({"context_parallel_size": 2, "cp_comm_type": "a2a"}, ()),
         ({"num_moe_experts": 4}, ()),

@@ -56,9 +56,9 @@ def hidden_collectives(config: Any) -> tuple[str, ...]:
         # Block recipes coalesce their gathers, and current scaling reduces a shard's amax from C++.
         casts_shards = config.sequence_parallel and config.fp8 and config.fp8_recipe != "delayed"
         if uses_te and (config.tp_comm_overlap or casts_shards):
-            hidden.append("linear_")
+            hidden += ["linear_", "_proj."]
         elif uses_te and config.symmetric_ar_type:
-            hidden += ["linear_proj", "linear_fc2"]
+            hidden += ["linear_proj", "linear_fc2", "out_proj."]
     if uses_te and config.context_parallel_size > 1:
         ways = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
         if any(way not in ("all_gather", "a2a") for way in ways):
