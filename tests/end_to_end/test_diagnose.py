@@ -93,7 +93,7 @@ def test_of_a_hybrids_layer_the_linears_are_rebuilt(tmp_path):
     assert {(e.about.form, e.about.part, e.about.is_real) for e in files} == {
         ("linears", "decoder.layers.1", True)
     }
-    job = diagnosis.run(tmp_path, "diagnose")
+    job = diagnosis.run(tmp_path, "diagnose", with_engine=True)
     job.assert_exit(0)
     assert opinions(job) == {
         (0, "supported"),

@@ -14,8 +14,8 @@ CHECKS = ("settings", "weights", "shard_audit", "gradient", "collective", "clip"
 @pytest.mark.parametrize(
     ("models", "linear"),
     [
-        (["bert"], "encoder.layers.1.mlp.linear_fc1"),
-        (["multimodal", "t5"], "decoder.layers.1.cross_attention.linear_kv"),
+        (["llava", "bert"], "encoder.layers.1.mlp.linear_fc1"),
+        (["own_class", "t5"], "decoder.layers.1.cross_attention.linear_kv"),
     ],
     ids=["bert", "t5"],
 )

@@ -1,4 +1,7 @@
-"""Multi-token prediction, and models with Mamba or a gated delta net, get full protection."""
+"""Multi-token prediction, and models with Mamba or a gated delta net, get full protection.
+
+A model of no known family gets the undo and the rescue.
+"""
 
 import re
 
@@ -7,7 +10,7 @@ import pytest
 from helpers.jobs import EVERYTHING, SHARDED, protect
 from helpers.layouts import PP2
 from helpers.models import DEEPSEEK, NEMOTRON, QWEN_NEXT
-from helpers.protection import assert_names_and_rescues, assert_repairs
+from helpers.protection import SAVING, assert_names_and_rescues, assert_repairs
 
 pytestmark = pytest.mark.slow
 
@@ -62,3 +65,15 @@ def test_the_layer_audit_names_a_low_bit_in_a_gated_delta_net(train):
     assert job.verdict["tensor"] == "decoder.layers.0.self_attention.in_proj.output"
     assert job.notices == []
     assert "No test covers" not in job.log
+
+
+def test_a_model_of_no_known_family_has_a_bad_update_undone_and_is_rescued(train, clean):
+    flags = f"{SHARDED} {protect(layer=1, weights=1)} {SAVING}"
+    job = train(flags, faults=["rank=1,step=5,phase=optimizer,pattern=nan"], quirks="no_known_family")
+    assert job.first_strikes == [(1, 5)]
+    job.assert_stopped_at(5)
+    assert job.checks["shard_audit"] == 5
+    assert job.checks["layer_audit"] == 0
+    resumed = train(flags, quirks="no_known_family")
+    assert min(resumed.history) > 1
+    assert [r["weights"] for r in resumed.history[6]] == [r["weights"] for r in clean(SHARDED).history[6]]

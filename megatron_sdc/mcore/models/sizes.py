@@ -101,7 +101,10 @@ def estimate(
     for own, count in zip(itertools.cycle(held), counts):
         own += itertools.islice(remaining, count)
     outside = [_outside_layers(args, stage, predictor) for stage in stages]
-    wholes = [total([*held[stage], *outside[stage]]) for stage in stages]
+    # Multi-token prediction starts from the final norm, which then stays with the last layer.
+    last = max(number for number, count in enumerate(counts) if count) if args.mtp_num_layers else -1
+    norms = [Part(_norm(args) * (stage == last % len(stages))) for stage in stages]
+    wholes = [total([*held[stage], *outside[stage], norms[stage]]) for stage in stages]
 
     stage = max(stages, key=lambda stage: len(held[stage]))
     in_use = share_of_experts_in_use(args)
@@ -139,10 +142,8 @@ def _outside_layers(args: Any, stage: int, predictor: Part) -> tuple[Part, Part]
         parameters += _embedding(args)
         if args.position_embedding_type == "learned_absolute":
             parameters += args.max_position_embeddings * args.hidden_size
-    if stage == stages - 1:
-        parameters += _norm(args)
-        if args.untie_embeddings_and_output_weights or not has_embedding:
-            parameters += _embedding(args)
+    if stage == stages - 1 and (args.untie_embeddings_and_output_weights or not has_embedding):
+        parameters += _embedding(args)
     # Each depth projects two normed inputs to one, and norms its output.
     joint = Part(2 * args.hidden_size**2 / args.tensor_model_parallel_size + 3 * _norm(args))
     copies = min(depths, 1) if args.mtp_use_repeated_layer else depths

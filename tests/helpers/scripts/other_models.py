@@ -5,6 +5,7 @@ Each rank prints a line for each model, which says whether the two runs ended wi
 
 import argparse
 import contextlib
+import copy
 from pathlib import Path
 
 import torch
@@ -20,11 +21,17 @@ from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.multimodal.llava_model import LLaVAModel
 from megatron.core.models.T5 import T5Model, t5_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    model_parallel_cuda_manual_seed,
+)
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.module import Float16Module
 from torch import nn
 
@@ -55,7 +62,24 @@ def t5(config):
     return model, losses
 
 
-class Multimodal(MegatronModule):
+def llava(config):
+    vision, projection = copy.copy(config), copy.copy(config)
+    vision.vision_model_type, vision.num_layers, config.language_model_type = "clip", 1, "gpt"
+    spec = get_gpt_layer_local_spec()
+    projector = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    language = config, spec, VOCABULARY, 2 * SEQUENCE
+    model = LLaVAModel(*language, vision, spec, True, projection, projector, img_h=8, img_w=8, patch_dim=4)
+
+    def losses(run, text):
+        images = (text / VOCABULARY).repeat(1, 12).view(BATCH, 3, 8, 8)
+        tokens = text.index_fill(1, torch.tensor([0]), model.image_token_index)
+        positions = torch.arange(SEQUENCE).expand_as(text)
+        return run(images, tokens, positions, None, labels=text, loss_mask=torch.ones(text.shape))[0]
+
+    return model, losses
+
+
+class OwnClass(MegatronModule):
     """A tower of torch's linears before a GPT. It has only the attributes that Megatron's schedule needs."""
 
     model_type = ModelType.encoder_or_decoder
@@ -77,8 +101,8 @@ class Multimodal(MegatronModule):
         return self.language(None, None, None, decoder_input=hidden, labels=text)
 
 
-def multimodal(config):
-    return Multimodal(config), lambda run, text: run(text)
+def own_class(config):
+    return OwnClass(config), lambda run, text: run(text)
 
 
 def train(build, protection):
@@ -115,7 +139,7 @@ def train(build, protection):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="+", choices=["bert", "t5", "multimodal"])
+    parser.add_argument("models", nargs="+", choices=["bert", "t5", "llava", "own_class"])
     parser.add_argument(
         "--inject", action="append", default=[], help="a fault for a last run of the last model"
     )

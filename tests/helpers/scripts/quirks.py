@@ -1,5 +1,6 @@
 """Things that real scripts, kernels and machines do, which the injector does not cover."""
 
+import importlib
 import os
 import random
 import signal
@@ -378,6 +379,11 @@ def large_unknown_state(model, ddp):
         module.visits.add_(1)
 
     mlp.register_forward_pre_hook(count)
+
+
+def no_known_family(model, ddp):
+    """The model's class is none that the plugin knows."""
+    importlib.import_module("megatron_sdc.mcore.models").FAMILIES = []
 
 
 def linears_without_hooks(model, ddp):

@@ -1,7 +1,7 @@
-"""The GPU kernels that Megatron's Mamba and gated-delta-net mixers import, written in torch.
+"""The GPU kernels that Megatron's Mamba, gated delta net and sparse attention import, written in torch.
 
-They stand in for those of mamba_ssm and fla in training, on sequences that are not packed. Each works on
-all pairs of positions at once, in FP32, which suits only short sequences.
+They stand in for those of mamba_ssm, fla and fast_hadamard_transform in training, on sequences that are not
+packed. The scans work on all pairs of positions at once, in FP32, which suits only short sequences.
 """
 
 import importlib
@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import torch
+from megatron.core.transformer.experimental_attention_variant import dsa
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 from torch.nn import functional
@@ -111,7 +112,15 @@ def gated_delta_rule(
     return output.transpose(1, 2).contiguous().to(q.dtype), None
 
 
+def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < x.shape[-1]:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (x.float() @ matrix[: x.shape[-1], : x.shape[-1]] * scale).to(x.dtype)
+
+
 def enable() -> None:
+    dsa.hadamard_transform = hadamard_transform
     vars(importlib.import_module("megatron.core.ssm.mamba_mixer")).update(
         HAVE_MAMBA_SSM=True,
         mamba_split_conv1d_scan_combined=split_conv1d_scan,
