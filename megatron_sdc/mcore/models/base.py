@@ -23,7 +23,7 @@ from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
 from megatron_sdc.mcore.models import family_of, names, stage
 from megatron_sdc.mcore.models.attention import attentions_of
-from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
+from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, leaves_of
 from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics, scratch_gradients
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
@@ -49,7 +49,7 @@ class MegatronModel:
         self.root = nn.ModuleList(self.models)
         self.groups = groups = stage.groups_of(self.models[0])
         args = trainer.settings
-        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._optimizers = leaves_of(optimizer)
         self.optimizer = MegatronOptimizer(optimizer, chunks, args)
         self.warm_up_steps = trainer.warm_up_steps(scheduler)
 
@@ -72,6 +72,7 @@ class MegatronModel:
                 n + names.MASTER: m
                 for n, p in own.items()
                 if (m := getattr(p, "main_param", None)) is not None
+                and not getattr(p, "main_param_sharded", False)
             }
             for kind, own in ((False, self._dense), (True, self._experts))
         }
