@@ -126,7 +126,7 @@ def _expert_mp_group(args: Any) -> int:
 
 
 def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workload:
-    """Returns the workload of the first pipeline stage, as `measure_workload` would find it in the job."""
+    """Returns the workload of the stage with the most layers, as `measure_workload` would find it."""
     stages = args.pipeline_model_parallel_size
     tp_size = args.tensor_model_parallel_size
     cp_size = args.context_parallel_size
@@ -137,9 +137,12 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     expert_copies = args.world_size // (stages * _expert_mp_group(args))
     is_layer_wise = getattr(args, "use_layer_wise_distributed_optimizer", False)
     is_sharded = args.use_distributed_optimizer or is_layer_wise or args.use_megatron_fsdp
-    held = updated = size.dense_parameters + size.expert_parameters
-    if is_sharded:
-        updated = size.dense_parameters / dense_copies + size.expert_parameters / max(expert_copies, 1)
+    dense_shards, expert_shards = (dense_copies, max(expert_copies, 1)) if is_sharded else (1, 1)
+    held = size.dense_parameters + size.expert_parameters
+    updated = size.dense_parameters / dense_shards + size.expert_parameters / expert_shards
+    most_updated = max(
+        [updated, *(dense / dense_shards + experts / expert_shards for dense, experts in size.stages)]
+    )
 
     # Bytes for each parameter.
     weight_width = gradient_width = args.params_dtype.itemsize
@@ -163,6 +166,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
     device = torch.device("cpu" if is_on_cpu else "cuda")
     kernels = features.describe_kernels(args, device, is_fused=features.expects_fused_attention(args))
     parameters = size.work.parameters
+    copies_embedding = bool(args.mtp_num_layers or not args.untie_embeddings_and_output_weights)
     return Workload(
         microbatches=microbatches,
         tokens=tokens,
@@ -174,13 +178,13 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         gradient_bytes=gradient_width * (held + updated) / parameters,
         reduced_bytes=gradient_width * updated / parameters,
         state_bytes=state_bytes / parameters,
-        snapshot_bytes=state_bytes,
+        snapshot_bytes=round(state_bytes * most_updated / updated),
         unsupported=unsupported,
         recomputed_bytes=recomputed_output_bytes(args, recomputed_modules, tokens) / parameters,
         boundary_bytes=boundary_bytes(args, tokens) / parameters,
         has_sole_casts=has_sole_casts(args, dense_copies),
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,
-        has_tied_weights=tp_size > 1 or (stages > 1 and not args.untie_embeddings_and_output_weights),
+        has_tied_weights=tp_size > 1 or (stages > 1 and copies_embedding),
         blind_spots=blind_spots(args, kernels, expert_copies),
     )
