@@ -58,6 +58,10 @@ _DDP = "megatron.core.distributed:DistributedDataParallel"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _RERUN_MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
+_MTP = "megatron.core.transformer.multi_token_prediction"
+_DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
+_MOE = "megatron.core.transformer.moe.moe_utils"
+_LOSS_SCALE = "main_loss_backward_scale"
 _TRAINING = "megatron.training.training"
 _CHECKPOINTING = "megatron.training.checkpointing"
 _CHECKPOINT_CONFIG = "megatron.training.config:CheckpointConfig"
@@ -112,6 +116,12 @@ TARGETS: tuple[Target, ...] = (
     ),
     *_targets(Scope.CORE, _RERUN_MACHINE, "validate_result result"),
     *_targets(Scope.CORE, "megatron.core.models.gpt", "GPTModel pg_collection vp_stage", use=Use.CALLED),
+    *_targets(Scope.CORE, "megatron.core.models.hybrid.hybrid_model", "HybridModel", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MTP}:MTPLossLoggingHelper", "tracker", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_DSA}:DSAIndexerLossLoggingHelper", "tracker", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MTP}:MTPLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_DSA}:DSAIndexerLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MOE}:MoEAuxLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
     *_targets(Scope.CORE, "megatron.core.tensor_parallel", "get_cuda_rng_tracker", use=Use.CALLED),
     *_targets(
         Scope.CORE, "megatron.core.transformer.moe.moe_logging", "get_moe_metrics_tracker", use=Use.CALLED

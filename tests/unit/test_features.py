@@ -36,6 +36,7 @@ def test_every_option_is_one_that_megatron_has():
         "dataloader_save",
         "attention_may_use_atomics",
         "compiles_experts_sum",
+        "scans_on_gpu",
         "is_on_gpu",
     ]
 
