@@ -9,6 +9,7 @@ import pytest
 
 from helpers import jobs
 from helpers.layouts import DELAYED, EXPERTS, FULL_RECOMPUTE, PP2, SEQUENCE
+from helpers.models import DEEPSEEK, NEMOTRON
 from helpers.processes import run_command
 from megatron_sdc.lab.cpu import engine
 from megatron_sdc.lab.demo import TINY_GPT
@@ -54,8 +55,22 @@ def block(log):
         (f"{jobs.ENGINE} --save saved --save-interval 9 --save-dgrads-interval 9", 2),
         (f"{jobs.SHARDED} {DELAYED} --sdc-budget 30", 2),
         (f"{jobs.SHARDED} {DELAYED} --fp8-param-gather --sdc-budget 30", 2),
+        (f"{jobs.SHARDED} {jobs.ENGINE} {DEEPSEEK} {PP2}", 2),
+        (f"{jobs.SHARDED} {jobs.ENGINE} {NEMOTRON} --sdc-budget 30", 2),
     ],
-    ids=["plain", "llama", "tensor", "pipeline", "experts", "unfused", "engine-fp32", "fp8", "fp8-weights"],
+    ids=[
+        "plain",
+        "llama",
+        "tensor",
+        "pipeline",
+        "experts",
+        "unfused",
+        "engine-fp32",
+        "fp8",
+        "fp8-weights",
+        "mtp",
+        "hybrid",
+    ],
 )
 def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     job = train(f"--sdc {flags}", ranks=ranks, steps=1)

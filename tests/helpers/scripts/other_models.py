@@ -69,6 +69,7 @@ def llava(config):
     projector = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
     language = config, spec, VOCABULARY, 2 * SEQUENCE
     model = LLaVAModel(*language, vision, spec, True, projection, projector, img_h=8, img_w=8, patch_dim=4)
+    model.model_type = ModelType.encoder_or_decoder
 
     def losses(run, text):
         images = (text / VOCABULARY).repeat(1, 12).view(BATCH, 3, 8, 8)
