@@ -64,7 +64,7 @@ def test_it_repairs_names_and_rescues(train, clean, flags, ranks, site, nans, ba
 
 def test_a_spike_in_a_whole_iteration_is_recomputed_in_its_graph(train, clean):
     flags, options = f"{SHARDED} {WHOLE} --num-layers 1", {"ranks": 2, "steps": 14}
-    fault = "rank=1,phase=weight_grad,step=14,pattern=noise:999"
+    fault = "rank=1,step=14,module=output_layer,index=largest,pattern=scale:100000"
     job = train(f"{flags} {protect()}", faults=[fault], **options)
     assert job.first_strikes == [(1, 14)]
     assert job.outcomes == [(14, "transient", [], "recompute")]
