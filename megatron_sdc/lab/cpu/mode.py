@@ -25,7 +25,7 @@ from torch import Tensor
 
 from megatron_sdc.errors import exit_with
 from megatron_sdc.kernels import compiled
-from megatron_sdc.lab.cpu import bridge, engine
+from megatron_sdc.lab.cpu import bridge, engine, fsdp
 from megatron_sdc.mcore.compat import check_megatron, keep_loaded_counters, keep_loaders_off_the_generator
 
 _FACTORIES = (
@@ -287,6 +287,7 @@ def _skip_gpu_set_up() -> None:
             )
         if args.transformer_impl != "local" and not engine.is_loaded():
             exit_with("--cpu loads Transformer Engine only if the command line has its flag, or --fp8-format")
+        fsdp.set_connections(uses_fsdp=args.use_megatron_fsdp)
         return validate_args(args, *rest, **kwargs)
 
     _replace(arguments, add_megatron_arguments=with_cpu_defaults, validate_args=validate_for_cpu)
@@ -387,6 +388,7 @@ def _enable() -> None:
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
     _extend_local_layers()
+    fsdp.enable()
     bridge.enable()
     if engine.is_loaded():
         engine.answer_cuda_calls()
