@@ -26,6 +26,7 @@ def digest(values):
     result = hashlib.sha256()
     for value in values:
         if isinstance(value, torch.Tensor):
+            value = getattr(value, "_local_tensor", value)
             result.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
         else:
             result.update(pickle.dumps(value))
@@ -44,10 +45,21 @@ def weight_state(parameter):
         yield parameter._transpose
 
 
+def shard_state(parameter):
+    """Yields this rank's part of a weight that Megatron-FSDP has sharded, and any scales."""
+    parameter = getattr(parameter, "orig_param", parameter)
+    buffers = parameter._megatron_fsdp_model.param_and_grad_buffer
+    group = buffers.parameter_groups[buffers.param_to_param_group[parameter]]
+    for buffer in filter(None, (group.model_weight_buffer, group.transpose_weight_buffer)):
+        yield buffer.get_item(buffer.param_idx[parameter], only_shard=True)
+    yield getattr(parameter, "_scale_inv", None)
+
+
 def model_state(chunks):
     for chunk in unwrap_model(chunks):
         for parameter in chunk.parameters():
-            yield from weight_state(parameter)
+            is_sharded = hasattr(parameter, "_megatron_fsdp_model")
+            yield from shard_state(parameter) if is_sharded else weight_state(parameter)
         yield from chunk.buffers()
         for module in chunk.modules():
             for direction in ("scaling_fwd", "scaling_bwd"):
