@@ -179,12 +179,16 @@ class CollectiveCheck(Check):
 
     def _checksum(self, group: ProcessGroup, buckets: Sequence[Summed]) -> _GroupChecksum:
         before = [summed for summed in buckets if not summed.reduction.is_done]
+        results = [summed for summed in buckets if summed.reduction.is_done]
+        # FSDP reduces each microbatch by itself, and adds up the results.
+        additions = math.ceil(len(before) / len(results)) - 1
+        accumulation = additions * max(torch.finfo(done.rows.dtype).eps for done, _ in results) / 4
         terms = []
         for reduction, _ in before:
             kind = torch.finfo(reduction.rows.dtype)
             # Each of a ring's additions rounds, in any order. So does the checksum itself.
             unit = _UNITS_OF_ROUNDING * (math.sqrt(group.size()) * kind.eps / 2 + 4 * torch.finfo().eps)
-            unit *= self._tolerance_scales[group]
+            unit = (unit + _UNITS_OF_ROUNDING * accumulation) * self._tolerance_scales[group]
             underflow = kind.smallest_normal**2 * reduction.rows.shape[1]
             terms.append((reduction.factor, group.size() * unit**2, underflow))
         factor, squared_unit, underflows = upload(terms, self.model.device, torch.float64).t()[
@@ -193,7 +197,7 @@ class CollectiveCheck(Check):
         columns = torch.stack([summed.columns for summed in before])
         sent = columns[:, SUMS] * factor
         squared_tolerance = squared_unit * (columns[:, SQUARES] * factor**2 + sent**2 + underflows)
-        after = torch.stack([summed.columns[SUMS, 0] for summed in buckets if summed.reduction.is_done])
+        after = torch.stack([summed.columns[SUMS, 0] for summed in results])
         rows, row = len(before[0].reduction.rows), before[0].reduction.own_row
         return _GroupChecksum(sent.sum(0), squared_tolerance.sum(0), after.sum(0), rows, row % ROW_BUCKETS)
 

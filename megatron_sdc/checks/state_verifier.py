@@ -156,7 +156,7 @@ class StateVerifier:
     def _compare_with_owners(self, changed: dict[int, str], key: int) -> list[Attribution]:
         """Compares each gathered part of the weights with the fingerprint that its owner took."""
         optimizer, committed = self._model.optimizer, self._rollback.fingerprints
-        if not (committed.are_checked and optimizer.is_sharded):
+        if not (committed.are_checked and optimizer.gathered_weights()):
             return state_rules.attribute_memory_change(self._optimizer.name, changed, lost=())
         values, wrong = committed.weights.values.tolist(), []
         for weights in optimizer.gathered_weights():

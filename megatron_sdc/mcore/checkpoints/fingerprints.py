@@ -3,14 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megatron.core.utils import unwrap_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
 from megatron_sdc.mcore import te
+from megatron_sdc.mcore.data_parallel.base import local, unwrapped
+from megatron_sdc.mcore.data_parallel.fsdp import FSDP, AnyFSDP
 from megatron_sdc.mcore.models import names
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
 
+# It says which part of a parameter FSDP gives this rank.
+_SLICE = "megatron_fsdp_slice"
 # These change the order of a weight's rows in memory.
 _SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
@@ -21,14 +24,15 @@ def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -
     A list is named by its kind, and by a digest of all that decides which values this rank gets. Records hold
     these names, so a change to the digest would leave existing checkpoints without a fingerprint to compare.
     """
-    models = unwrap_model(list(chunks))
+    models = [*map(unwrapped, chunks)]
     groups = models[0].pg_collection
+    fsdp = FSDP(chunks) if isinstance(chunks[0], FSDP.wrapper_class) else None
 
     def is_saved_from_here(parameter: Any) -> bool:
         # Of the copies inside a replica, only the first is saved. Quantized weights change type in a save.
         group = groups.expt_tp if names.is_expert(parameter) else groups.tp
         is_copy = getattr(parameter, "shared", False) or (group.rank() and not names.is_split(parameter))
-        return not is_copy and type(parameter.data) is Tensor
+        return not is_copy and (bool(fsdp) or type(parameter.data) is Tensor)
 
     def described(kind: str, tensors: Mapping[str, Tensor], *more: object) -> dict[str, list[Tensor]]:
         places = [(group.rank(), group.size()) for group in (groups.tp, groups.pp, groups.ep, groups.expt_tp)]
@@ -38,12 +42,26 @@ def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -
         return {name: list(tensors.values())} if tensors else {}
 
     parameters = {name: p for name, p in names.parameters_of(models).items() if is_saved_from_here(p)}
-    found = described("weights", {name: te.stored_values(p) for name, p in parameters.items()})
+    parts = [[vars(fsdp.master_of(p)).get(_SLICE) for p in parameters.values()]] if fsdp else []
+    found = described("weights", own_values(chunks, parameters), *parts)
     if optimizer is not None:
         state = {name: t for name, t in optimizer.tensors().items() if name.rpartition(".")[0] in parameters}
+        if fsdp:
+            # A load casts FP8 weights anew.
+            state = {name: tensor for name, tensor in state.items() if tensor.itemsize > 1}
         cuts = [(w.group.rank(), [tuple(b.shape) for b in w.buckets]) for w in optimizer.gathered_weights()]
-        found |= described("optimizer state", state, cuts)
+        found |= described("optimizer state", state, cuts, *parts)
     return found
+
+
+def own_values(chunks: Sequence[Any], parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+    """Returns this rank's values of each parameter. FSDP's checkpoints hold the masters in their place."""
+    if isinstance(chunks[0], FSDP.wrapper_class):
+        fsdp = FSDP(chunks)
+        return {name: local(fsdp.master_of(p)).detach() for name, p in parameters.items()}
+    if isinstance(chunks[0], AnyFSDP.wrapper_class):
+        return {name: local(p).detach() for name, p in parameters.items()}
+    return {name: te.stored_values(p) for name, p in parameters.items()}
 
 
 def stored_fingerprint(tensors: Sequence[Tensor], key: int) -> int:

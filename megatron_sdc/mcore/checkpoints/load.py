@@ -16,7 +16,7 @@ from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
 from megatron_sdc.mcore.checkpoints.reject import comes_from_reading, reject, reject_unreadable
 from megatron_sdc.mcore.checkpoints.steer import Source, Steering
 from megatron_sdc.mcore.checkpoints.verify import Verification, find_non_finite, verify
-from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
+from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
 from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
 
 
@@ -146,7 +146,7 @@ class Loads:
         """Compares what was loaded with its record, if it has one, and then looks for NaN and Inf."""
         storage = self._storage
         with_state = optimizer is not None and storage.loads_optimizer() and not storage.is_finetune()
-        adapter = MegatronOptimizer(optimizer, chunks, self._settings) if with_state else None
+        adapter = optimizer_of(optimizer, chunks, self._settings) if with_state else None
         verification = Verification()
         if source.record:
             verification = verify(self._folders, source, chunks, adapter, self._settings)

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch.distributed.checkpoint as torch_checkpoint
 from megatron.core import dist_checkpointing
 from megatron.core.msc_utils import MultiStorageClientFeature
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
@@ -100,7 +101,7 @@ class Saves:
     def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
         """Adds to `fields` the fingerprint of what a distributed save inside hands to its writer."""
         items = Items(fields["key"])
-        save = dist_checkpointing.save
+        save, torch_save = dist_checkpointing.save, torch_checkpoint.save
         resolve = DefaultSavePlanner.resolve_data
 
         def noting(planner: Any, item: Any) -> Any:
@@ -110,17 +111,25 @@ class Saves:
                 items.add(item.index, data)
             return data
 
-        def save_and_add_up(state: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+        def add_up(folder: Any, write: Callable[[], Any]) -> Any:
             if "contents" in fields or step_of(Path(str(folder))) != fields["step"]:
-                return save(state, folder, *args, **kwargs)
+                return write()
             with patched(DefaultSavePlanner, resolve_data=noting):
-                result = save(state, folder, *args, **kwargs)
+                result = write()
             rows = self._world.gather([items.contents(), items.contents(only_objects=True)]).values()
             fields["contents"] = list(total(Contents(*contents) for contents, _ in rows))
             fields["objects"] = list(total(Contents(*objects) for _, objects in rows))
             return result
 
-        with patched(dist_checkpointing, save=save_and_add_up):
+        def by_megatron(state: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+            return add_up(folder, functools.partial(save, state, folder, *args, **kwargs))
+
+        # The checkpoints of Megatron-FSDP go straight to torch.
+        def by_torch(*args: Any, **kwargs: Any) -> Any:
+            folder = getattr(kwargs.get("storage_writer"), "path", "")
+            return add_up(folder, functools.partial(torch_save, *args, **kwargs))
+
+        with patched(dist_checkpointing, save=by_megatron), patched(torch_checkpoint, save=by_torch):
             yield
 
     def _record_fields(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:

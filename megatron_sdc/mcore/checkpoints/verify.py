@@ -6,17 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron.core.utils import unwrap_model
-
 from megatron_sdc.comm.group import Group
 from megatron_sdc.core.checkpoint_contents import BrokenFileError, list_files, read_files, total
 from megatron_sdc.formats.checkpoints.catalog import path_of
 from megatron_sdc.formats.checkpoints.records import CheckpointRecord, Contents
 from megatron_sdc.formats.io import UnreadableError
-from megatron_sdc.mcore import te
-from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stored_tensors
+from megatron_sdc.mcore.checkpoints.fingerprints import own_values, stored_fingerprint, stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.checkpoints.steer import Source
+from megatron_sdc.mcore.data_parallel.base import unwrapped
 from megatron_sdc.mcore.models import names
 from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, why_state_is_unsupported
 from megatron_sdc.state.finite import first_non_finite
@@ -94,8 +92,8 @@ def find_non_finite(
     world: Group, chunks: Sequence[Any], optimizer: MegatronOptimizer | None
 ) -> dict[int, str]:
     """Returns a clause for each rank whose weights or optimizer state hold NaN or Inf."""
-    parameters = names.parameters_of(unwrap_model(list(chunks)))
-    tensors = {name: te.stored_values(p) for name, p in parameters.items() if p.requires_grad}
+    parameters = names.parameters_of([*map(unwrapped, chunks)])
+    tensors = own_values(chunks, {name: p for name, p in parameters.items() if p.requires_grad})
     if optimizer:
         tensors.update(optimizer.readable_state())
     found = world.gather(first_non_finite(tensors))

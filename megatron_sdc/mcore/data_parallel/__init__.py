@@ -6,8 +6,9 @@ from typing import Any
 from megatron_sdc.errors import SDCError
 from megatron_sdc.mcore.data_parallel.base import DataParallel
 from megatron_sdc.mcore.data_parallel.ddp import DDP
+from megatron_sdc.mcore.data_parallel.fsdp import FSDP, AnyFSDP
 
-KINDS: list[type[DataParallel]] = [DDP]
+KINDS: list[type[DataParallel]] = [DDP, FSDP, AnyFSDP]
 
 
 def data_parallel_of(chunks: Sequence[Any]) -> DataParallel:
@@ -15,5 +16,4 @@ def data_parallel_of(chunks: Sequence[Any]) -> DataParallel:
     for kind in KINDS:
         if all(isinstance(chunk, kind.wrapper_class) for chunk in chunks):
             return kind(chunks)
-    wrappers = " or ".join(kind.wrapper_class.__name__ for kind in KINDS)
-    raise SDCError(f"--sdc needs the model wrapped in Megatron's {wrappers}")
+    raise SDCError("--sdc needs the model wrapped in Megatron's DistributedDataParallel or in Megatron-FSDP")

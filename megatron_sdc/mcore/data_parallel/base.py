@@ -2,22 +2,46 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
+from megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp import MegatronFSDP
+from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megatron_sdc.interfaces import GatheredWeights, Reduction
+from megatron_sdc.interfaces import GatheredWeights, Linear, Reduction
+from megatron_sdc.mcore.replay_state import scratch_gradients
+
+LOCAL = "_local_tensor"
+"""The attribute in which a distributed tensor holds this rank's part."""
+
+
+def unwrapped(chunk: Any) -> Any:
+    """Returns a model chunk without its wrappers. Megatron's own function leaves FSDP's inner one on."""
+    model = unwrap_model(chunk)
+    return unwrap_model(model.module) if isinstance(model, MegatronFSDP) else model
+
+
+def working(parameter: Tensor) -> nn.Parameter:
+    """Returns the parameter that the passes use. Between them, FSDP puts its master in its place."""
+    return cast(nn.Parameter, getattr(parameter, "orig_param", parameter))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's part of a distributed tensor, or any other tensor as it is."""
+    return getattr(tensor, LOCAL, tensor)
 
 
 class DataParallel(abc.ABC):
-    """Adapts the data-parallel wrappers of this rank's model chunks. It keeps no state of its own."""
+    """Adapts the data-parallel wrappers of this rank's model chunks."""
 
     wrapper_class: ClassVar[type[nn.Module]]
     is_sharded: bool
     """Whether each replica updates only a shard of the weights, and gathers the rest."""
+    gathers_in_layers: ClassVar[bool] = False
+    """Whether every pass through a layer gathers its weights from the other replicas."""
     dense_group: ProcessGroup
     """The ranks that hold the same dense weights."""
     expert_group: ProcessGroup
@@ -25,6 +49,28 @@ class DataParallel(abc.ABC):
 
     def __init__(self, chunks: Sequence[Any]) -> None:
         self._chunks = chunks
+
+    def whole(self, parameters: Mapping[str, nn.Parameter]) -> Mapping[str, nn.Parameter]:
+        """Returns those of the parameters whose values stay on this rank. No other may be read."""
+        return parameters
+
+    def adapted(self, linear: Linear) -> Linear:
+        """Returns a form of `linear` that can be used at any time."""
+        return linear
+
+    def gradients_of(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+        """Returns what this rank holds of each parameter's gradient, or a tensor with the same norm."""
+        return {name: p.main_grad for name, p in parameters.items() if hasattr(p, "main_grad")}
+
+    def bytes_to_reduce(self, microbatches: int) -> int:
+        """Returns the bytes of gradient that this rank puts into the reductions of one step."""
+        return sum(gradient.nbytes for gradient in self.gradients())
+
+    def scratch_gradients(
+        self, root: nn.Module, layers: Mapping[str, nn.Module]
+    ) -> AbstractContextManager[None]:
+        """Keeps a replay of `root` out of the step's gradients. `layers` are those below `root`."""
+        return scratch_gradients(root, layers)
 
     @abc.abstractmethod
     def without_sync(self) -> AbstractContextManager[None]:
