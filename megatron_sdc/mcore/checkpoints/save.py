@@ -124,12 +124,17 @@ class Saves:
         def by_megatron(state: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
             return add_up(folder, functools.partial(save, state, folder, *args, **kwargs))
 
-        # The checkpoints of Megatron-FSDP go straight to torch.
         def by_torch(*args: Any, **kwargs: Any) -> Any:
             folder = getattr(kwargs.get("storage_writer"), "path", "")
             return add_up(folder, functools.partial(torch_save, *args, **kwargs))
 
-        with patched(dist_checkpointing, save=by_megatron), patched(torch_checkpoint, save=by_torch):
+        # The checkpoints of Megatron-FSDP go straight to torch.
+        is_fsdp = self._model.data_parallel.gathers_in_layers
+        with (
+            patched(torch_checkpoint, save=by_torch)
+            if is_fsdp
+            else patched(dist_checkpointing, save=by_megatron)
+        ):
             yield
 
     def _record_fields(self, step: int, rescued: CheckpointTrust | None) -> dict[str, Any]:

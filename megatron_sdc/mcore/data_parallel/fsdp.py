@@ -96,7 +96,7 @@ class AnyFSDP(DataParallel):
 
 
 class FSDP(AnyFSDP):
-    """Serves version 1, which gathers a layer's weights for each pass and reduces each microbatch's gradients.
+    """Serves version 1, which gathers a layer's weights for each pass, and reduces each microbatch.
 
     A replay gathers the weights as a real pass does, so all ranks that share them replay together. Its
     gradients are not reduced. Each goes to scratch memory, and only its norm is kept.
@@ -356,7 +356,9 @@ def _release_weights(wrapper: Any) -> None:
 
 @contextlib.contextmanager
 def _replaying_in(wrapper: Any) -> Iterator[None]:
-    """Gives the modules the parameters that a pass needs, and afterwards leaves FSDP as between two passes."""
+    """Gives the modules their working parameters, and afterwards leaves FSDP as between two passes."""
+    # It exists only from the end of the first `no_sync` on.
+    vars(wrapper).setdefault("is_last_microbatch", False)
     had_masters = wrapper.is_param_fsdp_distributed
     wrapper._replace_param_with_raw_if_needed()
     try:
