@@ -65,6 +65,7 @@ _BUCKETS = Capability.GRAD_BUCKETS
 _REPLICAS = Capability.REPLICATED_WEIGHTS
 _OPTIMIZER_STATE = Capability.OPTIMIZER_STATE
 _RESCUE = Capability.RESCUE
+_ALL_BUT_READING = _RERUN | _HOOKS | _BUCKETS | _OPTIMIZER_STATE
 
 _LAYOUT = "with {flag}, a peer does not hold the same part of the work"
 _PRECISION = "replays know only FP32, BF16, FP16 and the standard FP8 recipes, and not {flag}"
@@ -74,6 +75,10 @@ _SCHEDULE = "{flag} moves work out of the layer's own forward and backward"
 _RECORDS = "{flag} would record the replays along with the real pass"
 _NO_RESTORE = "{flag} keeps state that cannot be put back"
 _NO_SHARDS = "{flag} gathers weights outside Megatron's buckets"
+_OTHER_FSDP = "the checks do not know FSDP's buffers with this {flag}"
+_WITH_FSDP = "with {flag}, replays cannot follow FSDP's gathers"
+_FSDP = {"use_megatron_fsdp": True}
+_FULL_SHARDING = "optim_grads_params"
 _SCALED = (torch.float16, torch.uint8, "fp16", "fp8")
 # What a user loses with each capability.
 _LOSSES = {
@@ -101,11 +106,15 @@ FEATURES = [
     ),
     Feature("dynamic_context_parallel", _RERUN, _LAYOUT),
     Feature("moe_virtual_expert_load_balance", _RERUN | _BUCKETS | _REPLICAS, _LAYOUT),
-    Feature(
-        "use_megatron_fsdp",
-        _HOOKS | _BUCKETS | _REPLICAS,
-        "{flag} gathers each layer's weights only while it runs",
+    Feature("use_megatron_fsdp", _REPLICAS, "{flag} gathers each layer's weights only while it runs"),
+    Feature("megatron_fsdp_version", _ALL_BUT_READING, _OTHER_FSDP, when=lambda n: n != 1, given=_FSDP),
+    *(
+        Feature(option, _ALL_BUT_READING, _OTHER_FSDP, when=lambda kind: kind != _FULL_SHARDING, given=_FSDP)
+        for option in ("data_parallel_sharding_strategy", "expert_data_parallel_sharding_strategy")
     ),
+    Feature("cuda_graph_impl", _RERUN, _WITH_FSDP, when=lambda kind: kind != "none", given=_FSDP),
+    Feature("overlap_moe_expert_parallel_comm", _RERUN, _WITH_FSDP, given=_FSDP),
+    Feature("delay_wgrad_compute", _RERUN, _WITH_FSDP, given=_FSDP),
     Feature("fp4", _RERUN, _PRECISION, flag="--fp4-format"),
     Feature("fp8_recipe", _RERUN, _PRECISION, when=lambda recipe: recipe == "custom"),
     Feature("te_precision_config_file", _RERUN, _PRECISION),

@@ -55,6 +55,7 @@ def _targets(scope: Scope, owner: str, *specs: str, use: Use = Use.PATCHED) -> l
 
 
 _DDP = "megatron.core.distributed:DistributedDataParallel"
+_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _RERUN_MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
@@ -82,6 +83,23 @@ TARGETS: tuple[Target, ...] = (
     *_targets(Scope.CORE, _BUCKET_GROUP, "param_gather_dispatched", use=_ON_INSTANCE),
     # DDP gives these to each parameter.
     *_targets(Scope.CORE, _DDP, "main_grad", "grad_added_to_main_grad", use=_ON_INSTANCE),
+    # The same under Megatron-FSDP.
+    *_targets(
+        Scope.CORE,
+        f"{_FSDP}.param_and_grad_buffer:GradReducePipeline",
+        "_bucket_group_gradient_reduce",
+        "get_ready_bucket_group_for_reduction",
+        "reduce_gradients",
+    ),
+    *_targets(Scope.CORE, f"{_FSDP}.param_and_grad_buffer", "get_main_grad", use=_ON_INSTANCE),
+    *_targets(
+        Scope.CORE,
+        f"{_FSDP}.megatron_fsdp:MegatronFSDP",
+        "_root_pre_backward_hook_issued",
+        "is_last_microbatch",
+        "microbatch_count",
+        use=_ON_INSTANCE,
+    ),
     # The update.
     *_targets(
         Scope.CORE, "megatron.core.optimizer.optimizer:MegatronOptimizer", "step", "step_with_ready_grads"

@@ -18,7 +18,6 @@ from megatron_sdc.mcore.batches import StepBatches
 from megatron_sdc.mcore.microbatches import following, replay_parts
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.replay_state import scratch_gradients
 
 # The config's callbacks through which the schedule reaches other replicas or the log. A replay has none.
 _SCHEDULE_CALLBACKS = (
@@ -127,7 +126,7 @@ class MegatronStep:
         model = self._model
         with contextlib.ExitStack() as stack:
             if model.records_microbatch:
-                stack.enter_context(scratch_gradients(model.root, model.layers))
+                stack.enter_context(model.data_parallel.scratch_gradients(model.root, model.layers))
             else:
                 self._use_buffer()
             stack.enter_context(self._replaying())

@@ -144,7 +144,7 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
     if model.optimizer.gathered_weights():
         # They are also read as they arrive.
         weight_bytes += sum(p.nbytes for p in model.parameters.values())
-    buffer_bytes = sum(gradient.nbytes for gradient in model.data_parallel.gradients())
+    buffer_bytes = model.data_parallel.bytes_to_reduce(microbatches)
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
     recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
     return {

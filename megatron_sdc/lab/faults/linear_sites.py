@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import layers
-from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_sdc.errors import suggest
@@ -27,6 +26,8 @@ from megatron_sdc.lab.faults.spec import (
     Fault,
     bad_spec,
 )
+from megatron_sdc.mcore.data_parallel import data_parallel_of
+from megatron_sdc.mcore.data_parallel.base import unwrapped, working
 from megatron_sdc.mcore.features import flag_for
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.te.api import linear_class
@@ -68,7 +69,7 @@ def _targets(fault: Fault, chunks: Sequence[Any], rank: int) -> dict[str, Any]:
     targets = {}
     # A set that keeps its order, for the message.
     choices = {OUTPUT_LAYER: True}
-    for model in map(unwrap_model, chunks):
+    for model in map(unwrapped, chunks):
         if fault.module == OUTPUT_LAYER and hasattr(model, OUTPUT_LAYER):
             targets[OUTPUT_LAYER] = model.output_layer
         for layer in model.decoder.layers:
@@ -102,7 +103,7 @@ def _check_reach(fault: Fault, module: Any, chunk: Any) -> None:
     else:
         is_fused = module.fuse_wgrad_accumulation
         if fault.phase == "weight":
-            dtype = te_sites.typed_values(te_sites.first_weight(module)).dtype
+            dtype = te_sites.typed_values(working(te_sites.first_weight(module))).dtype
     if fault.phase in FP8_PHASES:
         if not chunk.config.fp8 or not linear_class(module):
             raise bad_spec(fault.spec, f"{fault.module} does not run in FP8, so it has no {fault.phase}")
@@ -157,7 +158,8 @@ def injecting(
                 continue
             if fault.phase in update_sites.PLACES:
                 is_gradient = fault.phase == "reduction"
-                _check_format(fault, chunks[0].buffers[0].grad_data.dtype if is_gradient else torch.float32)
+                gradients = data_parallel_of(chunks).gradients() if is_gradient else ()
+                _check_format(fault, gradients[0].dtype if gradients else torch.float32)
                 if fault.rank == rank:
                     site = injector.add(fault, update_sites.PLACES[fault.phase])
                     stack.enter_context(update_sites.armed(site, chunks, optimizer))
@@ -170,7 +172,7 @@ def injecting(
             by_module = in_attention if fault.module in ATTENTION_KERNELS else sites
             for name, module in targets.items():
                 by_module[module].append(injector.add(fault, f"the {fault.phase} of {name}"))
-        stack.enter_context(armed(sites, {p for chunk in chunks for p in chunk.parameters()}))
+        stack.enter_context(armed(sites, {working(p) for chunk in chunks for p in chunk.parameters()}))
         stack.enter_context(attention_sites.armed(in_attention))
         if of_operators:
             stack.enter_context(operator_sites.armed(of_operators))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_sdc.lab.faults.patterns import Change
+from megatron_sdc.mcore.data_parallel.base import working
 from megatron_sdc.mcore.patch import attached, patched
 from megatron_sdc.mcore.te import stored_values
 from megatron_sdc.mcore.te.api import installed, weight_names
@@ -128,5 +129,5 @@ def visiting(visitors: Mapping[nn.Module, Visitor]) -> Iterator[None]:
                 gemm_name = "general_grouped_gemm" if kind is te.GroupedLinear else "general_gemm"
                 stack.enter_context(_patched_class(kind, gemm_name))
         for module, visitor in visitors.items():
-            stack.enter_context(attached(module, gemm_visitor=(visitor, first_weight(module))))
+            stack.enter_context(attached(module, gemm_visitor=(visitor, working(first_weight(module)))))
         yield

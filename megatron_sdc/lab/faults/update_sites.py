@@ -9,7 +9,8 @@ from torch import Tensor
 
 from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import bad_spec
-from megatron_sdc.mcore.data_parallel.ddp import DDP
+from megatron_sdc.mcore.data_parallel import data_parallel_of
+from megatron_sdc.mcore.data_parallel.base import local
 from megatron_sdc.mcore.optimizers.base import leaves_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.state.paced_copy import wait_for_pacer
@@ -23,7 +24,7 @@ PLACES = {
 
 def _largest_master(optimizer: Any) -> Tensor | None:
     masters = (master for group in optimizer.param_groups for master in group["params"])
-    return max(masters, key=Tensor.numel, default=None)
+    return max(masters, key=lambda master: local(master).numel(), default=None)
 
 
 def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextManager[None]:
@@ -39,12 +40,12 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
 
     def after_reduction(*args: Any, **kwargs: Any) -> None:
         finish_grad_sync(*args, **kwargs)
-        site.visit(DDP([ddp]).reduced_gradients()[0])
+        site.visit(data_parallel_of([ddp]).reduced_gradients()[0])
 
     def after_kernel(any_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = step(any_optimizer, *args, **kwargs)
         if (master := _largest_master(any_optimizer)) is not None:
-            site.visit(master)
+            site.visit(local(master))
         return result
 
     def between_updates(*args: Any, **kwargs: Any) -> None:
@@ -54,7 +55,7 @@ def armed(site: Site, chunks: Sequence[Any], optimizer: Any) -> AbstractContextM
             if moment.is_cuda:
                 wait_for_pacer()
                 torch.cuda.synchronize()
-            site.visit(moment)
+            site.visit(local(moment))
         zero_grad(*args, **kwargs)
 
     if site.fault.phase == "reduction":

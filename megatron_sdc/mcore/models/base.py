@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
-from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -21,13 +20,15 @@ from megatron_sdc.mcore import constants, replay_state, te
 from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
+from megatron_sdc.mcore.data_parallel.base import unwrapped, working
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
 from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.models.linears import linear_of
-from megatron_sdc.mcore.optimizers.base import MegatronOptimizer, leaves_of
-from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics, scratch_gradients
+from megatron_sdc.mcore.optimizers.base import leaves_of
+from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
+from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
 
 
@@ -44,7 +45,7 @@ class MegatronModel:
         self.device = device
         self.trainer = trainer
         self.chunks = chunks
-        self.models = [unwrap_model(chunk) for chunk in chunks]
+        self.models = [unwrapped(chunk) for chunk in chunks]
         self.family = family = _require_family(self.models[0])
         self.config = config = self.models[0].config
         check_options(config)
@@ -53,7 +54,7 @@ class MegatronModel:
         self.groups = groups = self.models[0].pg_collection
         args = trainer.settings
         self._optimizers = leaves_of(optimizer)
-        self.optimizer = MegatronOptimizer(optimizer, chunks, args)
+        self.optimizer = optimizer_of(optimizer, chunks, args)
         self.warm_up_steps = trainer.warm_up_steps(scheduler)
 
         self._modules = {model: family.renumbered(model, model.named_modules()) for model in self.models}
@@ -67,8 +68,9 @@ class MegatronModel:
         self._traceable_parameters: Callable[[Any], Mapping[nn.Parameter, str]] = functools.cache(
             self._find_traceable_parameters
         )
-        self._experts = {name: p for name, p in self.parameters.items() if names.is_expert(p)}
-        self._dense = {name: p for name, p in self.parameters.items() if name not in self._experts}
+        self._whole = whole = self.data_parallel.whole(self.parameters)
+        self._experts = {name: p for name, p in whole.items() if names.is_expert(p)}
+        self._dense = {name: p for name, p in whole.items() if name not in self._experts}
         self._unsplit = {name: p for name, p in self._dense.items() if not names.is_split(p)}
         self._masters = {
             kind: {
@@ -94,7 +96,7 @@ class MegatronModel:
         self._changes_by_replays: dict[str, Tensor] = {}
         self._constants = constants.Constants(self.root)
         self.trains_buffers = bool(config.num_moe_experts)
-        self.fp8 = te.FP8Weights(self.root, module_names, self.parameters, config, self._replicas_of)
+        self.fp8 = te.FP8Weights(self.root, module_names, whole, config, self._replicas_of)
 
         has_experts = bool(config.num_moe_experts)
         self.model_parallel_groups: list[ProcessGroup] = [groups.tp, groups.cp]
@@ -111,7 +113,8 @@ class MegatronModel:
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
         self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
         self.infects_whole_mp_group = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
-        self.layers_span_replicas = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
+        has_global_loss = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
+        self.layers_span_replicas = has_global_loss or self.data_parallel.gathers_in_layers
 
     @property
     def settings(self) -> Settings:
@@ -179,7 +182,7 @@ class MegatronModel:
         if root not in self._self_tested:
             self._self_tested.add(root)
             own = set(root.parameters())
-            tensors = _stored_values({name: p for name, p in self.parameters.items() if p in own})
+            tensors = _stored_values({name: p for name, p in self._whole.items() if p in own})
             uncopied = self._attributes(root).uncopied
             tensors |= {name: t for name, t in uncopied.items() if t.device == self.device}
         before = fingerprints([*tensors.values()], 0) if tensors else None
@@ -195,7 +198,7 @@ class MegatronModel:
         kwargs = {
             name: replay_state.rebuilt(value, self.groups) for name, value in recording["kwargs"].items()
         }
-        with self.replaying(layer), te.replaying(layer), scratch_gradients(layer, {}):
+        with self.replaying(layer), te.replaying(layer), self.data_parallel.scratch_gradients(layer, {}):
             if "state" in recording:
                 self.set_state(layer, recording["state"])
             with self.using_scales(layer, recording["scales"]):
@@ -246,7 +249,7 @@ class MegatronModel:
             for m in self.models
             if m.share_embeddings_and_output_weights and m.pre_process != m.post_process
         ]
-        if ends and self.groups.pp.size() > 1:
+        if ends and self._whole and self.groups.pp.size() > 1:
             weight = ends[0].shared_embedding_or_output_weight()
             tied.append((self.groups.embd, {self.family.tied_weight: weight.data}))
         return tied
@@ -293,7 +296,7 @@ class MegatronModel:
         )
 
     def gradients(self) -> Mapping[str, Tensor]:
-        return {name: p.main_grad for name, p in self.parameters.items() if hasattr(p, "main_grad")}
+        return self.data_parallel.gradients_of(self.parameters)
 
     def reduced_gradients(self) -> Sequence[Tensor]:
         return self.data_parallel.reduced_gradients()
@@ -334,7 +337,7 @@ class MegatronModel:
         for model, named in self._modules.items():
             for name, module in named.items():
                 if linear := linear_of(module, model, layer_numbers.get(module, 0)):
-                    yield name, linear
+                    yield name, self.data_parallel.adapted(linear)
 
     def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
         if self.config.recompute_granularity == "full":
@@ -359,7 +362,10 @@ class MegatronModel:
         return traced | {own: root}
 
     def _find_traceable_parameters(self, root: nn.Module) -> Mapping[nn.Parameter, str]:
-        return {p: name for name, p in (self._parameters.get(root) or dict(root.named_parameters())).items()}
+        return {
+            working(p): name
+            for name, p in (self._parameters.get(root) or dict(root.named_parameters())).items()
+        }
 
     def _loss_scaling(self) -> LossScaling:
         scaler = self._optimizers[0].grad_scaler

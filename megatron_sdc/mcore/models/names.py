@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from megatron_sdc.mcore.data_parallel.base import working
 from megatron_sdc.mcore.models import family_of
 
 MASTER = ".master"
@@ -16,7 +17,7 @@ def parameters_of(models: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
     for model in models:
         # A checkpoint is loaded before a model of no known family is refused.
         family = family_of(model)
-        named = model.named_parameters()
+        named = ((name, working(p)) for name, p in model.named_parameters())
         parameters |= family.renumbered(model, named) if family else dict(named)
     return parameters
 

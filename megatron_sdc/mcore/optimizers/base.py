@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from megatron.core.optimizer import layer_wise_optimizer
 from megatron.core.optimizer import optimizer as optimizer_module
-from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -33,6 +32,7 @@ from megatron_sdc.kernels.transfers import clone_all, copy_all
 from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.compat import write_weights_from_masters
 from megatron_sdc.mcore.data_parallel import data_parallel_of
+from megatron_sdc.mcore.data_parallel.base import local, unwrapped
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
@@ -72,12 +72,12 @@ class MegatronOptimizer:
         self._parts = leaves_of(optimizer)
         self._data_parallel = data_parallel_of(chunks)
         self._first_chunk = chunks[0]
-        self._groups = unwrap_model(chunks[0]).pg_collection
-        self._parameters = parameters_of(unwrap_model(list(chunks)))
+        self._groups = unwrapped(chunks[0]).pg_collection
+        self._parameters = parameters_of([*map(unwrapped, chunks)])
         self.is_sharded = self._data_parallel.is_sharded
         self.gathers_between_steps = bool(getattr(args, "overlap_param_gather_with_optimizer_step", False))
         self.unsupported_reason = why_state_is_unsupported(args)
-        self.changes_after_step = bool(unwrap_model(chunks[0]).config.qk_clip)
+        self.changes_after_step = bool(unwrapped(chunks[0]).config.qk_clip)
         self._algorithm = algorithm = algorithm_named(args.optimizer)
         self._entries = self._find_entries(algorithm) if algorithm and not self.unsupported_reason else {}
         self._state = StateReader(self._entries)
@@ -224,8 +224,8 @@ class MegatronOptimizer:
             torch.cuda.synchronize()
         found = {}
         for name, inner, master in self._named_masters:
-            found[name + MASTER] = master.data
-            found |= {f"{name}.{key}": value for key, value in inner.state.get(master, {}).items()}
+            found[name + MASTER] = local(master).data
+            found |= {f"{name}.{key}": local(value) for key, value in inner.state.get(master, {}).items()}
         return {
             name: value
             for name, value in found.items()
@@ -307,7 +307,7 @@ class MegatronOptimizer:
         entry = self._entries[name]
 
         def cut(values: Tensor) -> Tensor:
-            part = values.detach().reshape(-1)[start : start + length]
+            part = local(values).detach().reshape(-1)[start : start + length]
             return part.repeat(math.ceil(length / len(part)))[:length]
 
         # Every rank's slice packs to the same metadata: one length, and all groups with a mark on its own.
