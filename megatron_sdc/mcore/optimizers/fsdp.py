@@ -54,6 +54,11 @@ class FSDPOptimizer(MegatronOptimizer):
         is_decoupled = chunks[0].ddp_config.megatron_fsdp_use_decoupled_grad
         self._gradient_of = operator.attrgetter(f"{'decoupled_grad' if is_decoupled else 'grad'}.{LOCAL}")
 
+    def model_gradients(self) -> Sequence[Tensor]:
+        # The sums over tensor ranks and stages change only the copies that FSDP has made for the optimizer.
+        has_later_sums = self._groups.tp.size() > 1 or self._groups.pp.size() > 1
+        return self.master_gradients() if has_later_sums else self._model_gradients
+
     def master_gradients(self) -> Sequence[Tensor]:
         return [*map(self._gradient_of, self._masters)]
 
