@@ -41,7 +41,8 @@ def column_sums(rows: Tensor) -> Tensor:
 def _on_cpu(rows: Tensor) -> Tensor:
     totals = np.zeros((2, min(len(rows), ROW_BUCKETS), WIDTH))
     if rows.dtype == torch.float32 and (loops := compiled.loops()):
-        loops.column_sums(rows.numpy(), totals)
+        # After `Tensor.numpy`, FSDP could no longer free the memory.
+        loops.column_sums(np.from_dlpack(rows), totals)
     else:
         _add_up_in_numpy(rows, totals)
     return torch.from_numpy(totals).view(2, -1, WIDTH // COLUMNS, COLUMNS).sum(2)
@@ -54,7 +55,7 @@ def _add_up_in_numpy(rows: Tensor, totals: NDArray[np.float64]) -> None:
         for row_bucket, (sums, squares) in enumerate(totals.swapaxes(0, 1)):
             for some_rows in rows[row_bucket::ROW_BUCKETS].split(rows_per_chunk):
                 for chunk in some_rows.split(_CHUNK, dim=1):
-                    values = chunk.float().numpy()
+                    values = np.from_dlpack(chunk.float())
                     rest = chunk.shape[1] % WIDTH
                     body, tail = np.split(values, [chunk.shape[1] - rest], axis=1)
                     body = body.reshape(-1, WIDTH)

@@ -8,6 +8,7 @@ tensor of 32 million elements, that is one element that is off by about six time
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ def sketch(tensor: Tensor) -> Tensor:
     if values.is_cpu and (loops := compiled.loops()):
         # torch allocates the result, so that the benchmark counts its memory.
         result = values.new_zeros(2, width, dtype=torch.float32)
-        loops.sketch(values.float().contiguous().numpy(), floor, result.numpy())
+        loops.sketch(np.from_dlpack(values.float().contiguous()), floor, result.numpy())
         return result
     rest = len(values) % width
     rows = values[: len(values) - rest].view(-1, width)
