@@ -190,6 +190,7 @@ class FSDP(AnyFSDP):
             # The hook for the model's backward may sit on a layer. It would give every weight a gradient.
             for wrapper in () if layers else self._wrappers:
                 stack.enter_context(patched(wrapper, _root_pre_backward_hook_issued=True))
+                _gather_part(wrapper, root)
             yield
 
     def finish_gathers(self) -> None:
@@ -264,6 +265,8 @@ class FSDP(AnyFSDP):
                 stack.enter_context(patched(pipeline, _bucket_group_gradient_reduce=watched))
                 finished = functools.partial(finish, wrapper, chunk.finish_grad_sync)
                 stack.enter_context(patched(chunk, finish_grad_sync=finished))
+                # Some strategies would raise an error on the one rank that has a NaN.
+                stack.enter_context(patched(wrapper.ddp_config, check_for_nan_in_grad=False))
             yield
 
     @contextlib.contextmanager
@@ -344,6 +347,14 @@ def _merged(parts: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         first = runs.pop()[0] if runs and runs[-1][1] == start else start
         runs.append((first, start + length))
     return runs
+
+
+def _gather_part(wrapper: Any, part: nn.Module) -> None:
+    """Gathers the weights of a part of a layer, such as its attention. FSDP's own hooks are on the layer."""
+    own = [p for p in part.parameters() if p in wrapper.param_and_grad_buffer.param_to_param_group]
+    if own and not isinstance(part, tuple(wrapper.fsdp_unit_modules)):
+        for is_backward in (False, True):
+            wrapper.all_gather_and_wait_parameters_ready(own, prefetch=False, bwd=is_backward)
 
 
 def _release_weights(wrapper: Any) -> None:
