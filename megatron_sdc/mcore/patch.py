@@ -91,6 +91,7 @@ TARGETS: tuple[Target, ...] = (
         "get_ready_bucket_group_for_reduction",
         "reduce_gradients",
     ),
+    *_targets(Scope.CORE, f"{_DDP}Config", "check_for_nan_in_grad"),
     *_targets(Scope.CORE, f"{_FSDP}.param_and_grad_buffer", "get_main_grad", use=_ON_INSTANCE),
     *_targets(
         Scope.CORE,

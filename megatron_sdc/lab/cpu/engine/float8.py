@@ -78,7 +78,8 @@ def _quantize_blocks(tensor: Tensor, quantizer: Any, output: Any) -> Any:
                 shape = (shape[-1], *shape[:-1]) if columnwise else shape
             else:
                 codes, inverses = scaling.cast_mx(matrix, dtype, columnwise=columnwise)
-            codes = codes.contiguous().view(shape)
+            # FSDP demands a tensor that is no view.
+            codes = codes.contiguous().view(shape).clone()
         parts |= {f"{side}_data": codes, f"{side}_scale_inv": inverses}
     if output is None:
         return _new_tensor(quantizer, tensor.shape, tensor.dtype, **parts)
