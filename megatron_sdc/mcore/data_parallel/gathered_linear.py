@@ -55,7 +55,8 @@ class GatheredLinear:
     def _copy(self, parameter: Any) -> Tensor:
         """Returns a parameter's values if they are here, and else random ones."""
         if self._is_gathered(parameter):
-            return plain_copy(parameter)
+            # FSDP replaces methods of the parameter itself, which MXFP8's dequantization calls.
+            return plain_copy(parameter.detach())
         values = torch.empty(parameter.shape, dtype=self.weight.dtype, device=parameter.device)
         return values.normal_(0, _USUAL_SCALE, generator=torch.Generator(values.device))
 
