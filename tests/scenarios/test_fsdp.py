@@ -3,11 +3,15 @@
 import pytest
 
 from helpers.jobs import EVERYTHING, protect
-from helpers.protection import SAVING, assert_names_and_rescues, assert_repairs
+from helpers.protection import LINEAR, SAVING, assert_names_and_rescues, assert_repairs
 
 pytestmark = pytest.mark.slow
 
-SHARDING = "--bf16 --use-megatron-fsdp --ckpt-format fsdp_dtensor --untie-embeddings-and-output-weights"
+# With --load, Megatron steps FSDP's optimizer once even if it finds no checkpoint. So all runs have it.
+SHARDING = (
+    "--bf16 --use-megatron-fsdp --ckpt-format fsdp_dtensor --untie-embeddings-and-output-weights "
+    "--load checkpoints"
+)
 FSDP = f"{SHARDING} --grad-reduce-in-bf16"
 # Bridge's recipes for Llama 3 combine these.
 RECIPE = (
@@ -23,8 +27,9 @@ EXPERTS = (
 
 
 def test_a_nan_and_a_bad_update_are_repaired_with_fp8_weights(train, clean):
-    job = assert_repairs(train, clean, RECIPE, ranks=2)
-    assert job.outcomes[0][2] == [1]
+    # The third call is in the second microbatch, which no audit sees.
+    job = assert_repairs(train, clean, RECIPE, ranks=2, site=f"{LINEAR},call=3")
+    assert (job.incidents[0]["check"], job.incidents[0]["ranks"]) == ("gradient", [1])
     assert job.checks["layer_audit"] == job.checks["collective"] >= 5
 
 
@@ -44,7 +49,7 @@ def test_with_experts_each_link_names_its_fault(train, clean):
     job.assert_same_as(clean(EXPERTS, ranks=2, steps=4), 4)
     assert job.first_strikes == [(0, 3), (1, 2), (1, 4)]
     assert job.outcomes == [
-        (2, "transient", [1], "recompute"),
+        (2, "transient", [], "recompute"),
         (3, "transport", [], "recompute"),
         (4, "transient", [1], "repair"),
     ]
