@@ -111,6 +111,8 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     spots = features.limits(config)
     if getattr(config, "fp8_param_gather", False):
         spots.append("The cast from masters to FP8 weights is not checked.")
+    if getattr(config, "use_megatron_fsdp", False):
+        spots.append("Damage to the weights that FSDP gathers for a pass is seen only as a wrong result.")
     if "muon" in config.optimizer:
         spots.append(
             "Muon's update is checked only against its largest possible size, and by comparing replicas."

@@ -150,8 +150,12 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         # They are also read as they arrive.
         weight_width *= 2
     weight_width += fp8_copy_bytes(args)
-    if args.accumulate_allreduce_grads_in_fp32:
+    if args.use_megatron_fsdp:
+        gradient_width = (args.megatron_fsdp_main_grads_dtype or args.params_dtype).itemsize
+    elif args.accumulate_allreduce_grads_in_fp32:
         gradient_width = _FP32_BYTES
+    # FSDP reduces the gradients of each microbatch.
+    reduces_each_time = args.use_megatron_fsdp and Capability.GRAD_BUCKETS not in unsupported
 
     state_bytes = 0
     if (algorithm := algorithm_named(args.optimizer)) and Capability.OPTIMIZER_STATE not in unsupported:
@@ -171,7 +175,9 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         layers=size.layers,
         head_in_layers=size.work.head_in_layers,
         weight_bytes=held * weight_width / parameters,
-        gradient_bytes=gradient_width * (held + updated) / parameters,
+        gradient_bytes=gradient_width
+        * (held * (microbatches if reduces_each_time else 1) + updated)
+        / parameters,
         reduced_bytes=gradient_width * updated / parameters,
         state_bytes=state_bytes / parameters,
         snapshot_bytes=state_bytes,
