@@ -92,5 +92,12 @@ class SuspectWindows:
     def _last_pass(self, check: Check, subject: str) -> int | None:
         verifying = [check]
         if check.checks_forward_backward:
-            verifying += [audit for audit in self._audits if audit.verifies_other_checks()]
+            # An audit with fewer peers may pass a fault that repeats.
+            verifying += [
+                audit
+                for audit in self._audits
+                if audit.verifies_other_checks()
+                and audit.peers is check.peers
+                and (audit.ring.offsets or not check.ring.offsets)
+            ]
         return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)

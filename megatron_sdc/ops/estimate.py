@@ -16,6 +16,7 @@ import torch
 from megatron.training import arguments
 
 from megatron_sdc.checks.costs import HOST_LINK_BYTES_PER_SECOND, copy_to_host_seconds, step_seconds
+from megatron_sdc.comm.topology import attention_needs_own_peers
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
@@ -60,6 +61,8 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
     )
     replicas = ranks // (workload.mp_group_size * args.pipeline_model_parallel_size)
+    if attention_needs_own_peers(replicas, args.data_parallel_size):
+        workload = replace(workload, attention_replicas=args.data_parallel_size)
     plan = make_plan(config, workload, replicas, ["one kind"])
     layout = (
         f"{describe(settings, replicas)}, {count(args.num_layers, 'layer')}, "
@@ -184,6 +187,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         unsupported=unsupported,
         recomputed_bytes=recomputed_output_bytes(args, recomputed_modules, tokens) / parameters,
         boundary_bytes=boundary_bytes(args, tokens) / parameters,
+        stages=stages,
         has_sole_casts=has_sole_casts(args, dense_copies),
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,

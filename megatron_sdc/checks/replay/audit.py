@@ -1,7 +1,9 @@
 """What the audits have in common: work is recorded, replayed on a peer, and compared tensor by tensor."""
 
+import contextlib
 import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -28,11 +30,12 @@ class Audit(Check):
 
     A subclass puts the work's inputs in `recording`, and traces the real run with `new_tracer`. After the
     backward pass it calls `keep_original` and `send_and_compare`. The peer replays the recording through
-    `run`, and compares the two traces.
+    `run`, and compares the two traces. Where no hook sees the real run, `replay_original` takes its place.
     """
 
-    requires = Capability.RERUN_STEP | Capability.MODULE_HOOKS
+    requires = Capability.RERUN_STEP
     is_audit = True
+    tracer_class = TraceHooks
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
@@ -48,6 +51,8 @@ class Audit(Check):
         """The trace of this rank's replay of its own work, on the audit's first run."""
         self.is_calibrating = True
         """Whether this is the audit's first run, which learns the tolerances."""
+        self.around_original: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        """A context through which another audit watches the next `replay_original`."""
         self.calibration = Calibration(self)
         self._replays = 0
         self._outcomes: list[Tensor] = []
@@ -62,6 +67,10 @@ class Audit(Check):
 
     @classmethod
     def why_off(cls, planning: Planning) -> str:
+        unsupported = planning.workload.unsupported
+        # The origin's own replay comes after the pass, and needs whole weights then.
+        if cls.requires and {Capability.MODULE_HOOKS, Capability.REPLICATED_WEIGHTS} <= unsupported.keys():
+            return unsupported[Capability.REPLICATED_WEIGHTS]
         if len(planning.device_kinds) > 1:
             kinds = "; ".join(planning.device_kinds)
             return f"devices of different kinds draw other dropout masks and round differently ({kinds})"
@@ -99,6 +108,7 @@ class Audit(Check):
         """Drops the last run, and chooses the peer for the next by the number `turn`."""
         self.offset = self.ring.audit_offsets[turn % len(self.ring.audit_offsets)]
         self.recording = self.original = self.replayed = self.self_replayed = None
+        self.around_original = contextlib.nullcontext()
 
     def new_tracer(
         self, attempt: Attempt, *, sketch_all: bool = False, reference: TensorTrace | None = None
@@ -107,7 +117,7 @@ class Audit(Check):
         sketch_all |= (
             self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
         )
-        return TraceHooks(
+        return self.tracer_class(
             self.model, attempt.key, self.tolerances, sketch_all=sketch_all, reference=reference
         )
 
@@ -118,6 +128,18 @@ class Audit(Check):
                 raise RuntimeError("no tensor was computed where it watches")
             # What failed to be recorded cannot be replayed.
             self.original = None if self.failure and not self.uses_gradient_buffer else trace
+
+    @property
+    def sees_real_pass(self) -> bool:
+        return Capability.MODULE_HOOKS not in self.model.unseen
+
+    def replay_original(self, attempt: Attempt, recording: Callable[[], Tree]) -> None:
+        """Replays this rank's own work for the trace that the real pass could not give. All ranks call it."""
+        tracer = self.new_tracer(attempt)
+        with self.around_original:
+            has_run = self._replay(attempt, lambda: [recording()], tracer)
+        if has_run:
+            self.keep_original(tracer)
 
     def send_and_compare(self, attempt: Attempt, *, with_recording: bool = True) -> Contribution:
         """Sends this rank's trace on, and compares a peer's with this rank's replay of that peer's work.

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
@@ -14,9 +14,17 @@ from torch.distributed import ProcessGroup
 
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Attention, Linear, LossScaling, ReplicatedWeights, Tree
+from megatron_sdc.interfaces import (
+    Attention,
+    Capability,
+    Linear,
+    LossScaling,
+    ModelAdapter,
+    ReplicatedWeights,
+    Tree,
+)
 from megatron_sdc.kernels.fingerprint import fingerprints
-from megatron_sdc.mcore import constants, replay_state, te
+from megatron_sdc.mcore import constants, eager, features, replay_state, te
 from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
@@ -24,6 +32,7 @@ from megatron_sdc.mcore.data_parallel.base import unwrapped, working
 from megatron_sdc.mcore.features import check_options, describe_kernels, expects_fused_attention, has_fused
 from megatron_sdc.mcore.models import FAMILIES, family_of, names
 from megatron_sdc.mcore.models.attention import attentions_of
+from megatron_sdc.mcore.models.attention_only import AttentionOnly
 from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.models.linears import linear_of
 from megatron_sdc.mcore.optimizers.base import leaves_of
@@ -112,6 +121,9 @@ class MegatronModel:
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
         self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
+        self.unseen = Capability(sum(lost.value for lost in features.unsupported(self.settings)))
+        # A replay before the pass would complete gathers that a capture of the pass must hold.
+        self.records_microbatch |= Capability.MODULE_HOOKS in self.unseen
         self.infects_whole_mp_group = not (has_experts or config.sequence_parallel or groups.cp.size() > 1)
         has_global_loss = has_experts and "global_aux_loss" in config.moe_router_load_balancing_type
         self.layers_span_replicas = has_global_loss or self.data_parallel.gathers_in_layers
@@ -120,6 +132,10 @@ class MegatronModel:
     def settings(self) -> Settings:
         """The job's options by name. The model's config comes first, because a script may have changed it."""
         return Settings(self.config, self.trainer.settings)
+
+    @functools.cached_property
+    def attention_only(self) -> ModelAdapter:
+        return cast(ModelAdapter, AttentionOnly(self))
 
     def state(self, layer: nn.Module) -> Tree:
         return self._states(layer).save()
@@ -201,7 +217,7 @@ class MegatronModel:
         with self.replaying(layer), te.replaying(layer), self.data_parallel.scratch_gradients(layer, {}):
             if "state" in recording:
                 self.set_state(layer, recording["state"])
-            with self.using_scales(layer, recording["scales"]):
+            with eager.plainly(layer, self.unseen), self.using_scales(layer, recording["scales"]):
                 with te.autocast(self.config, layer.layer_number):
                     output = first_tensor(layer(*args, **kwargs))
                 if output is not None and "output_grad" in recording:

@@ -105,6 +105,7 @@ class History:
         optimizers = leaves_of(context.optimizer)
         moe_losses = sorted(get_moe_metrics_tracker().metrics.items())
         streams = get_cuda_rng_tracker().get_states().values()
+        streams = [own.get_state() if isinstance(own, torch.Generator) else own for own in streams]
         _, numpy_keys, *numpy_position = np.random.get_state()
         generators = [random.getstate(), numpy_keys.tobytes(), numpy_position, torch.get_rng_state()]
         self.steps[self.step] = {
