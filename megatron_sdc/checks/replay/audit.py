@@ -67,10 +67,6 @@ class Audit(Check):
 
     @classmethod
     def why_off(cls, planning: Planning) -> str:
-        unsupported = planning.workload.unsupported
-        # The origin's own replay comes after the pass, and needs whole weights then.
-        if cls.requires and {Capability.MODULE_HOOKS, Capability.REPLICATED_WEIGHTS} <= unsupported.keys():
-            return unsupported[Capability.REPLICATED_WEIGHTS]
         if len(planning.device_kinds) > 1:
             kinds = "; ".join(planning.device_kinds)
             return f"devices of different kinds draw other dropout masks and round differently ({kinds})"
