@@ -21,7 +21,6 @@ from megatron_sdc.mcore.microbatches import following, replay_parts
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.relay import Relay
-from megatron_sdc.mcore.replay_state import scratch_gradients
 
 # The config's callbacks through which the schedule reaches other replicas or the log. A replay has none.
 _SCHEDULE_CALLBACKS = (
@@ -149,7 +148,7 @@ class MegatronStep:
                 relay = Relay(Group(model.groups.pp, model.device), len(model.chunks))
                 stack.callback(relay.close)
             if model.records_microbatch:
-                stack.enter_context(scratch_gradients(model.root, model.layers))
+                stack.enter_context(model.data_parallel.scratch_gradients(model.root, model.layers))
             else:
                 self._use_buffer()
             stack.enter_context(self._replaying())

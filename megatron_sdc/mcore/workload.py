@@ -127,6 +127,8 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
     spots = features.limits(config)
     if getattr(config, "fp8_param_gather", False):
         spots.append("The cast from masters to FP8 weights is not checked.")
+    if getattr(config, "use_megatron_fsdp", False):
+        spots.append("Damage to the weights that FSDP gathers for a pass is seen only as a wrong result.")
     if "muon" in getattr(config, "optimizer", ""):
         spots.append(
             "Muon's update is checked only against its largest possible size, and by comparing replicas."
@@ -162,7 +164,7 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
     if model.optimizer.gathered_weights():
         # They are also read as they arrive.
         weight_bytes += sum(p.nbytes for p in model.parameters.values())
-    buffer_bytes = sum(gradient.nbytes for gradient in model.data_parallel.gradients())
+    buffer_bytes = model.data_parallel.bytes_to_reduce(microbatches)
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
     recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
     return {

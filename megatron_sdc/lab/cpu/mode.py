@@ -25,7 +25,7 @@ from torch import Tensor
 
 from megatron_sdc.errors import exit_with
 from megatron_sdc.kernels import compiled
-from megatron_sdc.lab.cpu import bridge, engine, graphs
+from megatron_sdc.lab.cpu import bridge, engine, fsdp, graphs
 from megatron_sdc.mcore.compat import check_megatron, keep_loaded_counters, keep_loaders_off_the_generator
 
 _FACTORIES = (
@@ -287,6 +287,7 @@ def _skip_gpu_set_up() -> None:
             )
         if args.transformer_impl != "local" and not engine.is_loaded():
             exit_with("--cpu loads Transformer Engine only if the command line has its flag, or --fp8-format")
+        fsdp.set_connections(uses_fsdp=args.use_megatron_fsdp)
         if args.fine_grained_activation_offloading:
             # Megatron insists on it, to keep the engine's weights on the GPU.
             os.environ.setdefault("NVTE_CPU_OFFLOAD_V1", "1")
@@ -404,6 +405,7 @@ def _enable() -> None:
     _skip_gpu_set_up()
     _emulate_fused_accumulation()
     _extend_local_layers()
+    fsdp.enable()
     _allow_offloading()
     bridge.enable()
     if engine.is_loaded():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from megatron_sdc.mcore.data_parallel.base import working
 from megatron_sdc.mcore.models import family_of
 
 MASTER = ".master"
@@ -14,7 +15,8 @@ def parameters_of(models: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
     """Returns the parameters of unwrapped chunks, under names that count layers over all pipeline stages."""
     parameters: dict[str, nn.Parameter] = {}
     for model in models:
-        parameters |= family_of(model).renumbered(model, model.named_parameters())
+        named = ((name, working(p)) for name, p in model.named_parameters())
+        parameters |= family_of(model).renumbered(model, named)
     return parameters
 
 
