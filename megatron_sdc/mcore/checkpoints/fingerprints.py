@@ -1,6 +1,6 @@
 """Fingerprints of what a checkpoint stores of this rank, the same before a save and after a load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron.core.utils import unwrap_model
@@ -13,6 +13,13 @@ from megatron_sdc.mcore.optimizers.base import MegatronOptimizer
 
 # These change the order of a weight's rows in memory.
 _SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+_LEFT_OUT = "sdc_is_left_out_of_checkpoints"
+
+
+def leave_out(parameters: Iterable[Tensor]) -> None:
+    """Notes that the trainer's checkpoints do not store these parameters, so that no record covers them."""
+    for parameter in parameters:
+        setattr(parameter, _LEFT_OUT, True)
 
 
 def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -> dict[str, list[Tensor]]:
@@ -28,7 +35,7 @@ def stored_tensors(chunks: Sequence[Any], optimizer: MegatronOptimizer | None) -
         # Of the copies inside a replica, only the first is saved. Quantized weights change type in a save.
         group = groups.expt_tp if names.is_expert(parameter) else groups.tp
         is_copy = getattr(parameter, "shared", False) or (group.rank() and not names.is_split(parameter))
-        return not is_copy and type(parameter.data) is Tensor
+        return not (is_copy or hasattr(parameter, _LEFT_OUT)) and type(parameter.data) is Tensor
 
     def described(kind: str, tensors: Mapping[str, Tensor], *more: object) -> dict[str, list[Tensor]]:
         places = [(group.rank(), group.size()) for group in (groups.tp, groups.pp, groups.ep, groups.expt_tp)]
