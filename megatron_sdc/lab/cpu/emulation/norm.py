@@ -14,6 +14,8 @@ def build_norm(config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
     """Builds torch's norm, which works on each token alone and so is right for any slice of the sequence."""
     unsliced = copy.copy(config)
     unsliced.sequence_parallel = False
+    # It only chooses a GPU's kernel, and Bridge's models ask for it.
+    unsliced.persist_layer_norm = False
     norm: torch.nn.Module = WrappedTorchNorm(unsliced, *args, **kwargs)
     if config.sequence_parallel:
         # Each rank's gradient covers only its slice. Megatron sums those that carry this mark.
