@@ -9,11 +9,10 @@ import torch
 
 pytest.register_assert_rewrite("helpers")
 
-from helpers import jobs, outside, processes
+from helpers import bridge, jobs, outside, processes
 from helpers.controller_site import site_fixture  # noqa: F401
 from helpers.matrix import support_table
 from megatron_sdc.lab.launcher import held_port
-from megatron_sdc.mcore.compat import TESTED_BRIDGE
 
 _MARKS_OF_FOLDERS = {"external": "slow", "gpu": "gpu"}
 _CELL_MARKS = pytest.StashKey[dict]()
@@ -56,8 +55,7 @@ def clean(tmp_path_factory, device):
 @pytest.fixture(scope="session")
 def bridge_site():
     """A folder with Megatron-Bridge, without its GPU libraries."""
-    needs = "transformers>=5.21.1,<5.24", "omegaconf", "rich"
-    return outside.installed(f"megatron-bridge=={TESTED_BRIDGE}", with_dependencies=needs)
+    return bridge.site()
 
 
 def pytest_addoption(parser):

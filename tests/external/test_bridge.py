@@ -1,32 +1,22 @@
 """Real Megatron-Bridge, in CPU mode, with `SDCCallback`."""
 
 import functools
-import json
 import re
 import shutil
 
 import pytest
 
-from helpers import SCRIPTS, jobs, processes
+from helpers import jobs
+from helpers.bridge import EVERYTHING, launch
 from helpers.checkpoints import statuses
 from megatron_sdc import cli
 from megatron_sdc.formats.checkpoints.catalog import Catalog
-
-SCRIPT = SCRIPTS / "bridge_train.py"
-EVERYTHING = {"layer_audit_interval": 1, "microbatch_audit_interval": 1, "weight_check_interval": 1}
+from megatron_sdc.formats.checkpoints.marks import SUSPECT, Mark
 
 
 @pytest.fixture(scope="module")
 def bridge(bridge_site):
-    with_bridge = functools.partial(processes.fork, preload="helpers.preload_bridge", site=bridge_site)
-
-    def run(folder, ranks=3, **asked):
-        is_too_early = asked.get("quirk") == "made before the import"
-        start = functools.partial(processes.fork, site=bridge_site) if is_too_early else with_bridge
-        options = {"script": SCRIPT, "ranks": ranks, "only_flags": True, "start": start}
-        return jobs.launch(folder, [json.dumps(asked)], with_plugin=False, **options)
-
-    return run
+    return functools.partial(launch, bridge_site)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +55,7 @@ def test_one_off_faults_are_repaired(bridge, twin, tmp_path):
         (6, "transient", [2], "repair"),
     ]
     job.assert_same_as(twin, 8)
+    assert "not a tested release" not in job.log
 
 
 def test_a_permanent_fault_is_named_and_the_resumed_run_is_the_clean_one(bridge, twin, tmp_path, capsys):
@@ -146,6 +137,41 @@ def test_a_fine_tune_inherits_the_caveat_of_its_non_persistent_checkpoint(bridge
     assert "the checkpoint of step 3 matches its record\n" in resumed.log
 
 
+def test_lora_is_repaired_and_rescued_on_a_verified_base(bridge, tmp_path):
+    bridge(tmp_path, ranks=1, sdc={}, cfg={"train.exit_interval": 1}).assert_exit(0)
+    cfg = {"checkpoint.pretrained_checkpoint": str(tmp_path / "saved"), "checkpoint.save_interval": 8}
+    lora = functools.partial(bridge, cfg=cfg, lora=True)
+    clean = lora(tmp_path / "clean")
+    faults = [
+        "rank=1,layer=1,module=mlp.linear_fc1.adapter.linear_in,phase=weight_grad,step=2,call=1,pattern=nan",
+        "rank=0,layer=1,module=mlp.linear_fc1.to_wrap,phase=weight,step=3,pattern=bits:1",
+        "rank=2,layer=all,module=mlp.linear_fc2.to_wrap,step=7,mode=permanent,pattern=scale:1.5",
+    ]
+    stopped = lora(tmp_path / "tuned", sdc=EVERYTHING | {"inject": faults})
+    assert "the checkpoint of step 1 matches its record" in stopped.log
+    assert stopped.first_strikes == [(0, 3), (1, 2), (2, 7)]
+    assert stopped.outcomes == [
+        (2, "transient", [1], "recompute"),
+        (3, "transient", [0], "repair"),
+        (7, "hardware", [2], "stop"),
+    ]
+    stopped.assert_stopped_at(7)
+    assert [stopped.history[step] for step in range(1, 7)] == [clean.history[step] for step in range(1, 7)]
+
+    rescued = stopped.verdict["resume_from"]
+    assert f"resumes from the rescue checkpoint of step {rescued}" in stopped.log
+    resumed = lora(tmp_path / "tuned", sdc=EVERYTHING)
+    assert min(resumed.history) == rescued + 1
+    assert f"the checkpoint of step {rescued} matches its record\n" in resumed.log
+    resumed.assert_same_as(clean, 8)
+
+    # With no safe adapters left, the run starts again from the base.
+    doubt = Mark(SUSPECT, "a drill", allows_fresh_start=True)
+    Catalog(tmp_path / "tuned" / "saved").mark(dict.fromkeys(statuses(tmp_path / "tuned"), doubt))
+    again = lora(tmp_path / "tuned", sdc={}, cfg=cfg | {"train.exit_interval": 1})
+    again.assert_same_as(clean, 1)
+
+
 def test_tensor_and_pipeline_parallelism(bridge, tmp_path):
     cfg = {"model.tensor_model_parallel_size": 2, "model.pipeline_model_parallel_size": 2}
     fault = "rank=3,layer=1,step=3,mode=permanent,pattern=scale:4"
@@ -161,7 +187,7 @@ def test_tensor_and_pipeline_parallelism(bridge, tmp_path):
         ({"quirk": "made before the import"}, "SDCCallback was not called during the set-up"),
         ({"quirk": "another loop"}, "the step ran unchecked"),
         ({"quirk": "two callbacks"}, "two SDCCallbacks"),
-        ({"cfg": {"model.mtp_num_layers": 1}}, "--mtp-num-layers 1"),
+        ({"quirk": "tensor inspection"}, "cfg.tensor_inspect"),
     ],
     ids=["too early", "hook not called", "twice", "option"],
 )

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, bridge
 from helpers.outside import installed
 from helpers.processes import run_command
 from megatron_sdc.lab.cpu import engine
-from megatron_sdc.mcore.compat import TESTED, TESTED_ENGINES, version
+from megatron_sdc.mcore.compat import TESTED, TESTED_BRIDGES, TESTED_ENGINES, version
 
 CORE = {
     "scenarios/test_audits.py": [
@@ -63,6 +63,10 @@ ON_THE_ENGINE = [
     "tests/lab/test_engine_attention.py",
     "tests/scenarios/test_precisions.py::test_every_fp8_recipe_is_clean_until_a_shards_lowest_bit_is_wrong",
 ]
+ON_BRIDGE = [
+    "tests/external/test_bridge.py::test_one_off_faults_are_repaired",
+    "tests/external/test_bridge.py::test_a_rescue_keeps_the_work_since_the_last_save",
+]
 VERSIONS = """
 from megatron_sdc.lab.cpu import engine
 engine.load()
@@ -71,18 +75,30 @@ print(megatron.core.__version__.partition("+")[0], transformer_engine.__version_
 """
 
 
+def with_sites(*sites):
+    # The options and the worker of this run are not those of the inner one.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return environment | {"PYTHONPATH": os.pathsep.join([*map(str, sites), os.environ.get("PYTHONPATH", "")])}
+
+
+def run_tests(tests, environment, tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "not gpu"]
+    command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}", *tests]
+    code, output = run_command(command, cwd=ROOT, env=environment, time_limit=1200)
+    assert code == 0, output[-6000:]
+    assert int(re.findall(r"(\d+) passed", output)[-1]) >= len(tests)
+
+
 def test_the_other_tests_run_on_the_newest_releases():
     assert version() == TESTED[-1]
     assert (engine.folder() / f"transformer_engine-{TESTED_ENGINES[-1]}.dist-info").is_dir()
 
 
-# NeMo's image has about the first pair.
+# NeMo's image has the first pair.
 @pytest.mark.parametrize(("release", "its_engine"), [*zip(TESTED[:-1], TESTED_ENGINES, strict=True)])
 def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path):
     site = installed(f"megatron-core=={release}")
-    # The options and the worker of this run are not those of the inner one.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    environment = with_sites(site)
     chosen = CORE | WITH_CALLBACKS if release >= "0.20" else CORE
     tests = [f"tests/{file}::test_{name}" for file, names in chosen.items() for name in names]
     if its_engine != TESTED_ENGINES[-1]:
@@ -90,9 +106,16 @@ def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path
         tests += ON_THE_ENGINE
     _, versions = run_command([sys.executable, "-c", VERSIONS], env=environment)
     assert f"{release} {its_engine}" in versions.splitlines()
+    run_tests(tests, environment, tmp_path)
 
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "not gpu"]
-    command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}", *tests]
-    code, output = run_command(command, cwd=ROOT, env=environment, time_limit=1200)
-    assert code == 0, output[-6000:]
-    assert int(re.findall(r"(\d+) passed", output)[-1]) >= len(tests)
+
+def test_bridge_repairs_stops_and_resumes_on_the_releases_in_nemos_image(tmp_path):
+    needs = "transformers>=5.8,<=5.12.1", "omegaconf", "rich"
+    sites = [
+        installed(f"megatron-core=={TESTED[0]}"),
+        installed(f"megatron-bridge=={TESTED_BRIDGES[0]}", with_dependencies=needs),
+    ]
+    environment = with_sites(*sites)
+    environment["MEGATRON_SDC_TE_SOURCE"] = str(installed(f"transformer-engine=={TESTED_ENGINES[0]}"))
+    environment[bridge.SITE] = str(sites[-1])
+    run_tests(ON_BRIDGE, environment, tmp_path)

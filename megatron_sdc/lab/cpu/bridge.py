@@ -61,6 +61,9 @@ def _skip_gpu_set_up(initialize: Any) -> None:
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
+        if module.__name__ == "megatron.bridge.recipes" and not importlib.util.find_spec("megatron.energon"):
+            # It would import every family, and some need Energon. Each family can still be imported alone.
+            return
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         super().exec_module(module)
         if module.__name__ == "megatron.bridge.training.initialize":

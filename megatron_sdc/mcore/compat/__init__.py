@@ -10,8 +10,11 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.mcore.compat import probe
 from megatron_sdc.mcore.patch import patch_permanently
 
-TESTED = ("0.19.2", "0.20.1", "0.21.0")
-TESTED_BRIDGE = "0.8.0"
+TESTED = ("0.19.0", "0.20.1", "0.21.0")
+LIKE_TESTED = ("0.19.2",)
+"""Releases that have the options of a tested one, and differ from it in nothing that the checks use."""
+TESTED_BRIDGES = ("0.6.0", "0.8.0")
+"""The releases of Megatron-Bridge in NeMo's image, and the newest."""
 TESTED_ENGINES = ("2.17.1", "2.21.0")
 """The releases of Transformer Engine in NeMo's image, and the newest."""
 OLDEST = (0, 19)
@@ -48,14 +51,13 @@ def check_bridge() -> None:
     """Raises SDCError unless the installed Megatron-Bridge and megatron-core can be protected."""
     check_megatron(with_trainer=False)
     if reason := probe.bridge_unsupported_reason():
-        raise SDCError(
-            f"this release of Megatron-Bridge is not supported: {reason}. Tested is {TESTED_BRIDGE}"
-        )
+        tested = ", ".join(TESTED_BRIDGES)
+        raise SDCError(f"this release of Megatron-Bridge is not supported: {reason}. Tested are {tested}")
 
 
 def caution() -> str:
     """Returns the notice for a release that has passed only the probe, or an empty string."""
-    if version() in TESTED:
+    if version() in (*TESTED, *LIKE_TESTED):
         return ""
     return (
         f"megatron-core {version()} is not a tested release ({', '.join(TESTED)}). It has what the checks "
@@ -66,9 +68,9 @@ def caution() -> str:
 def bridge_caution() -> str:
     """Returns the notice for an untested release of Megatron-Bridge, or an empty string."""
     found = str(importlib.import_module("megatron.bridge").__version__).partition("+")[0]
-    if found == TESTED_BRIDGE:
+    if found in TESTED_BRIDGES:
         return ""
-    return f"Megatron-Bridge {found} is not a tested release ({TESTED_BRIDGE})."
+    return f"Megatron-Bridge {found} is not a tested release ({', '.join(TESTED_BRIDGES)})."
 
 
 def has_run_config() -> bool:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +13,8 @@ from megatron.bridge.training.callbacks import CallbackManager
 from megatron.bridge.training.utils import train_utils
 
 from megatron_sdc.config import SDCConfig
-from megatron_sdc.errors import EXIT_STOPPED, exit_with
+from megatron_sdc.errors import EXIT_STOPPED, SDCError, exit_with
+from megatron_sdc.mcore.checkpoints.fingerprints import leave_out
 from megatron_sdc.mcore.compat import bridge_caution
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
 from megatron_sdc.mcore.patch import extending_log_line, patch_permanently, patched
@@ -27,10 +28,24 @@ _TRAIN_STEP_SIGNATURE = inspect.signature(_train.train_step)
 # It says skipped, no checkpoint, and exit. That is Bridge's own way out, which completes pending saves.
 _RESULT_OF_A_STOP: tuple[Any, ...] = ({}, True, False, True, EXIT_STOPPED, None, None, None)
 _UNSUPPORTED = {
-    "peft": "the audits cannot follow its adapters",
     "dpo": "its step runs more than one model",
     "tensor_inspect": "it would record the replays along with the real pass",
 }
+
+
+def check_run(run: Any) -> None:
+    """Raises SDCError if Bridge's `ConfigContainer` asks for a kind of training that cannot be protected."""
+    for name, reason in _UNSUPPORTED.items():
+        if (given := getattr(run, name, None)) and getattr(given, "enabled", True):
+            raise SDCError(f"SDCCallback does not support cfg.{name}: {reason}")
+    if any(kind.__name__ == "DistillationProvider" for kind in type(run.model).__mro__):
+        raise SDCError("SDCCallback does not support distillation: its step runs more than one model")
+
+
+def settings_of(run: Any) -> Settings:
+    """Returns the sections of Bridge's `ConfigContainer` as one, like Megatron-LM's arguments."""
+    restarts = types.SimpleNamespace(inprocess_restart=getattr(run.inprocess_restart, "enabled", False))
+    return Settings(restarts, run.train, run.optimizer, run.ddp, run.dist, run.checkpoint, run.model)
 
 
 class _Checkpoints(TrainerCheckpoints):
@@ -107,9 +122,7 @@ class Bridge(Trainer):
 
     @property
     def settings(self) -> Any:
-        run = self.state.cfg
-        restarts = types.SimpleNamespace(inprocess_restart=getattr(run.inprocess_restart, "enabled", False))
-        return Settings(restarts, run.train, run.optimizer, run.ddp, run.dist, run.checkpoint, run.model)
+        return settings_of(self.state.cfg)
 
     def caution(self) -> str:
         return " ".join(filter(None, (super().caution(), bridge_caution())))
@@ -137,17 +150,17 @@ class BridgeProtection:
         self._trainer = trainer
         self.hooks = TrainerHooks(config, trainer)
         self._is_set_up = False
-        for name, reason in _UNSUPPORTED.items():
-            if (given := getattr(trainer.state.cfg, name, None)) and getattr(given, "enabled", True):
-                exit_with(f"SDCCallback does not support cfg.{name}: {reason}")
-        if any(kind.__name__ == "DistillationProvider" for kind in type(trainer.state.cfg.model).__mro__):
-            exit_with("SDCCallback does not support distillation: its step runs more than one model")
+        try:
+            check_run(trainer.state.cfg)
+        except SDCError as error:
+            exit_with(error)
 
     def around_setup(self, setup: Callable[[], Any]) -> Any:
         """Runs Bridge's set-up with its load and saves protected, and returns its result on all ranks."""
         # Bridge makes its checkpoint manager once the ranks have met, and before it builds the model.
         create = functools.partial(self._protected_checkpoint_manager, _setup.create_checkpoint_manager)
-        with patched(_setup, create_checkpoint_manager=create):
+        load_base = functools.partial(self._protected_base_load, _setup._load_checkpoint_from_path)
+        with patched(_setup, create_checkpoint_manager=create, _load_checkpoint_from_path=load_base):
             built = setup()
         if not self._is_set_up:
             exit_with(
@@ -167,6 +180,7 @@ class BridgeProtection:
             return train()
 
     def on_train_start(self, context: Any) -> None:
+        self._note_what_is_saved(context.model)
         self._trainer.storage.start(context.model, context.optimizer, context.scheduler)
         self.hooks.start(context.model, context.optimizer, context.scheduler)
 
@@ -188,9 +202,31 @@ class BridgeProtection:
         patch_permanently(manager, load=load, save=self._protected_save)
         return manager
 
+    def _protected_base_load(self, load: Callable[..., Any], /, **arguments: Any) -> Any:
+        """Verifies PEFT's base model, which Bridge loads on every launch, before it adds the adapters."""
+        no_scheduler = types.SimpleNamespace()
+        with patched(self._trainer.storage.settings, load=None, ckpt_step=None):
+            return self.hooks.load(
+                functools.partial(load, **arguments), arguments["model"], None, no_scheduler
+            )
+
     def _protected_load(self, load: Callable[[Any], Any], request: Any) -> Any:
+        run = self._trainer.state.cfg
+
+        def load_adapters() -> Any:
+            # If no checkpoint is safe, Bridge would load the base again, and miss the adapters in it.
+            with patched(run.checkpoint, pretrained_checkpoint=None):
+                result = load(request)
+            run.checkpoint.finetune = not result[0]
+            return result
+
+        self._note_what_is_saved(request.model)
         parts = request.model, request.optimizer, request.opt_param_scheduler
-        return self.hooks.load(functools.partial(load, request), *parts)
+        return self.hooks.load(load_adapters if run.peft else functools.partial(load, request), *parts)
+
+    def _note_what_is_saved(self, chunks: Sequence[Any]) -> None:
+        if self._trainer.state.cfg.peft:
+            leave_out(p for chunk in chunks for p in chunk.parameters() if not p.requires_grad)
 
     def _protected_save(self, request: Any, callback_manager: Any = None) -> Any:
         write = functools.partial(self._trainer.storage.write, request, callback_manager)

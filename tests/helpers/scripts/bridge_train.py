@@ -1,4 +1,4 @@
-"""The Bridge example's GPT, with the tests' record of each step. Its one argument is a JSON object."""
+"""The Bridge example's GPT or a shrunken recipe, with a record of each step. Its argument is in JSON."""
 
 import argparse
 import importlib
@@ -19,7 +19,14 @@ example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "bridge_gp
 MockGPTLowLevelDataset.size = 2000
 
 options = {"save": "saved", "steps": 8, "save_interval": 4, "global_batch_size": 12, "tiny": True}
-cfg = example["configure"](argparse.Namespace(**options))
+if recipe := asked.get("recipe"):
+    cfg = getattr(importlib.import_module("bridge_recipes"), recipe)()
+else:
+    cfg = example["configure"](argparse.Namespace(**options))
+if asked.get("lora"):
+    cfg.peft = importlib.import_module("megatron.bridge.peft.lora").LoRA(dim=16, dropout=0.1)
+if quirk == "tensor inspection":
+    cfg.tensor_inspect = example["config"].TensorInspectConfig(enabled=True)
 for path, value in asked.get("cfg", {}).items():
     section, name = path.split(".")
     assert hasattr(getattr(cfg, section), name), path

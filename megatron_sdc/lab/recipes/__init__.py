@@ -1,0 +1,1 @@
+"""Builds Megatron-Bridge's own recipes offline, and counts what protection each of them gets."""
