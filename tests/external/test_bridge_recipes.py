@@ -35,12 +35,14 @@ def test_a_shrunken_recipe_is_repaired_and_then_names_a_rank(bridge_site, tmp_pa
     clean = launch(bridge_site, tmp_path / "clean", ranks, recipe=recipe, cfg={"train.exit_interval": 3})
     clean.assert_exit(0)
     faults = [
-        f"rank=1,{linear},step=2,call=1,pattern=nan",
+        f"rank=1,{linear},phase=weight_grad,step=3,call=1,pattern=nan",
         f"rank=2,{linear},step=4,mode=permanent,pattern=scale:1.5",
     ]
-    job = launch(bridge_site, tmp_path / "faulty", ranks, recipe=recipe, sdc=EVERYTHING | {"inject": faults})
+    # Step 3 has no audit, so its fault strikes the real pass.
+    config = dict.fromkeys(EVERYTHING, 2) | {"inject": faults}
+    job = launch(bridge_site, tmp_path / "faulty", ranks, recipe=recipe, sdc=config)
     job.assert_stopped_at(4)
-    assert job.first_strikes == [(1, 2), (2, 4)]
-    assert job.outcomes == [(2, "transient", [1], "recompute"), (4, "hardware", [2], "stop")]
+    assert job.first_strikes == [(1, 3), (2, 4)]
+    assert job.outcomes == [(3, "transient", [1], "recompute"), (4, "hardware", [2], "stop")]
     assert {step: job.history[step] for step in (1, 2, 3)} == clean.history
     assert min(job.checks[name] for name in ("layer_audit", "microbatch_audit", "optimizer")) >= 3

@@ -1,7 +1,7 @@
 """Lets Megatron-Bridge import and train on CPU, on the real Transformer Engine.
 
-It also imports ModelOpt and Hugging Face's datasets unconditionally. Only Bridge's own modules see the
-placeholders for those: megatron-core would take them for the real libraries.
+It also imports ModelOpt, Hugging Face's datasets and more unconditionally. Only Bridge's own modules see
+the placeholders for those: megatron-core would take them for the real libraries.
 """
 
 import builtins
@@ -17,7 +17,8 @@ from typing import Any
 from megatron_sdc.errors import SDCError
 from megatron_sdc.lab.cpu import engine
 
-_LIBRARIES = ("modelopt", "datasets")
+# Only 0.6 cannot do without the last two.
+_LIBRARIES = ("modelopt", "datasets", "megatron.energon", "nvidia_resiliency_ext.inprocess")
 
 
 class _Placeholder(type):
@@ -39,9 +40,13 @@ def _placeholder(name: str) -> _Placeholder:
     return _Placeholder(name, (), {})
 
 
+def _is_installed(library: str) -> bool:
+    return all(map(importlib.util.find_spec, (library.partition(".")[0], library)))
+
+
 def _import(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
-    library = name.partition(".")[0]
-    if level or library not in _LIBRARIES or importlib.util.find_spec(library):
+    library = next((known for known in _LIBRARIES if f"{name}.".startswith(f"{known}.")), "")
+    if level or not library or _is_installed(library):
         return builtins.__import__(name, scope, local, names, level)
     return _placeholder(name if names else library)
 
@@ -61,8 +66,8 @@ def _skip_gpu_set_up(initialize: Any) -> None:
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
-        if module.__name__ == "megatron.bridge.recipes" and not importlib.util.find_spec("megatron.energon"):
-            # It would import every family, and some need Energon. Each family can still be imported alone.
+        if module.__name__ == "megatron.bridge.recipes" and not _is_installed("megatron.energon"):
+            # It would import every family, and some need the real Energon. Each can still be imported alone.
             return
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         super().exec_module(module)

@@ -77,7 +77,7 @@ def recipes() -> Iterator[tuple[str, str, Callable[[], Any]]]:
 
 
 def build(recipe: Callable[[], Any]) -> Any:
-    """Returns the recipe's config, with its precision, overlaps and optimizer settled as at the start of a job.
+    """Returns the recipe's config, with its precision, overlaps and optimizer settled as when a job starts.
 
     Bridge's validation is left out, since it asks for the recipe's GPUs and their libraries.
     """
