@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import inspect
 
 import megatron_sdc.lab.cpu.preload  # noqa: F401
 
@@ -26,7 +27,7 @@ for name in (*_LIBRARIES, *(f"megatron_sdc.{own}" for own in _OURS)):
 # Before 0.21, a rank's first save spawns a process for this queue, which imports everything again.
 with contextlib.suppress(ImportError, AttributeError):
     writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    writer.get_write_results_queue.__defaults__ = ("fork",)
+    inspect.unwrap(writer.get_write_results_queue).__defaults__ = ("fork",)
 
 
 def _parse_help_texts_once():
