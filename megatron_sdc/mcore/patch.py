@@ -187,7 +187,13 @@ TARGETS: tuple[Target, ...] = (
     # Megatron-Bridge's trainer.
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.pretrain", "setup state callback_manager", "train global_state"),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.setup", "create_checkpoint_manager", "_load_checkpoint_from_path"),
-    *_targets(Scope.BRIDGE, f"{_BRIDGE}.train", "train_step forward_backward_func", "training_log"),
+    *_targets(
+        Scope.BRIDGE,
+        f"{_BRIDGE}.train",
+        "train_step forward_backward_func",
+        "training_log",
+        "tensor_inspect_end_if_enabled",
+    ),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.utils.train_utils", "print_rank_last"),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.callbacks:CallbackManager", "list_callbacks", use=Use.CALLED),
     *_targets(
