@@ -150,6 +150,7 @@ class BridgeProtection:
         self._trainer = trainer
         self.hooks = TrainerHooks(config, trainer)
         self._is_set_up = False
+        self._awaits_end = False
         try:
             check_run(trainer.state.cfg)
         except SDCError as error:
@@ -176,8 +177,15 @@ class BridgeProtection:
         """Runs Bridge's loop with its step protected. The loop takes hold of it before its first event."""
         step = functools.partial(self._protected_step, _train.train_step)
         log = functools.partial(self._log, _train.training_log)
-        with patched(_train, train_step=step, training_log=log):
-            return train()
+        leave = functools.partial(self._leave_loop, _train.tensor_inspect_end_if_enabled)
+        try:
+            with patched(_train, train_step=step, training_log=log, tensor_inspect_end_if_enabled=leave):
+                return train()
+        except SystemExit:
+            # After an early exit, such as a stop, 0.6 fires no `on_train_end`.
+            if self._awaits_end:
+                self.on_train_end(None)
+            raise
 
     def on_train_start(self, context: Any) -> None:
         self._note_what_is_saved(context.model)
@@ -191,7 +199,13 @@ class BridgeProtection:
         self.hooks.on_train_step_end(context)
 
     def on_train_end(self, context: Any) -> None:
+        self._awaits_end = False
         self.hooks.end()
+
+    def _leave_loop(self, end_inspection: Callable[..., None], /, *args: Any) -> None:
+        """Notes that the loop has ended in good order, on all ranks, with its saves complete."""
+        end_inspection(*args)
+        self._awaits_end = True
 
     def _protected_checkpoint_manager(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.hooks.set_up()
