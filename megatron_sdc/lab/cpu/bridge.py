@@ -64,6 +64,13 @@ def _skip_gpu_set_up(initialize: Any) -> None:
         initialize.compile_helpers = _nothing
 
 
+def _keep_loaders_off_the_generator(setup: Any) -> None:
+    """Keeps the start of a loader from drawing from the generator that dropout uses here, as in 0.6."""
+    import torch
+
+    setup.setup_data_iterators = torch.random.fork_rng(devices=[])(setup.setup_data_iterators)
+
+
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
         if module.__name__ == "megatron.bridge.recipes" and not _is_installed("megatron.energon"):
@@ -73,6 +80,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
         if module.__name__ == "megatron.bridge.training.initialize":
             _skip_gpu_set_up(module)
+        elif module.__name__ == "megatron.bridge.training.setup":
+            _keep_loaders_off_the_generator(module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
