@@ -163,7 +163,7 @@ class Comparison:
 
         def follows(marked: Tensor) -> Tensor:
             spreading = (marked & spreads).long()
-            return spreading.cumsum(0).gt(spreading)
+            return torch.gt(spreading.cumsum(0), spreading)
 
         sources: Tensor = (cast & follows(self._changed)) | (rounding & self._changed) | from_others
         return sources | follows(sources)

@@ -169,7 +169,7 @@ class _Capture(TorchDispatchMode):
         for key, storage in storages.items():
             self._storages[key] = storage, max(storage.nbytes(), self._storages.get(key, (None, 0))[1])
             if key not in self._before:
-                self._before[key] = storage.clone()  # type: ignore[no-untyped-call]
+                self._before[key] = storage.clone()
         return set(storages)
 
     def _communicate(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -194,7 +194,7 @@ class _Capture(TorchDispatchMode):
             start().wait()
         future: torch.futures.Future[None] = torch.futures.Future()
         future.set_result(None)
-        done = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        done = vars(torch._C._distributed_c10d)["_create_work_from_future"](future).boxed()
         return (args[0], done) if len(func._schema.returns) > 1 else done
 
     def _wait_for(self, memory: set[int]) -> None:

@@ -195,7 +195,7 @@ def _adapt_collectives() -> None:
     _replace(dist, barrier=lambda *args, device_ids=None, **kw: barrier(*args, **kw))
     _replace(dist, all_to_all_single=all_to_all)
     # With a device, as for the engine's gathers of MXFP8, it would ask gloo for what only NCCL has.
-    coalescing = dist._coalescing_manager
+    coalescing = vars(dist)["_coalescing_manager"]
     _replace(dist, _coalescing_manager=lambda group=None, device=None, **kw: coalescing(group, **kw))
 
 

@@ -11,7 +11,7 @@ from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import bad_spec
 from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.data_parallel.base import local
-from megatron_sdc.mcore.optimizers.base import leaves_of
+from megatron_sdc.mcore.optimizers.chains import leaves_of
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.state.paced_copy import wait_for_pacer
 

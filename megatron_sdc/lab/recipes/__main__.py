@@ -30,8 +30,8 @@ def main() -> None:
         csv.writer(sys.stdout).writerows([("package", "recipe", "tier", "why", "untested"), *rows])
     else:
         print(count.table(results))
-    for name, error in errors.items():
-        print(f"Not counted, as it cannot be built: {name} ({error})", file=sys.stderr)
+    for name, why in errors.items():
+        print(f"Not counted, as it cannot be built: {name} ({why})", file=sys.stderr)
 
 
 if __name__ == "__main__":

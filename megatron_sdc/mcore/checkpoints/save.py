@@ -101,7 +101,7 @@ class Saves:
     def _noting_contents(self, fields: dict[str, Any]) -> Iterator[None]:
         """Adds to `fields` the fingerprint of what a distributed save inside hands to its writer."""
         items = Items(fields["key"])
-        save, torch_save = dist_checkpointing.save, torch_checkpoint.save
+        save, torch_save = dist_checkpointing.save, vars(torch_checkpoint)["save"]
         resolve = DefaultSavePlanner.resolve_data
 
         def noting(planner: Any, item: Any) -> Any:

@@ -138,7 +138,7 @@ class FSDP(AnyFSDP):
 
     def weight_shards(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
         """Returns this rank's parts of the weights, and of FP8's columnwise copies. None is empty."""
-        shards = {}
+        shards: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             _, group = self._buckets[parameter]
             buffers = {name: group.model_weight_buffer, f"{name}:columnwise": group.transpose_weight_buffer}

@@ -32,7 +32,7 @@ from megatron_sdc.mcore.features import check_options, describe_kernels, expects
 from megatron_sdc.mcore.models import family_of, names, stage
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.attention_only import AttentionOnly
-from megatron_sdc.mcore.optimizers.base import leaves_of
+from megatron_sdc.mcore.optimizers.chains import leaves_of
 from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
 from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics
 from megatron_sdc.mcore.trainers.base import Settings, Trainer

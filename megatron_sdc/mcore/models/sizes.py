@@ -170,7 +170,7 @@ def _latent_attention(args: Any) -> float:
     # On Transformer Engine, each rank has all of the projections down.
     parameters: float = down / (shards if args.transformer_impl == "local" else 1)
     parameters += args.num_attention_heads * of_head / shards
-    return parameters + (_norm(args, query_rank + rank) if args.qk_layernorm else 0)
+    return float(parameters + (_norm(args, query_rank + rank) if args.qk_layernorm else 0))
 
 
 def _mlp(args: Any, features: int, width: int, shards: int) -> float:

@@ -4,9 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
-import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +25,6 @@ from megatron_sdc.interfaces import (
     Update,
     WeightObserver,
 )
-from megatron_sdc.kernels.shards import whole_masters
 from megatron_sdc.kernels.transfers import clone_all, copy_all
 from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.compat import write_weights_from_masters
@@ -35,22 +32,18 @@ from megatron_sdc.mcore.data_parallel import data_parallel_of
 from megatron_sdc.mcore.data_parallel.base import local, unwrapped
 from megatron_sdc.mcore.models.names import MASTER, is_expert, parameters_of
 from megatron_sdc.mcore.models.stage import groups_of
-from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named
+from megatron_sdc.mcore.optimizers import OPTIMIZERS, algorithm_named, slices
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
+from megatron_sdc.mcore.optimizers.chains import gathering_parts, leaves_of, weight_buckets
 from megatron_sdc.mcore.optimizers.muon import Muon
 from megatron_sdc.mcore.optimizers.state_reader import (
-    KEPT_MASTER,
     Entry,
     StateReader,
     copied,
-    is_moment,
-    is_remainder,
-    is_whole_master,
 )
 from megatron_sdc.mcore.patch import patched
 
 _PLAIN = (int, float, tuple)
-_DECOUPLED = "decoupled_grad"
 _GRAD = operator.attrgetter("grad")
 
 
@@ -89,7 +82,7 @@ class MegatronOptimizer:
             entry.master.numel() * entry.algorithm.bytes_for_each_parameter(args)
             for entry in self._entries.values()
         )
-        self._gathering_parts = [part for part in _nodes(optimizer) if _gathers(part)]
+        self._gathering_parts = gathering_parts(optimizer)
         self.clip_limit = float(self._parts[0].config.clip_grad)
         self.slots = 0
         self._slots: list[int] = []
@@ -120,7 +113,7 @@ class MegatronOptimizer:
 
         def gather(part: Any, start: Callable[..., None], **options: Any) -> None:
             if before_gather:
-                own = {_address(bucket) for bucket in _weight_buckets(part)}
+                own = {_address(bucket) for bucket in weight_buckets(part)}
                 before_gather({n: w for n, w in self.own_weights().items() if _address(w) in own})
             start(**options)
 
@@ -174,7 +167,10 @@ class MegatronOptimizer:
 
     def master_gradients(self) -> Sequence[Tensor]:
         masters = self._state.masters
-        return [*map(getattr, masters, itertools.repeat(_DECOUPLED), map(_GRAD, masters))]
+        gradients: Iterator[Any] = map(
+            getattr, masters, itertools.repeat(slices.DECOUPLED), map(_GRAD, masters)
+        )
+        return [*gradients]
 
     def casts(self) -> tuple[Sequence[str], Sequence[Tensor], Sequence[Tensor]]:
         return self._casts
@@ -305,27 +301,10 @@ class MegatronOptimizer:
         return not self._entries[name].reach
 
     def slice_of(self, name: str, start: int, length: int) -> Tree:
-        entry = self._entries[name]
-
-        def cut(values: Tensor) -> Tensor:
-            part = local(values).detach().reshape(-1)[start : start + length]
-            return part.repeat(math.ceil(length / len(part)))[:length]
-
-        # Every rank's slice packs to the same metadata: one length, and all groups with a mark on its own.
-        groups = [group for inner in self._elementwise_inners for group in inner.param_groups]
-        gradient = getattr(entry.master, _DECOUPLED, entry.master.grad)
-        own = next(index for index, group in enumerate(groups) if group is entry.group)
-        count = {"step": entry.group["step"]} if "step" in entry.group else {}
-        return {
-            "master": cut(entry.master),
-            "gradient": None if gradient is None else cut(gradient),
-            "state": copied({k: cut(v) if is_moment(v) else v for k, v in entry.state.items()}),
-            "groups": [copied(dict(sorted((group | count).items()))) for group in groups],
-            "is_own": torch.arange(len(groups), device=entry.master.device) == own,
-        }
+        return slices.slice_of(self._entries[name], self._elementwise_inners, start, length)
 
     def values_of(self, recording: Tree) -> Mapping[str, Tensor]:
-        return _values(recording["master"], recording["state"])
+        return slices.values_of(recording["master"], recording["state"])
 
     @functools.cached_property
     def _elementwise_inners(self) -> list[Any]:
@@ -333,15 +312,10 @@ class MegatronOptimizer:
         return [inner for inner in inners if not any(map(self._is_orthogonalized, inner.param_groups))]
 
     def update_slice(self, recording: Tree) -> Mapping[str, Tensor]:
-        inner = self._elementwise_inners[0]
         # A redo would call them a second time, and without them it would not be the same update.
         if self.has_step_hooks():
             raise RuntimeError("the script has hooks on the optimizer's step")
-        results: dict[str, Tensor] = {}
-        for group, is_own in zip(recording["groups"], recording["is_own"], strict=True):
-            for name, values in _updated(inner, recording, group).items():
-                results[name] = values.where(is_own, results.get(name, values))
-        return results
+        return slices.update_slice(self._elementwise_inners[0], recording)
 
     def _is_orthogonalized(self, group: Mapping[str, Any]) -> bool:
         return isinstance(self._algorithm, Muon) and self._algorithm.fits(group)
@@ -401,33 +375,6 @@ class MegatronOptimizer:
         return {name: entries[master] for name, master in candidates if master in entries}
 
 
-def _nodes(optimizer: Any) -> Iterator[Any]:
-    """Yields an optimizer and all that it chains. A layer-wise one is a chain within a chain."""
-    yield optimizer
-    for part in getattr(optimizer, "chained_optimizers", ()):
-        yield from _nodes(part)
-
-
-def leaves_of(optimizer: Any) -> list[Any]:
-    """Returns those of Megatron's optimizers that each wrap one of torch's, or else none."""
-    return [part for part in _nodes(optimizer) if not hasattr(part, "chained_optimizers")]
-
-
-def _gathers(part: Any) -> bool:
-    is_stub = part.is_stub_optimizer and not hasattr(part, "chained_optimizers")
-    return hasattr(part, "start_param_sync_for_bucket_group_subset") and not is_stub
-
-
-def _weight_buckets(part: Any) -> Iterator[Tensor]:
-    """Yields the memory of the weights that one of the gathering optimizers writes."""
-    if hasattr(part, "buffers"):
-        buffers = part.buffers
-    else:
-        buffers = [b for chunk in part.model_chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
-        buffers = [b for b in buffers if getattr(b.params[0], "is_managed_by_layer_wise_optimizer", False)]
-    yield from (buffer.param_data for buffer in buffers if buffer.param_data is not None)
-
-
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -435,29 +382,3 @@ def _address(tensor: Tensor) -> int:
 def _is_readable(value: Any) -> bool:
     # An offload may free a tensor's memory, and keep its shape.
     return type(value) in (Tensor, nn.Parameter) and value.ndim > 0 and value.untyped_storage().nbytes() > 0
-
-
-def _updated(inner: Any, recording: Tree, group: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Runs a scratch copy of `inner` on a recorded slice, and returns the slice's new master and moments."""
-    scratch = object.__new__(type(inner))
-    master = recording["master"].clone()
-    gradient = None if recording["gradient"] is None else recording["gradient"].clone()
-    setattr(master, _DECOUPLED if getattr(inner, "use_decoupled_grad", False) else "grad", gradient)
-    state = defaultdict(dict, {master: copied(recording["state"])})
-    vars(scratch).update(vars(inner), state=state, param_groups=[{**group, "params": [master]}])
-    if "_scales" in vars(inner):
-        # The engine looks up a scale for each BF16 moment, and does not use it.
-        scratch._scales = defaultdict(lambda: defaultdict(lambda: master.new_ones(1, dtype=torch.float32)))
-    if "param_groups_master" in vars(inner):
-        scratch.param_groups_master = [{"params": [None]}]
-    # Through the class: a method that was set on the real optimizer would update the real weights.
-    type(inner).step(scratch)
-    return _values(master, state[master])
-
-
-def _values(weight: Tensor, state: Mapping[str, Any]) -> dict[str, Tensor]:
-    moments = {key: value for key, value in state.items() if is_moment(value)}
-    kept = moments.pop(KEPT_MASTER, None)
-    if kept is not None and is_whole_master(kept, weight):
-        return {"master": kept, **moments}
-    return {"master": whole_masters([weight], [kept if is_remainder(kept) else None])[0], **moments}

@@ -20,7 +20,7 @@ from megatron.core.utils import unwrap_model
 from megatron_sdc.lab.cpu import mode as cpu_mode
 from megatron_sdc.lab.demo import train_gpt
 from megatron_sdc.mcore.compat.state import steps_done
-from megatron_sdc.mcore.optimizers.base import leaves_of
+from megatron_sdc.mcore.optimizers.chains import leaves_of
 
 
 def digest(values):

@@ -62,7 +62,8 @@ def split_conv1d_scan(
     steps = functional.softplus(steps.float() + dt_bias).transpose(1, 2)
     scores = (reads @ writes.mT).repeat_interleave(heads // ngroups, 1) * _decays(steps * rates[:, None])
     y = scores @ (x * steps.unsqueeze(-1)) + x * D.view(heads, 1, -1)
-    return (y.transpose(1, 2).flatten(2) * functional.silu(gate.float())).to(projected.dtype)
+    gated: Tensor = y.transpose(1, 2).flatten(2) * functional.silu(gate.float())
+    return gated.to(projected.dtype)
 
 
 class GroupedRMSNorm(nn.Module):
