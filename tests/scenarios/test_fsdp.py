@@ -17,7 +17,7 @@ FSDP = f"{SHARDING} --grad-reduce-in-bf16"
 RECIPE = (
     f"{FSDP} --fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --fsdp-double-buffer "
     "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16 "
-    "--init-model-with-meta-device --swiglu --disable-bias-linear"
+    "--init-model-with-meta-device --swiglu --disable-bias-linear --cpu-offloading-num-layers 1"
 )
 # Each expert exists once, so its gradients are not reduced after every microbatch.
 EXPERTS = (
@@ -27,8 +27,8 @@ EXPERTS = (
 
 
 def test_a_nan_and_a_bad_update_are_repaired_with_fp8_weights(train, clean):
-    # The third call is in the second microbatch, which no audit sees.
-    job = assert_repairs(train, clean, RECIPE, ranks=2, site=f"{LINEAR},call=3")
+    # The second call is in the second microbatch, which no audit sees.
+    job = assert_repairs(train, clean, RECIPE, ranks=2, site=f"{LINEAR},call=2")
     assert (job.incidents[0]["check"], job.incidents[0]["ranks"]) == ("gradient", [1])
     assert job.checks["layer_audit"] == job.checks["collective"] >= 5
 
@@ -43,9 +43,7 @@ def test_with_experts_each_link_names_its_fault(train, clean):
         "rank=0,step=3,phase=reduction,pattern=scale:100",
         "rank=1,step=4,phase=moment,pattern=bits:1",
     ]
-    job = train(
-        f"{EXPERTS} {protect(weights=1)} --sdc-shard-audit-interval 3", ranks=2, steps=4, faults=faults
-    )
+    job = train(f"{EXPERTS} {protect(layer=4, microbatch=4, weights=1)}", ranks=2, steps=4, faults=faults)
     job.assert_same_as(clean(EXPERTS, ranks=2, steps=4), 4)
     assert job.first_strikes == [(0, 3), (1, 2), (1, 4)]
     assert job.outcomes == [
@@ -54,7 +52,7 @@ def test_with_experts_each_link_names_its_fault(train, clean):
         (4, "transient", [1], "repair"),
     ]
     assert job.notices == []
-    assert job.checks["shard_audit"] >= 2
+    assert min(job.checks[f"{kind}_audit"] for kind in ("layer", "microbatch", "attention", "shard")) >= 2
 
 
 def test_version_2_gets_the_checks_that_only_read(train, clean):
