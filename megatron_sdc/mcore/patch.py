@@ -59,6 +59,10 @@ _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _RERUN_MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
+_MTP = "megatron.core.transformer.multi_token_prediction"
+_DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
+_MOE = "megatron.core.transformer.moe.moe_utils"
+_LOSS_SCALE = "main_loss_backward_scale"
 _TRAINING = "megatron.training.training"
 _CHECKPOINTING = "megatron.training.checkpointing"
 _CHECKPOINT_CONFIG = "megatron.training.config:CheckpointConfig"
@@ -131,6 +135,12 @@ TARGETS: tuple[Target, ...] = (
     ),
     *_targets(Scope.CORE, _RERUN_MACHINE, "validate_result result"),
     *_targets(Scope.CORE, "megatron.core.models.gpt", "GPTModel pg_collection vp_stage", use=Use.CALLED),
+    *_targets(Scope.CORE, "megatron.core.models.hybrid.hybrid_model", "HybridModel", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MTP}:MTPLossLoggingHelper", "tracker", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_DSA}:DSAIndexerLossLoggingHelper", "tracker", use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MTP}:MTPLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_DSA}:DSAIndexerLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
+    *_targets(Scope.CORE, f"{_MOE}:MoEAuxLossAutoScaler", _LOSS_SCALE, use=Use.CALLED),
     *_targets(Scope.CORE, "megatron.core.tensor_parallel", "get_cuda_rng_tracker", use=Use.CALLED),
     *_targets(
         Scope.CORE, "megatron.core.transformer.moe.moe_logging", "get_moe_metrics_tracker", use=Use.CALLED
@@ -220,8 +230,14 @@ TARGETS: tuple[Target, ...] = (
     ),
     # Megatron-Bridge's trainer.
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.pretrain", "setup state callback_manager", "train global_state"),
-    *_targets(Scope.BRIDGE, f"{_BRIDGE}.setup", "create_checkpoint_manager"),
-    *_targets(Scope.BRIDGE, f"{_BRIDGE}.train", "train_step forward_backward_func", "training_log"),
+    *_targets(Scope.BRIDGE, f"{_BRIDGE}.setup", "create_checkpoint_manager", "_load_checkpoint_from_path"),
+    *_targets(
+        Scope.BRIDGE,
+        f"{_BRIDGE}.train",
+        "train_step forward_backward_func",
+        "training_log",
+        "tensor_inspect_end_if_enabled",
+    ),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.utils.train_utils", "print_rank_last"),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.callbacks:CallbackManager", "list_callbacks", use=Use.CALLED),
     *_targets(
