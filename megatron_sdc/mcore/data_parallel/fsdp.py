@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from megatron_sdc.checks.grad_stats import norm
@@ -34,7 +35,8 @@ class AnyFSDP(DataParallel):
 
     def __init__(self, chunks: Sequence[Any]) -> None:
         super().__init__(chunks)
-        groups = unwrapped(chunks[0]).pg_collection
+        groups = getattr(unwrapped(chunks[0]), "pg_collection", None)
+        groups = groups or ProcessGroupCollection.use_mpu_process_groups()
         self.dense_group = groups.dp_cp
         self.expert_group = groups.expt_dp
 
