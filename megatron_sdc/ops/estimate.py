@@ -88,11 +88,12 @@ def _parse(words: Sequence[str], ranks: int) -> Any:
     """Returns Megatron's validated arguments, as rank 0 of the job would have them."""
     flags.add_to_megatron()
     os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(sys, argv=["doctor", "--sdc", *words]))
         stack.enter_context(patched(argparse.ArgumentParser, error=lambda _, message: exit_with(message)))
         args = arguments.parse_args()
+        # Tensor parallelism demands one connection, and FSDP refuses that.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32" if args.use_megatron_fsdp else "1")
         if not torch.cuda.is_available():
             # Megatron's validation asks which GPU there is.
             hopper = types.SimpleNamespace(major=9, minor=0)

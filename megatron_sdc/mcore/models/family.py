@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 
 from megatron_sdc.interfaces import Linear, ModelAdapter
+from megatron_sdc.mcore.data_parallel.base import working
 from megatron_sdc.mcore.models.linears import linear_of
 
 MTP = "mtp."
@@ -101,7 +102,7 @@ class ModelFamily(abc.ABC):
         met = {p: p.numel() * (in_use if ".experts." in name else 1) for name, p in model.parameters.items()}
         layers = model.layers.values()
         attentions = sum(hasattr(getattr(layer, "self_attention", None), "linear_proj") for layer in layers)
-        work = sum(met.get(p, 0) for layer in layers for p in layer.parameters())
+        work = sum(met.get(working(p), 0) for layer in layers for p in layer.parameters())
         work += attentions * self.attention_work(config, model.token_shape[0] * config.context_parallel_size)
         head = sum(met[p] for name, p in model.parameters.items() if name.startswith(f"{MTP}layers."))
         if output_layer := model.linears.get(self.output_layer):

@@ -6,11 +6,10 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from megatron.core.utils import unwrap_model
-
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError, SDCStop
 from megatron_sdc.mcore.callbacks import make_callbacks
+from megatron_sdc.mcore.data_parallel.base import unwrapped
 from megatron_sdc.mcore.hooks import StopError, TrainerHooks
 from megatron_sdc.mcore.models.stage import groups_of
 from megatron_sdc.mcore.startup import world_group
@@ -52,7 +51,7 @@ class OwnLoop(Trainer):
         return 0
 
     def count_step(self) -> None:
-        replicas = groups_of(unwrap_model(self.chunks[0])).dp.size()
+        replicas = groups_of(unwrapped(self.chunks[0])).dp.size()
         self._samples += self.microbatches() * self.arguments["micro_batch_size"] * replicas
         self._steps += 1
 
