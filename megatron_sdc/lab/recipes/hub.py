@@ -27,11 +27,12 @@ class Model(NamedTuple):
 _MTP = {"num_nextn_predict_layers": 1}
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
 _V4 = _MTP | {"rope_parameters": _YARN}
+_GLM5 = {"indexer_rope_interleave": True}
 _NEMOTRON = _MTP | {"mtp_layers_block_type": ["attention", "moe"]}
 # Its recipes deal this many layers out to the pipeline's stages.
 _ULTRA = _NEMOTRON | {"layers_block_type": ["mamba", "moe", "attention"] * 36}
 
-# The traits were read from the source of Bridge's recipes and conversions, and not from the hub.
+# The traits are model-labelled, from the source of Bridge's recipes and conversions, and not from the hub.
 # The first that matches is taken.
 MODELS = [
     Model("deepseek-ai/DeepSeek-V3", "deepseek_v3", "DeepseekV3ForCausalLM", _MTP),
@@ -54,7 +55,8 @@ MODELS = [
     Model("Qwen/Qwen3.5-35B", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
     Model("Qwen/Qwen3.8", "qwen4_exp_text", "Qwen4ExpForCausalLM"),
     Model("zai-org/GLM-4.5", "glm4_moe", "Glm4MoeForCausalLM", _MTP),
-    Model("zai-org/GLM-5", "glm_moe_dsa", "GlmMoeDsaForCausalLM", {"indexer_rope_interleave": True}),
+    Model("zai-org/GLM-5.2", "glm_moe_dsa", "GlmMoeDsaForCausalLM", _GLM5 | {"index_topk_freq": 2}),
+    Model("zai-org/GLM-5", "glm_moe_dsa", "GlmMoeDsaForCausalLM", _GLM5),
 ]
 
 

@@ -57,9 +57,7 @@ def nemotron():
         **layers,
         **EXPERTS,
     )
-    run.model.cuda_graph_impl = "none"
-    run.model.cuda_graph_modules = []
-    run.model.use_te_rng_tracker = run.rng.te_rng_tracker = False
+    run.model.cuda_graph_warmup_steps = 1
     return run
 
 
