@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import csv
 import importlib.util
+import logging
 import sys
 
 from megatron_sdc.errors import SDCError, exit_with
@@ -15,6 +16,7 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="print a line of CSV for each recipe")
     wants_list = parser.parse_args().list
     # Bridge and its recipes print as they go.
+    logging.disable(logging.WARNING)
     with contextlib.redirect_stdout(sys.stderr):
         try:
             mode.enable(with_engine=True)
