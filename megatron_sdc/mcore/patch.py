@@ -216,6 +216,7 @@ TARGETS: tuple[Target, ...] = (
         "async_save",
         "load",
         "most_recent_k",
+        "pretrained_checkpoint",
         "save_optim",
         "save_retain_interval",
         "save_rng",
