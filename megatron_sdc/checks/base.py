@@ -290,7 +290,7 @@ class Check(ABC):
         """Runs after each step, on every check."""
 
     def on_pause(self) -> None:  # noqa: B027
-        """Runs when the checks are paused, and again when they go on."""
+        """Runs when the checks are paused, again when they go on, and before a rescue is saved."""
 
     def learned_state(self) -> dict[str, object]:
         """Returns the JSON values that a checkpoint keeps for the check, under keys of its own."""

@@ -180,7 +180,10 @@ class SDCManager:
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
-        """Reports nothing inside, so that what the checks find after a stop cannot replace its verdict."""
+        """Goes around the save of a rescue. What the checks find inside cannot replace the stop's verdict."""
+        # What they have kept is of later steps.
+        for check in self.runner.checks:
+            check.on_pause()
         self._is_quiet = True
         try:
             yield

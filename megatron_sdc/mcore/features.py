@@ -1,6 +1,5 @@
 """The table of Megatron's features that limit protection, and what each of them costs."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import nn
 from megatron_sdc.errors import SDCError
 from megatron_sdc.interfaces import Capability, Cast, Kernels, Linear
 from megatron_sdc.mcore import te
-from megatron_sdc.mcore.compat import FORMER_NAMES
+from megatron_sdc.mcore.compat import FORMER_NAMES, has_run_config
 from megatron_sdc.mcore.optimizers import algorithm_named
 
 
@@ -196,13 +195,12 @@ FEATURES = [
         "with delayed scaling, {flag} updates FP8 weights in place",
         given={"fp8_param_gather": True, "fp8_recipe": "delayed"},
     ),
-    Feature("layer_wise_param_layout", _OPTIMIZER_STATE, _NO_SHARDS, when=lambda kind: kind == "compact"),
-    # This is the same choice before core 0.21.
+    # Before core 0.21, this leaves the buckets unsharded although the masters are.
     Feature(
         "use_layer_wise_param_layout",
         _OPTIMIZER_STATE,
         _NO_SHARDS,
-        when=operator.not_,
+        when=lambda is_padded: not (is_padded or has_run_config()),
         given={"use_layer_wise_distributed_optimizer": True},
         flag="--no-use-layer-wise-param-layout",
     ),

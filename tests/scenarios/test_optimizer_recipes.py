@@ -19,7 +19,8 @@ RECIPES = {
     ),
     "precision-aware": f"{SHARDED} {AWARE} --grad-reduce-in-bf16 --main-grads-dtype bf16",
     "Muon": f"--bf16 {MUON}",
-    "layer-wise Muon": f"{UNOVERLAPPED} {MUON}",
+    "layer-wise Muon": f"{SHARDED} {MUON}",
+    "compact layer-wise Muon": f"{UNOVERLAPPED} {MUON} --layer-wise-param-layout compact",
 }
 
 

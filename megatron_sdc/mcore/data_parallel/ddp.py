@@ -32,11 +32,12 @@ class DDP(DataParallel):
     def __init__(self, chunks: Sequence[Any]) -> None:
         super().__init__(chunks)
         self.is_sharded = bool(chunks[0].ddp_config.use_distributed_optimizer)
-        # MXFP8 weights are gathered in the gradients' memory, and then cast.
-        self._keeps_gathered = not chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag
         self.dense_group = chunks[0].dp_cp_group
         self.expert_group = chunks[0].expt_dp_group
         self._bucket_groups = [group for ddp in chunks for group in _bucket_groups(ddp)]
+        # MXFP8 weights, and those of a compact layer-wise layout, are gathered in memory that is used again.
+        is_staged = chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag
+        self._gathering_groups = [g for g in self._bucket_groups if self._has_shards(g) and not is_staged]
         self._group_of = {p: group for ddp in chunks for p, group in ddp.param_to_bucket_group.items()}
         self._buffers = [b for ddp in chunks for b in (*ddp.buffers, *ddp.expert_parallel_buffers)]
 
@@ -85,7 +86,7 @@ class DDP(DataParallel):
 
     def gathered_weights(self) -> Sequence[GatheredWeights]:
         buckets: dict[ProcessGroup, list[Tensor]] = defaultdict(list)
-        for group in self._bucket_groups if self._keeps_gathered else ():
+        for group in self._gathering_groups:
             shards, _ = self._shard_of(group)
             rows = [bucket.param_data.view(shards, -1) for bucket in group.buckets]
             buckets[group.intra_distributed_optimizer_instance_group] += rows
@@ -161,9 +162,7 @@ class DDP(DataParallel):
             show(group)
 
         with contextlib.ExitStack() as stack:
-            for group in (
-                self._bucket_groups if observers and self.is_sharded and self._keeps_gathered else ()
-            ):
+            for group in self._gathering_groups if observers else ():
                 if self._chunks[0].remove_forward_pre_hook_handles:
                     own = stack.enter_context(contextlib.ExitStack())
                     own.enter_context(patched(group, finish_param_sync=functools.partial(finish, group, own)))
@@ -192,10 +191,13 @@ class DDP(DataParallel):
                     stack.enter_context(get_gradient_edge(parameter).node.register_hook(hook))
             yield
 
+    def _has_shards(self, group: Any) -> bool:
+        # A compact layer-wise layout has buckets that are reduced whole.
+        return self.is_sharded and bool(getattr(group, "num_optimizer_shards", True))
+
     def _shard_of(self, group: Any) -> tuple[int, int]:
         """Returns into how many shards a bucket group is cut, and which of them is this rank's."""
-        # A layer-wise optimizer may have buckets that are reduced whole.
-        if not (self.is_sharded and getattr(group, "num_optimizer_shards", True)):
+        if not self._has_shards(group):
             return 1, 0
         return (
             group.intra_distributed_optimizer_instance_size,

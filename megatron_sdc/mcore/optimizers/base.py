@@ -295,6 +295,9 @@ class MegatronOptimizer:
         self.cast_again()
         if self.is_sharded:
             with torch.no_grad():
+                for part in self._gathering_parts:
+                    if hasattr(part, "_sync_unbuffered_model_params"):
+                        part._sync_unbuffered_model_params()
                 self._data_parallel.gather_weights_again()
 
     def is_elementwise(self, name: str) -> bool:
@@ -325,13 +328,16 @@ class MegatronOptimizer:
 
         An FP8 cast depends on the scales of its time, and qk-clip scales a weight apart from its master.
         """
-        if self.is_sharded:
-            own = self.own_weights().items()
-            return {f"{n}.kept": w for n, w in own if w.itemsize == 1 or self.changes_after_step}
-        clipped = (
-            item for item in self._parameters.items() if self.changes_after_step and "attention." in item[0]
-        )
-        return {f"{name}.kept": p.data for name, p in clipped if p.dtype != torch.float32}
+        buckets = self.own_weights() if self.is_sharded else {}
+        kept = {name: row for name, row in buckets.items() if row.itemsize == 1 or self.changes_after_step}
+        in_buckets = {*map(_address, buckets.values())}
+        # Without buckets, as in a compact layer-wise layout, a rank keeps the whole weights that it updates.
+        for name in () if self._stages_weights or self._data_parallel.gathers_in_layers else self._entries:
+            values = te.stored_values(self._parameters[name])
+            is_clipped = self.changes_after_step and "attention." in name and values.dtype != torch.float32
+            if (is_clipped or values.itemsize == 1) and _address(values) not in in_buckets:
+                kept[name] = values
+        return {f"{name}.kept": values for name, values in kept.items()}
 
     def _active_parts(self) -> list[Any]:
         """Returns the chained optimizers that have something to train on this rank."""
