@@ -92,19 +92,20 @@ class CollectiveCheck(Check):
         self._summed = summed_reductions(attempt.observers, with_results=True)
 
     def after_backward(self, attempt: Attempt) -> Contribution:
-        by_group: dict[ProcessGroup, list[Summed]] = defaultdict(list)
+        # One group may scatter some buckets and reduce others whole, as in a compact layer-wise layout.
+        by_kind: dict[tuple[ProcessGroup, int], list[Summed]] = defaultdict(list)
         for summed in self._summed:
             if summed.reduction.group.size() > 1:
-                by_group[summed.reduction.group].append(summed)
-        checksums = {group: self._checksum(group, buckets) for group, buckets in by_group.items()}
+                by_kind[summed.reduction.group, len(summed.reduction.rows)].append(summed)
+        checksums = [(group, self._checksum(group, buckets)) for (group, _), buckets in by_kind.items()]
         if not self.slot_count:
-            self._number_slots(list(checksums))
+            self._number_slots([group for group, _ in checksums])
         bands = max(ROW_BUCKETS // self.slot_count, 1)
         fine_count = math.ceil(self.slot_count / _MOST_STEPS_BETWEEN_TURNS) if bands < ROW_BUCKETS else 0
         sizes = [self.slot_count * bands, fine_count * ROW_BUCKETS]
         own = torch.zeros(2 * sum(sizes) * COLUMNS + 4, dtype=torch.float64, device=self.model.device)
         (slots, fine_slots), digests = own[:-4].view(2, -1, COLUMNS).split(sizes, dim=1), own[-4:]
-        for group, checksum in checksums.items():
+        for group, checksum in checksums:
             slot, difference = self.slots.get(group, 0), _sent_less_received(checksum, group)
             place, turn = divmod(slot, _MOST_STEPS_BETWEEN_TURNS)
             if fine_count and turn == attempt.step % min(self.slot_count, _MOST_STEPS_BETWEEN_TURNS):
@@ -158,19 +159,20 @@ class CollectiveCheck(Check):
         self.slots = {group: known.index(name) for group, name in zip(groups, names, strict=True)}
         self.slot_count = max(len(known), 1)
 
-    def _look_closer(self, checksums: dict[ProcessGroup, _GroupChecksum]) -> Tensor:
+    def _look_closer(self, checksums: Sequence[tuple[ProcessGroup, _GroupChecksum]]) -> Tensor:
         self._gaps = {}
-        for group, checksum in checksums.items():
+        for group, checksum in checksums:
             own = torch.cat([_sent_less_received(checksum, group), checksum.sent[None]])
             own = torch.nn.functional.pad(own, (0, 0, 0, ROW_BUCKETS - len(checksum.sent)))
             difference, squared_tolerance, expected = Group(group, self.model.device).all_reduce_sum(own)[
                 :, checksum.band
             ]
             # Unless other rows share its band, a rank can tell whether its own copy is the wrong one.
-            self._gaps[group] = self._gap(
+            gap = self._gap(
                 checksum.received - expected if checksum.rows <= ROW_BUCKETS else difference,
                 squared_tolerance,
             )
+            self._gaps[group] = gap.maximum(self._gaps.get(group, gap))
         return torch.stack([torch.zeros((), device=self.model.device), *self._gaps.values()]).amax() > 1
 
     def _gap(self, difference: Tensor, squared_tolerance: Tensor) -> Tensor:
