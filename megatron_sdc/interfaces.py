@@ -255,8 +255,8 @@ class OptimizerAdapter(Protocol):
     """The number of different values of `Shard.slot` in the job."""
     state_bytes: int
     """The size of `tensors`, once all of them exist."""
-    clip_limit: float
-    """The norm to which the gradients are clipped, or 0 if they are not."""
+    clip_limit: float | None
+    """The norm to which the gradients are clipped, 0 if they are not, or None if some go by another norm."""
 
     def step(self, before_kernels: Callable[[], None], before_gather: WeightObserver | None) -> Update:
         """Runs Megatron's own step. All ranks call it together.

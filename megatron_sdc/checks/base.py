@@ -192,6 +192,8 @@ class Check(ABC):
         """Up to this step, the check pays for evidence that its last finding lacked: a size, or a rank."""
         self.failure: str | None = None
         """The error that has kept this rank from running the check, until it is reported."""
+        self.makes_up_operands = False
+        """Whether the audit runs on made-up operands, which cannot show that real work was right."""
         self.has_compared = True
         """Whether this rank had anything of a peer's to compare with, in the latest run."""
 

@@ -55,7 +55,7 @@ class GradientCheck(Check):
     def blind_spots(
         cls, planning: Planning, intervals: Mapping[str, int], why_no_snapshot: str
     ) -> Iterator[str]:
-        if planning.workload.mp_group_size > 1:
+        if planning.workload.mp_group_size > 1 and planning.can_replay:
             yield (
                 "A one-off NaN between audits is recomputed, but often traced only to the ranks "
                 "that share it."
@@ -84,8 +84,9 @@ class GradientCheck(Check):
         self._pass = NonFinitePass(self, attempt, self._tracer, self._own_failure(attempt.work.losses))
         if attempt.step == self._left_to_scaler or self._pass.is_routine_overflow(self._overflows):
             return False
-        # Only a replay tells a fault from an overflow, and the loss scaler skips either.
-        if self.context.why_no_replay and self.model.loss_scaling:
+        # Only a replay tells a fault from an overflow, and the loss scaler skips either until its floor.
+        scaling = self.model.loss_scaling
+        if self.context.why_no_replay and scaling and not (scaling.is_static or scaling.at_floor()):
             return False
         attempt.facts.non_finite_ranks = frozenset(self._pass.originals)
         return True

@@ -74,10 +74,16 @@ class LayerAudit(Audit):
                 "or an overlap brings out."
             )
         by_replicas = (round_of_layers or whole) if replicas > 1 else 0
-        if delay := by_replicas or round_of_shards:
+        if not planning.can_replay and replicas == workload.mp_group_size == 1:
+            yield "With one replica, audits run on the same device: they miss a fault that repeats."
+        elif delay := by_replicas or round_of_shards:
             yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
         if not planning.can_replay:
-            yield "Only the layers' linears are audited, on scratch copies."
+            is_made_up = Capability.MODULE_HOOKS in workload.unsupported
+            operands = (
+                ", with made-up operands that miss a fault which depends on the data" if is_made_up else ""
+            )
+            yield f"Only the layers' linears are audited, on scratch copies{operands}."
             return
         if not whole:
             yield "Embedding, head and loss are not audited."

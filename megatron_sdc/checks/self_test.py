@@ -55,6 +55,12 @@ class ReplaySelfTest(Check):
             f"Replays have failed their self-test: {self._why}. So this run may already differ from one "
             "without --sdc. Nothing is replayed from now on, and a finding stops the job before the update.",
         )
+        shards, wanted = context.kernel_tests.shard_audit, context.config.checks
+        if not shards.interval and (wanted is None or shards.name in wanted):
+            # It touches no live state, and takes the place of the other audits.
+            shards.interval = min(
+                (c.interval for c in context.checks if c.is_audit and c.interval), default=0
+            )
         for check in context.checks:
             if Capability.RERUN_STEP in check.requires:
                 check.switch_off(self._step, "replays have failed their self-test")

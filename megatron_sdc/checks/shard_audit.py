@@ -35,6 +35,7 @@ class ShardAudit(Audit):
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
         self.ring = self.peers.shards
+        self.makes_up_operands = not self.sees_real_pass
 
     @staticmethod
     def cost(workload: Workload) -> float:

@@ -87,7 +87,11 @@ class SuspectWindows:
         return starts
 
     def _last_audit_of_all_layers(self, layers: Iterable[str]) -> int | None:
-        return min(max(audit.last_pass(layer) or 0 for audit in self._audits) for layer in layers) or None
+        # Made-up operands count only where there are no others.
+        audits = [a for a in self._audits if not a.makes_up_operands]
+        if not any(audit.interval for audit in audits):
+            audits = self._audits
+        return min(max(audit.last_pass(layer) or 0 for audit in audits) for layer in layers) or None
 
     def _last_pass(self, check: Check, subject: str) -> int | None:
         verifying = [check]

@@ -17,6 +17,7 @@ from torch import Tensor
 from megatron_sdc.interfaces import Coefficients, Shard
 from megatron_sdc.kernels import compiled
 from megatron_sdc.kernels.shards import Shards
+from megatron_sdc.kernels.transfers import upload
 
 type Floats = NDArray[np.float32]
 
@@ -45,9 +46,10 @@ def tile_owners(shards: Shards) -> Tensor:
     return _owners(tile_counts(shards).tobytes(), shards.device)
 
 
-@functools.lru_cache(maxsize=1)
+# State that is not in FP32 comes in batches, each with owners of its own.
+@functools.lru_cache(maxsize=1024)
 def _owners(counts: bytes, device: torch.device) -> Tensor:
-    return torch.repeat_interleave(torch.tensor(np.frombuffer(counts, np.int64))).to(device)
+    return upload(torch.repeat_interleave(torch.tensor(np.frombuffer(counts, np.int64))), device)
 
 
 def divisor_terms(shards: Shards) -> Floats:

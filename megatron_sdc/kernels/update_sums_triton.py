@@ -64,7 +64,7 @@ def tile_sums(shards: Sequence[Shard]) -> Tensor:
     return sums
 
 
-@functools.lru_cache(maxsize=3)
+@functools.lru_cache(maxsize=1024)
 def _table(address_table: bytes, device: torch.device) -> Tensor:
     """Uploads the table. Those of the state and of the gradients mostly stay the same from step to step."""
     rows = np.frombuffer(address_table, np.int64).reshape(-1, 4)

@@ -55,6 +55,7 @@ class Attributes:
         self._root = root
         self._names = names
         self._searches = 0
+        self._searched_step: int | None = None
         self._holders: dict[int, Any] = {}
         self._generators: list[torch.Generator] = []
         self._tensors: dict[Tensor, str] = {}
@@ -62,9 +63,15 @@ class Attributes:
         self.uncopied: dict[str, Tensor] = {}
         """The tensors that are too large to be put back, by name."""
 
-    def mark(self) -> "Mark":
-        """Returns a copy of everything as it is now."""
-        if self._searches < _SEARCHES:
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has looked for attributes for the last time."""
+        return self._searches == _SEARCHES
+
+    def mark(self, step: int = 0) -> "Mark":
+        """Returns a copy of everything as it is now. In each of its first few steps, it looks for more."""
+        if not self.is_complete and step != self._searched_step:
+            self._searched_step = step
             self._search()
         return Mark(
             self._holders,
@@ -82,12 +89,12 @@ class Attributes:
                 for name, value in vars(module).items():
                     if name not in _TORCHS_OWN:
                         self._add(value, f"{self._names(module)}.{name}".removesuffix("._buffers"), _DEPTH)
-        # A tensor that each pass makes anew is put back with its holder, and its memory may be freed.
-        lasting = {t: name for t, name in self._tensors.items() if t in earlier or not self._searches}
+        # A tensor that each pass makes anew is put back with its holder, and must not be kept alive.
+        self._searches += 1
+        lasting = {t: name for t, name in self._tensors.items() if t in earlier or not self.is_complete}
         self._small = [t for t in lasting if t.numel() <= _MOST_ELEMENTS]
         self.uncopied = {name: t for t, name in lasting.items() if t.numel() > _MOST_ELEMENTS}
-        self._searches += 1
-        if self._searches == _SEARCHES:
+        if self.is_complete:
             self._tensors = {}
 
     def _add(self, value: Any, name: str, depth: int) -> None:

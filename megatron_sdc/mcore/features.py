@@ -130,6 +130,9 @@ FEATURES = [
     Feature("logits_save_directory", _RERUN, _STATE, flag="--logits-save-dir"),
     Feature("moe_enable_routing_replay", _RERUN, _STATE),
     Feature("moe_paged_stash", _RERUN, _STATE),
+    Feature(
+        "moe_expert_rank_capacity_factor", _RERUN | _BUCKETS, "with {flag}, Megatron may itself redo a pass"
+    ),
     Feature("save_activations_interval", _RERUN, _RECORDS),
     Feature("save_dgrads_interval", _RERUN, _RECORDS),
     Feature("save_tokens_per_expert_interval", _RERUN, _RECORDS),

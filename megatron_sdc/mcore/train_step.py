@@ -61,7 +61,7 @@ class MegatronStep:
         self._batches = [None if iterator is None else StepBatches(iterator) for iterator in iterators]
         self._initial_state = model.state(model.root)
         """The RNG states, module buffers and FP8 scales that each attempt begins with, but no weights."""
-        self._rewind_statistics = model.mark_step()
+        self._rewind_statistics = model.mark_step(step)
         self._graphs = StepGraphs(model)
         self._first_parts: list[dict[str, Tree]] = []
         self._has_computed = False

@@ -1,5 +1,6 @@
 """The job's layout and workload, as measured on the built model. They are the same on every rank."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from megatron_sdc.interfaces import Capability, Kernels, Workload
 from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.models import FAMILIES, stage
 from megatron_sdc.mcore.models.base import MegatronModel
+from megatron_sdc.mcore.optimizers.base import clips_in_groups
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 from megatron_sdc.state.snapshots import free_host_bytes
 
@@ -36,12 +38,11 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
     own = _own_workload(model) if model.parameters else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: (fields["layers"], len(fields)))
     unsupported = features.unsupported(model.settings, **checkpoint_options(model.trainer.storage))
-    spots = blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size())
     if not model.family.can_replay:
         known = " and ".join(family.model_class.__name__ for family in FAMILIES)
         why = f"only {known} can be replayed, and not {type(model.models[0]).__name__}"
         unsupported |= dict.fromkeys((Capability.RERUN_STEP, Capability.MODULE_HOOKS), why)
-        spots = features.limits(model.settings)
+    spots = blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size(), unsupported)
     if not largest["layers"]:
         largest["layers"] = 1
         spots.append("No linear was found in the model, so none is audited.")
@@ -122,18 +123,30 @@ def fp8_copy_bytes(config: Any) -> int:
     return 2 if config.fp8 and not getattr(config, "fp8_param_gather", False) else 0
 
 
-def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
+def blind_spots(
+    config: Any, kernels: Kernels, expert_copies: int, unsupported: Container[Capability]
+) -> list[str]:
     """Returns the sentences of the start-up block that follow from Megatron's kernels and layout."""
     spots = features.limits(config)
-    if getattr(config, "fp8_param_gather", False):
+    if getattr(config, "reuse_grad_buf_for_mxfp8_param_ag", False):
+        spots.append(
+            "The cast from masters to weights is not checked, nor damage that the gather gives to all."
+        )
+    elif getattr(config, "fp8_param_gather", False):
         spots.append("The cast from masters to FP8 weights is not checked.")
+    elif getattr(config, "use_precision_aware_optimizer", False) and not config.fp8:
+        spots.append("The optimizer's kernel writes the weights itself, so `cast` does not check them.")
+    if clips_in_groups(config):
+        spots.append("Some parameters are clipped by a norm of their own, so only the norms are checked.")
     if getattr(config, "use_megatron_fsdp", False):
         spots.append("Damage to the weights that FSDP gathers for a pass is seen only as a wrong result.")
     if "muon" in getattr(config, "optimizer", ""):
         spots.append(
             "Muon's update is checked only against its largest possible size, and by comparing replicas."
         )
-    if Capability.RERUN_STEP in features.unsupported(config):
+    if config.num_moe_experts and expert_copies == 1:
+        spots.append("The experts' weights exist only once, so they are not compared.")
+    if Capability.RERUN_STEP in unsupported:
         return spots
     spots += [
         f"From {kernel} on, audits use a tolerance and miss small faults. --sdc-deterministic lifts that."
@@ -146,8 +159,6 @@ def blind_spots(config: Any, kernels: Kernels, expert_copies: int) -> list[str]:
         )
     if getattr(config, "mtp_num_layers", None):
         spots.append("Only the microbatch audit covers the layers of multi-token prediction.")
-    if config.num_moe_experts and expert_copies == 1:
-        spots.append("The experts' weights exist only once, so they are not compared.")
     return spots
 
 

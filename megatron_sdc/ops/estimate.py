@@ -197,5 +197,5 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,
         has_tied_weights=tp_size > 1 or (stages > 1 and copies_embedding),
-        blind_spots=blind_spots(args, kernels, expert_copies),
+        blind_spots=blind_spots(args, kernels, expert_copies, unsupported),
     )

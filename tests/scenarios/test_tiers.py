@@ -69,7 +69,25 @@ def test_replays_that_leave_a_trace_are_ended_with_a_notice(train):
     job = train(f"{SHARDED} {EVERYTHING}", faults=["rank=1,step=4,pattern=nan"], quirks="large_unknown_state")
     assert "a replay has changed decoder.layers.0.mlp.visits" in job.notices[0]
     assert job.checks["layer_audit"] == job.checks["microbatch_audit"] == 1
+    assert job.checks["shard_audit"] == 3
     assert job.outcomes == [(4, "transient", [], "stop")]
+
+
+@pytest.mark.slow
+def test_without_replays_the_loss_scaler_skips_only_what_it_may_cure(train):
+    flags = f"--fp16 --initial-loss-scale 4 --hysteresis 1 --save-dgrads-interval 1000 {SAVING} {ALWAYS}"
+    job = train(f"{flags} --sdc-checks gradient", faults=["rank=1,step=2,mode=permanent,pattern=nan"])
+    assert job.first_strikes == [(1, 2)]
+    assert job.outcomes == [(4, "transient", [], "stop")]
+
+
+@pytest.mark.slow
+def test_heads_that_are_clipped_by_a_norm_of_their_own_blame_nobody(train):
+    heads = "--mtp-num-layers 1 --mtp-detach-heads --position-embedding-type rope --clip-grad 0.01"
+    job = train(f"{SHARDED} {heads} --untie-embeddings-and-output-weights {protect()}", steps=2)
+    job.assert_exit(0)
+    assert job.incidents == job.notices == []
+    assert job.checks["clip"] == 2
 
 
 @pytest.mark.slow

@@ -62,7 +62,6 @@ def test_doctor_goes_without_the_estimate_of_a_new_family(tmp_path):
 
 class RMSprop(Algorithm):
     name = "rmsprop"
-    title = "RMSprop"
     moments = 2
     first_moment = "momentum_buffer"
 
@@ -75,9 +74,8 @@ class RMSprop(Algorithm):
         return Coefficients(keep=1, rate=learning_rate, unbias=1, epsilon=0, learning_rate=learning_rate)
 
 
-def test_an_unknown_optimizer_is_refused():
-    with pytest.raises(SDCError, match="--optimizer rmsprop: only Adam and SGD are supported"):
-        features.check_options(SimpleNamespace(optimizer="rmsprop"))
+def test_an_unknown_optimizer_has_no_undo():
+    assert Capability.OPTIMIZER_STATE in features.unsupported(SimpleNamespace(optimizer="rmsprop"))
 
 
 def test_a_new_optimizer_is_checked_and_its_state_is_restored(tmp_path):
@@ -100,11 +98,11 @@ def test_a_new_feature_can_be_refused(monkeypatch):
 
 
 def test_a_new_feature_can_cost_only_the_checks_that_it_defeats(monkeypatch):
-    entry = Feature("compile_layers", Capability.MODULE_HOOKS, "{flag} hides the layers from hooks")
+    entry = Feature("compile_layers", Capability.LAYER_CALLS, "{flag} hides the layers from hooks")
     monkeypatch.setattr(features, "FEATURES", [*FEATURES, entry])
 
     unsupported = features.unsupported(SimpleNamespace(compile_layers=True, save="checkpoints"))
-    assert unsupported == {Capability.MODULE_HOOKS: "--compile-layers hides the layers from hooks"}
+    assert unsupported == {Capability.LAYER_CALLS: "--compile-layers hides the layers from hooks"}
     sizes = {"microbatches": 8, "tokens": 4096, "parameters": 1e9, "layers": 8, "head_in_layers": 1}
     workload = Workload(**sizes, weight_bytes=2, gradient_bytes=8, unsupported=unsupported)
     intervals = {check.name: check.interval for check in make_plan(SDCConfig(), workload, 4, ["H100"]).checks}

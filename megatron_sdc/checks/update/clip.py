@@ -127,7 +127,9 @@ class ClipCheck(LocalCheck):
         return torch.stack([own.sum(), received.sum()])
 
     def _compare_tiles(self, before: Tensor, after: Tensor, norm: Tensor | float | None) -> None:
-        if (limit := self.model.optimizer.clip_limit) > 0 and norm is not None:
+        if (limit := self.model.optimizer.clip_limit) is None:
+            return
+        if limit > 0 and norm is not None:
             before = before * (limit / (self._on_device(norm) + _CLIP_EPSILON)).clamp_max(1).float()
         tolerance = self._rounding * before[:, 1:] + _UNDERFLOW
         is_close = ((after - before).abs() <= tolerance).all()

@@ -62,7 +62,7 @@ class GradNormCheck(Check):
     def attribute(self, attempt: Attempt) -> Resolution:
         gathered = self.peers.world.gather(self._own_norm)
         norms = {rank: norm for rank, norm in gathered.items() if norm != _NO_NORM}
-        if not self._disputed:
+        if not self._disputed and self.context.can_retry:
             self._disputed = norms
             return Resolution(retry=True)
         self._disputed = {}
@@ -76,6 +76,19 @@ class GradNormCheck(Check):
             )
             return Resolution(retry=True)
         ranks = tuple(rank for rank, norm in norms.items() if not (has_majority and _are_alike(norm, usual)))
+        if not self.context.can_retry:
+            reason = "The ranks got different norms from the same gradients."
+            return Resolution(
+                [
+                    Attribution(
+                        verdict=Verdict.TRANSIENT,
+                        check=self.name,
+                        reason=reason,
+                        candidates=ranks,
+                        tensor=_TENSOR,
+                    )
+                ]
+            )
         attribution = Attribution(
             verdict=Verdict.HARDWARE if len(ranks) == 1 else Verdict.INCONCLUSIVE,
             check=self.name,
@@ -115,7 +128,7 @@ class GradNormCheck(Check):
             lowest = -minus_lowest
         if highest == _NO_NORM:
             return update
-        if self._compares and self.context.can_retry and not _are_alike(highest, lowest):
+        if self._compares and not _are_alike(highest, lowest):
             return None
         if ranks := tuple(rank for rank, norm in self._disputed.items() if not _are_alike(norm, highest)):
             suspects = Suspects(ranks, _TENSOR, is_certain=len(ranks) == 1)

@@ -52,8 +52,9 @@ def verify(
             matches[part] = stored_fingerprint(tensors, record.key) == record.fingerprints[name]
         else:
             matches[part] = None
-    if why_state_is_unsupported(settings):
-        # The record has no fingerprint of such an optimizer's state, nor of quantized weights.
+    # The record has no fingerprint of such an optimizer's state, nor of quantized weights and their state.
+    is_partial = why_state_is_unsupported(settings) or getattr(settings, "fp8_param_gather", False)
+    if is_partial and matches.get("optimizer state") is not False:
         matches["optimizer state"] = None
     rows = folders.world.gather(matches)
     damage = {

@@ -97,8 +97,9 @@ class MegatronModel:
         module_names = {module: name for named in self._modules.values() for name, module in named.items()}
         self._module_names = module_names
         self._attributes = functools.cache(lambda root: Attributes(root, lambda m: module_names.get(m, "")))
+        self._step = 0
         self._start_of_step: Mark | None = None
-        self._self_tested: set[nn.Module] = set()
+        self._self_tested: set[tuple[nn.Module, bool]] = set()
         self._changes_by_replays: dict[str, Tensor] = {}
         self._constants = constants.Constants(self.root)
         self.trains_buffers = bool(config.num_moe_experts)
@@ -150,10 +151,11 @@ class MegatronModel:
         modules = {name: module for name, module in self._scaled_modules(root).items() if name in notes}
         return before_each_backward(modules, lambda name, *_: te.set_scales(modules[name], notes[name]))
 
-    def mark_step(self) -> Callable[[], None]:
+    def mark_step(self, step: int) -> Callable[[], None]:
         """Returns a function that takes the logged sums and all attributes back to this start of a step."""
         rewind_statistics = mark_statistics(*self.trainer.statistics())
-        self._start_of_step = start = self._attributes(self.root).mark()
+        self._step = step
+        self._start_of_step = start = self._attributes(self.root).mark(step)
 
         def rewind() -> None:
             rewind_statistics()
@@ -172,7 +174,7 @@ class MegatronModel:
         """Keeps passes through `root` from touching any other replica. Afterwards all state is as it was."""
         own = self.state(root)
         rewind_statistics = mark_statistics(*self.trainer.statistics())
-        attributes = self._attributes(root).mark()
+        attributes = self._attributes(root).mark(self._step)
         try:
             # A replay repeats the step's first microbatch.
             if self._start_of_step:
@@ -190,10 +192,11 @@ class MegatronModel:
 
     @contextlib.contextmanager
     def _self_testing(self, root: nn.Module) -> Iterator[None]:
-        """Notes whether the first replay of `root` changes a tensor that nothing puts back."""
+        """Notes whether an early replay of `root` changes a tensor that nothing puts back."""
         tensors: dict[str, Tensor] = {}
-        if root not in self._self_tested:
-            self._self_tested.add(root)
+        # A second test covers what the first passes have created.
+        if (test := (root, self._attributes(root).is_complete)) not in self._self_tested:
+            self._self_tested.add(test)
             own = set(root.parameters())
             tensors = _stored_values({name: p for name, p in self._whole.items() if p in own})
             uncopied = self._attributes(root).uncopied

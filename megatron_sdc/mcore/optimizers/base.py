@@ -57,6 +57,12 @@ def why_state_is_unsupported(settings: object) -> str:
     return features.unsupported(settings).get(Capability.OPTIMIZER_STATE, "")
 
 
+def clips_in_groups(settings: object) -> bool:
+    """Returns whether Megatron clips some parameters by a norm of their own."""
+    has_own_limit = getattr(settings, "dsa_indexer_clip_grad", None) is not None
+    return has_own_limit or bool(getattr(settings, "mtp_detach_heads", False))
+
+
 class MegatronOptimizer:
     """Implements `OptimizerAdapter`, which documents most of it. The constructor runs no collective."""
 
@@ -83,7 +89,7 @@ class MegatronOptimizer:
             for entry in self._entries.values()
         )
         self._gathering_parts = gathering_parts(optimizer)
-        self.clip_limit = float(self._parts[0].config.clip_grad)
+        self.clip_limit = None if clips_in_groups(args) else float(self._parts[0].config.clip_grad)
         self.slots = 0
         self._slots: list[int] = []
         self._sole_weights = {} if self.is_sharded else self._find_sole_weights()

@@ -364,15 +364,15 @@ def running_buffer(model, ddp):
 
 
 def unknown_state(model, ddp):
-    """A feature keeps a counter, a list, a generator and a tensor that no checkpoint holds."""
+    """A feature keeps a counter, a list, a generator and a tensor that its first pass makes."""
     mlp = model.decoder.layers[0].mlp
     mlp.calls = 0
-    mlp.helper = types.SimpleNamespace(
-        sizes=[], noise=torch.Generator().manual_seed(1), total=torch.zeros(())
-    )
+    mlp.helper = types.SimpleNamespace(sizes=[], noise=torch.Generator().manual_seed(1), total=None)
 
     def use(module, inputs):
         helper = module.helper
+        if helper.total is None:
+            helper.total = torch.zeros(())
         module.calls += 1
         helper.sizes.append(len(inputs[0]))
         helper.total += torch.rand((), generator=helper.noise)
