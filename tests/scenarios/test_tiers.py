@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.jobs import EVERYTHING, SHARDED
+from helpers.jobs import EVERYTHING, SHARDED, protect
 from helpers.layouts import TP2
 from helpers.protection import SAVING, assert_names_and_rescues, assert_repairs
 
