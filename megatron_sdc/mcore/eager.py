@@ -17,7 +17,7 @@ from torch import nn
 from megatron_sdc.interfaces import Capability
 from megatron_sdc.mcore.patch import patched
 
-_PLAIN = {
+PLAIN = {
     "cuda_graph_impl": "none",
     "overlap_moe_expert_parallel_comm": False,
     "fine_grained_activation_offloading": False,
@@ -67,5 +67,5 @@ def plainly(root: nn.Module, unseen: Capability) -> Iterator[None]:
             if plain:
                 stack.enter_context(patched(module, **plain))
         for config in configs.values():
-            stack.enter_context(patched(config, **{n: v for n, v in _PLAIN.items() if hasattr(config, n)}))
+            stack.enter_context(patched(config, **{n: v for n, v in PLAIN.items() if hasattr(config, n)}))
         yield

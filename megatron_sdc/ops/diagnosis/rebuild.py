@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -15,15 +15,17 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.training.models.gpt import GPTModelConfig, default_layer_spec
 from torch import Tensor, nn
 
-from megatron_sdc.interfaces import Tree
+from megatron_sdc.interfaces import Capability, Tree
+from megatron_sdc.mcore import eager
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
+from megatron_sdc.mcore.data_parallel.base import DataParallel
 from megatron_sdc.mcore.features import describe_kernels, has_fused
 from megatron_sdc.mcore.models.attention import attentions_of
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.models.gpt import GPT
 from megatron_sdc.mcore.models.other import Other
 from megatron_sdc.mcore.patch import patched
-from megatron_sdc.mcore.replay_state import ModuleState
+from megatron_sdc.mcore.replay_state import ModuleState, scratch_gradients
 from megatron_sdc.ops.diagnosis import linears
 from megatron_sdc.ops.diagnosis.layer_spec import LayerSpec, classes_in, config_of, decoded
 
@@ -37,6 +39,8 @@ _ON_ONE_DEVICE = {
     **dict.fromkeys(("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"), None),
     **dict.fromkeys(("virtual_pipeline_model_parallel_size", "pipeline_model_parallel_layout"), None),
     **dict.fromkeys(("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"), False),
+    **eager.PLAIN,
+    **dict.fromkeys(("delay_wgrad_compute", "enable_cuda_graph", "external_cuda_graph"), False),
     **dict.fromkeys(("sequence_parallel", "tp_comm_overlap", "fp8_param"), False),
     **dict.fromkeys(
         ("perform_initialization", "use_cpu_initialization", "init_model_with_meta_device"), False
@@ -57,6 +61,8 @@ class RebuiltModel(MegatronModel):
     def __init__(self, spec: LayerSpec, part: str, device: torch.device) -> None:
         self.device = device
         self.family = GPT()
+        self.unseen = Capability(0)
+        self.data_parallel = cast(DataParallel, types.SimpleNamespace(scratch_gradients=scratch_gradients))
         self.token_shape = tuple(spec["token_shape"])
         self.config = config = config_of(spec)
         if (
