@@ -180,7 +180,11 @@ def test_the_output_layer_is_saved_without_labels_or_embeddings(tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "fault"),
-    [(f"{SEQUENCE} {LAYERS}", FAULT), (f"{EXPERTS} {DELAYED} --moe-grouped-gemm {MICROBATCHES}", None)],
+    [
+        (f"{SEQUENCE} {LAYERS}", FAULT),
+        # The attention audit would name the rank.
+        (f"{EXPERTS} {DELAYED} --moe-grouped-gemm {MICROBATCHES} --sdc-checks microbatch_audit", None),
+    ],
     ids=["tensor", "experts"],
 )
 def test_a_team_saves_its_linears(layout, fault, tmp_path):
