@@ -40,7 +40,10 @@ def block(log):
     first, last = (
         next(n for n, line in enumerate(lines) if line.startswith(w)) for w in ("mode: ", "records:")
     )
-    return [re.sub(r" on \d+ nodes? \(.*\)", "", line) for line in lines[first : last + 1]]
+    # `doctor` takes all weights of a job with FP8 weights for FP8, which shows in a cost's fourth digit.
+    return [
+        re.sub(r" on \d+ nodes? \(.*\)|(?<=\d{3})\.\d(?=%)", "", line) for line in lines[first : last + 1]
+    ]
 
 
 @pytest.mark.parametrize(

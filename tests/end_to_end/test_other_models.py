@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from helpers import SCRIPTS, jobs
+from helpers import SCRIPTS, jobs, processes
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,8 @@ def test_it_is_checked_and_unchanged_and_a_low_bit_is_named(tmp_path, models, li
     # The last layer's turn comes on step 4.
     fault = f"rank=1,step=4,module={linear},mode=permanent,pattern=bits:1"
     options = {"script": SCRIPTS / "other_models.py", "only_flags": True, "with_plugin": False}
-    job = jobs.launch(tmp_path, [*models, "--inject", fault], **options)
+    # LLaVA's vision model needs the engine's norm.
+    job = jobs.launch(tmp_path, [*models, "--inject", fault], start=processes.forker(True), **options)
     job.assert_exit(86)
     for name in models:
         assert all(f"{name} is unchanged: True" in log for log in job.logs)
