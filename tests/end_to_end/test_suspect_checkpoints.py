@@ -95,9 +95,9 @@ def test_a_fault_as_old_as_the_run_starts_it_afresh(train, clean, tmp_path):
 
 
 def test_for_an_intermittent_fault_the_doubt_reaches_further_back(train, tmp_path):
-    faults = [f"rank=1,step={step},pattern=nan" for step in (10, 11, 12)]
-    job = train(f"{PLAIN} {protect()} {saving(2)}", steps=14, faults=faults)
-    assert "MAY BE TOUCHED by steps 6 to 11" in job.log
+    faults = [f"rank=1,step={step},pattern=nan" for step in range(10, 18)]
+    job = train(f"{PLAIN} {protect()} {saving(4)}", steps=18, faults=faults)
+    assert "MAY BE TOUCHED by steps 6 to 16" in job.log
     assert job.verdict["resume_from"] == 4
 
 

@@ -29,10 +29,12 @@ def positions_on_rank(boundaries: Tensor, tokens: int, ranks: int, rank: int) ->
     Each document is cut into 2 * ranks chunks, and rank n holds the n-th from either end.
     """
     if ranks == 1:
-        return torch.arange(tokens)
+        return torch.arange(tokens, device=boundaries.device)
     chunks = []
     for start, end in itertools.pairwise([*boundaries.tolist(), tokens]):
-        document = torch.arange(start, end).view(2 * ranks, (end - start) // (2 * ranks))
+        document = torch.arange(start, end, device=boundaries.device).view(
+            2 * ranks, (end - start) // (2 * ranks)
+        )
         chunks += [document[rank], document[-1 - rank]]
     return torch.cat(chunks)
 
