@@ -99,6 +99,19 @@ class SDCConfig:
     weight_check_interval: int | None = _interval(
         "Steps between comparisons of the weights. They are compared before a save even with 0."
     )
+    microbatches: str = _flag(
+        "any",
+        "The microbatches that audits take. With `any`, every other audit takes the first, and the rest "
+        "one of the later ones, chosen afresh.",
+        choices=("any", "first"),
+    )
+    follow_up: float = _flag(
+        100.0,
+        "The most time, in steps, for following up and watching devices that have been wrong once. What is "
+        "spent comes back over 10,000 steps. 0 is off. See docs/how-it-works.md.",
+        metavar="STEPS",
+        parse=float,
+    )
     checks: tuple[str, ...] | None = _flag(
         None,
         "The checks to run, by default all. See docs/how-it-works.md for their names.",
@@ -164,6 +177,8 @@ class SDCConfig:
         self._check_snapshot_interval()
         is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
         self._require("budget", is_percentage, "a percentage from 0.001 to 100")
+        is_time = type(self.follow_up) in (int, float) and 0 <= self.follow_up <= 10_000
+        self._require("follow_up", is_time, "a number of steps from 0 to 10,000")
         for name in INTERVAL_FIELDS.values():
             steps = getattr(self, name)
             is_valid = steps is None or (type(steps) is int and steps >= 0)

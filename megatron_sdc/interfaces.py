@@ -1,5 +1,6 @@
 """All that the core and the checks know about a training job. The adapters in `mcore` implement it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ type Tree = Any
 """Tensors, bytes and plain values, nested in lists, tuples and dicts. It can be packed and sent to a peer."""
 type MicrobatchContext = Callable[[nn.Module], AbstractContextManager[object]]
 """Gets a model chunk, and returns a context to enter around its forward, and again around its backward."""
+type Recomputed = Callable[..., Any]
+"""A function that activation recomputation runs twice."""
 type OptimizerCounters = Any
 """An optimizer's step counts, rates and loss scaler, in a form that only its adapter reads."""
 type WeightObserver = Callable[[Mapping[str, Tensor]], None]
@@ -121,7 +124,8 @@ class Reduction:
 class Observers:
     """What the checks want to see of one pass. They add to these lists, and the pass serves them."""
 
-    first_microbatch: list[MicrobatchContext] = field(default_factory=list)
+    microbatches: dict[int, list[MicrobatchContext]] = field(default_factory=lambda: defaultdict(list))
+    """The contexts for each microbatch, by its number from 0."""
     whole_pass: list[AbstractContextManager[object]] = field(default_factory=list)
     whole_update: list[AbstractContextManager[object]] = field(default_factory=list)
     gathers: list[Callable[[Tensor], None]] = field(default_factory=list)
@@ -139,6 +143,8 @@ class ReplayableStep(Protocol):
     """
 
     step: int
+    microbatches: int
+    """The number of this replica's microbatches. In a script's own loop, other replicas may have more."""
     losses: list[Tensor]
     """On the last stage, the loss of each microbatch of the latest `compute` or `replay_step`."""
 
@@ -155,13 +161,16 @@ class ReplayableStep(Protocol):
         """Returns the positions in training order of these microbatches' samples, or by default of all."""
 
     def first_microbatch(self) -> Tree:
-        """Returns what a peer needs to replay this stage's part. In a pipeline, `compute` fills it in."""
+        """Returns what a peer needs to replay it before the real pass, unless `records_microbatch`."""
+
+    def record_microbatch(self, number: int) -> Tree:
+        """Returns what a peer needs to replay this stage's part of it. The next `compute` fills that in."""
 
     def gather_weights(self, observers: Observers) -> None:
         """Completes an overlapped gather for a replay before the real pass, and serves `gathers` now."""
 
     def replay_microbatch(self, recording: Tree, context: MicrobatchContext, /) -> None:
-        """Replays what `first_microbatch` gave. Outside a pipeline, it overwrites the gradient buffer."""
+        """Replays what either has given. That of `first_microbatch` overwrites the gradient buffer."""
 
     def other_state(self) -> Sequence["ReplicatedWeights"]:
         """Returns the buffers and FP8 state that the latest real pass has read and written."""
@@ -439,8 +448,6 @@ class ModelAdapter(Protocol):
     linears: Mapping[str, Linear]
     attentions: Mapping[str, Attention]
     """The attention of each layer that has one of this kind, by the layer's name."""
-    recomputed: Mapping[str, nn.Module]
-    """The modules that activation recomputation runs a second time."""
     token_shape: tuple[int, int]
     """The sequence length and the batch size of a microbatch, as a linear sees them."""
     kernels: Kernels
@@ -449,7 +456,7 @@ class ModelAdapter(Protocol):
     unseen: Capability
     """The capabilities that the model's options take away, for a check that can make do without one."""
     records_microbatch: bool
-    """Whether a microbatch can be replayed only after the real pass, as in a pipeline."""
+    """Whether even the first microbatch can be replayed only after the real pass, as in a pipeline."""
     infects_whole_mp_group: bool
     """Whether a NaN that one rank passes to its model-parallel group always comes back to that rank."""
     layers_span_replicas: bool
@@ -459,6 +466,10 @@ class ModelAdapter(Protocol):
 
     @property
     def optimizer(self) -> OptimizerAdapter: ...
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory for the gradients of a microbatch that is replayed after the real pass."""
 
     @property
     def attention_only(self) -> "ModelAdapter":
@@ -477,6 +488,8 @@ class ModelAdapter(Protocol):
         """Runs a layer's forward and backward, unnoticed by training. All ranks that share it call this.
 
         The recording has `state`, `args`, `kwargs`, `scales` and, if there was a backward, `output_grad`.
+        That of a later microbatch also has `accumulated`: for some weights, a start and the values that the
+        gradient's buffer held from there on.
         """
 
     def take_changes_by_replays(self) -> dict[str, Tensor]:
@@ -492,7 +505,10 @@ class ModelAdapter(Protocol):
         """Returns the parameters whose gradients an audit of `root` fingerprints."""
 
     def produced_gradients(self, parameter: nn.Parameter, incoming: Tensor) -> Sequence[Tensor]:
-        """Returns where the first microbatch's gradient is, when a hook on `parameter` gets `incoming`."""
+        """Returns where a microbatch's gradient is, when a hook on `parameter` gets `incoming`."""
+
+    def gradient_buffers(self, root: nn.Module) -> Mapping[str, Tensor]:
+        """Returns the flat buffer of each parameter below `root` to which all microbatches add."""
 
     def watching_accumulation(
         self, root: nn.Module, observer: Callable[[str, nn.Parameter], None]
@@ -504,6 +520,14 @@ class ModelAdapter(Protocol):
 
     def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
         """Gives `observer` what this rank puts into each collective in a layer, and whether it is a sum."""
+
+    def watching_recomputation(
+        self, wrap: Callable[[str, str, Recomputed], Recomputed]
+    ) -> AbstractContextManager[None]:
+        """Has activation recomputation run what `wrap` returns, both times, in place of each function.
+
+        `wrap` also gets the name of the function's module, and a name that is the same in all layers.
+        """
 
     def weights(self) -> Sequence[ReplicatedWeights]:
         """Returns the dense weights and any experts' weights, in a list of the same length on all ranks."""

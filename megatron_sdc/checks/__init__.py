@@ -6,8 +6,11 @@ from megatron_sdc.checks.attention_audit import AttentionAudit
 from megatron_sdc.checks.base import Check, CheckContext
 from megatron_sdc.checks.buffers import BufferCheck
 from megatron_sdc.checks.collective import CollectiveCheck
+from megatron_sdc.checks.follow_up import FollowUp
 from megatron_sdc.checks.gradient import GradientCheck
+from megatron_sdc.checks.kernel_watch import KernelWatch
 from megatron_sdc.checks.layer_audit import LayerAudit
+from megatron_sdc.checks.linear_judge import judge_linear
 from megatron_sdc.checks.microbatch_audit import MicrobatchAudit
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.pipeline import PipelineCheck
@@ -38,6 +41,7 @@ CHECKS: list[type[Check]] = [
     MicrobatchAudit,
     AttentionAudit,
     RecomputeAudit,
+    KernelWatch,
     GradientCheck,
     CollectiveCheck,
     ClipCheck,
@@ -57,4 +61,6 @@ def build_checks(context: CheckContext, intervals: Mapping[str, int], launch: La
         (context.parts if kind.is_part else context.checks).append(checks[-1])
     context.windows = SuspectWindows(context.checks, context.peers, launch)
     context.kernel_tests = KernelTests(context.find(ShardAudit))
+    context.follow_up = FollowUp(context)
+    context.judge_linear = judge_linear
     return checks

@@ -15,10 +15,15 @@ from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict.policy import ReproduciblePolicy
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Attribution, Resolution
+from megatron_sdc.verdict.votes import Vote
+from megatron_sdc.verdict.watch import Watch
 
 if TYPE_CHECKING:
     from megatron_sdc.checks.failures import Failures
+    from megatron_sdc.checks.follow_up import FollowUp
+    from megatron_sdc.checks.replay.audit import Audit
     from megatron_sdc.checks.replay.kernel_tests import KernelTests
+    from megatron_sdc.checks.replay.memory import AuditMemory
     from megatron_sdc.checks.suspect_window import SuspectWindows
 
 
@@ -119,7 +124,15 @@ class CheckContext:
     """All checks that have a row in the plan, those that are off too."""
     parts: list["Check"] = field(default_factory=list)
     windows: "SuspectWindows" = field(init=False)
+    workload: Workload = field(init=False)
+    """The size of a step, as the plan now has it."""
+    watch: Watch = field(init=False)
     kernel_tests: "KernelTests" = field(init=False)
+    follow_up: "FollowUp" = field(init=False)
+    judge_linear: Callable[["Audit", Attempt, Sequence[Attribution], Vote], list[Attribution]] = field(
+        init=False
+    )
+    memory: "AuditMemory" = field(init=False)
 
     @property
     def protects(self) -> bool:
@@ -181,7 +194,9 @@ class Check(ABC):
         self.subject = ""
         """The part of the model that the current attempt checks, or an empty string for all of it."""
         self.last_passes: dict[str, int] = {}
-        """For each subject, the last step on which all ranks passed."""
+        """For each value of `work`, the last step on which all ranks passed."""
+        self.extra_bytes = 0
+        """The device memory that the current run needs beyond a usual one's."""
         self.pending: list[Attribution] | None = None
         """Attributions from an earlier attempt at this step, which stand only if the check passes now."""
         self.uses_gradient_buffer = False
@@ -285,6 +300,9 @@ class Check(ABC):
         confirmed, self.pending = self.pending or [], None
         return confirmed
 
+    def on_new_plan(self) -> None:  # noqa: B027
+        """Runs between steps, when the snapshots' interval has changed."""
+
     def release(self) -> None:  # noqa: B027
         """Lets go of the tensors of the pass or of the update."""
 
@@ -302,6 +320,11 @@ class Check(ABC):
         """Takes up what all checks' `learned_state` held when the loaded checkpoint was saved."""
 
     # These say how far back a lasting fault may reach.
+
+    @property
+    def work(self) -> str:
+        """The subject, with a suffix if the current attempt's pass would not show all faults in it."""
+        return self.subject
 
     def subjects(self) -> Iterable[str]:
         """Returns all the subjects that the check rotates over."""

@@ -8,6 +8,7 @@ _FLOPS_PER_TOKEN_AND_PARAMETER = 6
 # The plugin's Python on a GPU's host, with the two all-reduces. The GPU is taken to be idle for all of it.
 HOST_SECONDS_PER_STEP = 0.003
 HOST_SECONDS_PER_LAYER = 0.00006
+_HOST_SECONDS_PER_REPLAY = 0.002
 HOST_LINK_BYTES_PER_SECOND = 20e9
 """The rate of a paced copy from a GPU to its host, while the node's other GPUs copy too."""
 
@@ -53,6 +54,11 @@ def cost_of_host(workload: Workload) -> float:
     """Returns the time of the host's bookkeeping, which belongs to no check, as a share of a step."""
     hardware = hardware_of(workload)
     return (hardware.seconds_per_step + workload.layers * hardware.seconds_per_layer) / step_seconds(workload)
+
+
+def least_cost_of_replay(workload: Workload) -> float:
+    """Returns the host's time for one replay, however small its kernels are, as a share of a step."""
+    return _HOST_SECONDS_PER_REPLAY / step_seconds(workload)
 
 
 def cost_of_copy_on_device(workload: Workload) -> float:

@@ -1,6 +1,7 @@
-"""The `layer_audit` check: a peer replays one layer of the step's first microbatch. Layer and peer rotate."""
+"""The `layer_audit` check: a peer replays one layer of one microbatch. Layer, microbatch and peer rotate."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,17 @@ from megatron_sdc.checks.replay.calls import watching_calls
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Capability, MicrobatchContext, ModelAdapter, Tree, Workload
-from megatron_sdc.kernels.fingerprint import fingerprint
+from megatron_sdc.kernels.fingerprint import derive_key, fingerprint
+from megatron_sdc.kernels.transfers import clone_all
 
 # The fingerprints and the transfer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.4
 _MASK = "attention_mask"
 _LEFT_OUT = "mask left out"
+# A later microbatch adds its weight gradients to what the buffers hold. To send all of that would take about
+# as long as the replay, so the peer gets a window of each buffer, with this many values in all.
+MOST_ACCUMULATED = 1 << 23
+_WINDOW_ALIGNMENT = 256
 
 
 def layer_in_turn(model: ModelAdapter, step: int, interval: int) -> tuple[str, int]:
@@ -34,9 +40,34 @@ def cost_of_one_layer(workload: Workload) -> float:
     return _SURCHARGE / (workload.microbatches * (workload.layers + workload.head_in_layers))
 
 
+def audited_share(workload: Workload, intervals: Mapping[str, int]) -> float:
+    """Returns the share of the forward and backward passes that the audits do again."""
+    one_layer = cost_of_one_layer(workload) / _SURCHARGE
+    shares = {
+        "layer_audit": one_layer,
+        "shard_audit": 0.75 * one_layer,
+        "microbatch_audit": 1 / workload.microbatches,
+    }
+    layer, shard, whole = (
+        share / intervals[name] if intervals.get(name) else 0 for name, share in shares.items()
+    )
+    return min(max(layer, shard) + whole, 1)
+
+
+def windows_of(sizes: Mapping[str, int], key: int) -> dict[str, slice]:
+    """Returns a window into each buffer of these sizes. Over many keys, they cover every value."""
+    share = min(MOST_ACCUMULATED / max(sum(sizes.values()), 1), 1)
+    windows = {}
+    for name, size in sizes.items():
+        length = _WINDOW_ALIGNMENT * max(math.ceil(size * share / _WINDOW_ALIGNMENT), 1)
+        start = key % max(math.ceil(size / length), 1) * length
+        windows[name] = slice(start, start + length)
+    return windows
+
+
 class LayerAudit(Audit):
     name = "layer_audit"
-    purpose = "a peer replays one layer of the first microbatch; the layer rotates"
+    purpose = "a peer replays one layer of one microbatch; both rotate"
     requires = Capability.RERUN_STEP | Capability.LAYER_CALLS
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
@@ -78,6 +109,13 @@ class LayerAudit(Audit):
             yield "With one replica, audits run on the same device: they miss a fault that repeats."
         elif delay := by_replicas or round_of_shards:
             yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
+        if (whole or round_of_layers) and cls.rotates_microbatches(planning):
+            yield (
+                "Only every other audit sees whole weight gradients, so a fault in those can last twice as "
+                "long. There is no bound for a fault that depends on the values, the load or the microbatch."
+            )
+        elif (whole or round_of_layers) and workload.microbatches > 1:
+            yield "Audits take only the first microbatch, so a fault that spares it goes unseen."
         if not planning.can_replay:
             is_made_up = Capability.MODULE_HOOKS in workload.unsupported
             operands = (
@@ -107,17 +145,27 @@ class LayerAudit(Audit):
         return self.model.layers or [""]
 
     def before_forward(self, attempt: Attempt) -> None:
-        recording = self.choose(attempt, *layer_in_turn(self.model, attempt.step, self.interval))
+        layer, turn = layer_in_turn(self.model, attempt.step, self.interval)
+        number = self.microbatch_in_turn(attempt, turn)
+        recording = self.choose(attempt, layer, turn, is_later=self.is_later)
         if self.subject:
-            attempt.observers.first_microbatch.append(
+            attempt.observers.microbatches[number].append(
                 recording if self.sees_real_pass else self._recording_call
             )
 
-    def choose(self, attempt: Attempt, layer: str, turn: int = 0) -> MicrobatchContext:
+    def choose(
+        self, attempt: Attempt, layer: str, turn: int = 0, *, is_later: bool = False
+    ) -> MicrobatchContext:
         """Makes `layer` the subject, and returns the context that records a microbatch's pass through it."""
         self.begin(turn)
-        self.subject = layer
+        self.subject, self.is_later = layer, is_later
         self.recording = {}
+        if is_later and layer:
+            sizes = {
+                name: len(own) for name, own in self.model.gradient_buffers(self.model.layers[layer]).items()
+            }
+            self.windows = windows_of(sizes, derive_key("window", attempt.step))
+            self.recording["accumulated"] = {}
         self._tracer = self.new_tracer(attempt)
         self._tracer.is_paused = True
         return self._recording_layer
@@ -201,6 +249,7 @@ class LayerAudit(Audit):
 
         def before_backward(gradient: Tensor) -> None:
             self._copy_output_gradient(gradient)
+            self._copy_accumulated(layer)
             tracer.is_paused = False
 
         def pause(_: Tensor | None = None) -> None:
@@ -232,6 +281,15 @@ class LayerAudit(Audit):
         if torch.is_grad_enabled():
             recording["args"] = tuple(map(model.portable, args))
             recording["kwargs"] = {name: model.portable(value) for name, value in kwargs.items()}
+
+    def _copy_accumulated(self, layer: nn.Module) -> None:
+        if not (windows := self.windows):
+            return
+        with self.failing_softly():
+            buffers = self.model.gradient_buffers(layer)
+            copies = clone_all([buffers[name][window] for name, window in windows.items()])
+            for (name, window), values in zip(windows.items(), copies, strict=True):
+                self.recording["accumulated"][name] = window.start, values
 
     def _copy_output_gradient(self, gradient: Tensor) -> None:
         self.recording["output_grad"] = _uncopied(gradient)

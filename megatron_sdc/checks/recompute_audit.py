@@ -1,9 +1,8 @@
-"""The `recompute_audit` check: under activation recomputation, a forward's two runs must be equal."""
+"""The `recompute_audit` check: under activation recomputation, a function's two runs must be equal."""
 
 import contextlib
 import functools
 import math
-from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.tolerance import FP8_DRIFT
-from megatron_sdc.interfaces import Capability, Workload
+from megatron_sdc.interfaces import Capability, Recomputed, Workload
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import distances, sketch
 from megatron_sdc.verdict import vote_rules
@@ -28,23 +27,33 @@ from megatron_sdc.verdict.votes import is_majority
 _STEPS_OF_TRACING = 1000
 
 
+class _Result(NamedTuple):
+    module: str
+    fingerprint: Tensor
+    sketch: Tensor | None
+    is_shared: bool
+    """Whether other ranks had a part in it."""
+
+
 @dataclass
 class _Call:
-    """One forward of a recomputed module."""
+    """One run of a recomputed function."""
 
     module: str
+    kind: str
     is_traced: bool
     """Whether what it puts into collectives is read too, which tells the ranks of a group apart."""
     has_run_collective: bool = False
     follows_sum: bool = False
-    results: list[tuple[Tensor, Tensor | None, bool]] = field(default_factory=list)
-    """The fingerprint and the sketch of each tensor, and whether other ranks had a part in it."""
+    ends_with_layer: bool = False
+    results: list[_Result] = field(default_factory=list)
     repeat: "_Call | None" = None
 
 
 class _Difference(NamedTuple):
     order: int
     module: str
+    kind: str
     is_shared: bool
     gap: float | None
 
@@ -59,6 +68,8 @@ class RecomputeAudit(Check):
         self._rounding_ranks: set[int] = set()
         """The ranks whose forward has failed to repeat by no more than rounding."""
         self._calls: list[_Call] = []
+        self._unrepeatable: set[str] = set()
+        """The kinds of function that do not repeat on most devices."""
 
     @staticmethod
     def cost(workload: Workload) -> float:
@@ -74,7 +85,7 @@ class RecomputeAudit(Check):
 
     def after_backward(self, attempt: Attempt) -> Tensor:
         pairs = [
-            (one[0], other[0])
+            (one.fingerprint, other.fingerprint)
             for call in self._calls
             if call.repeat
             for one, other in zip(call.results, call.repeat.results, strict=False)
@@ -103,13 +114,25 @@ class RecomputeAudit(Check):
             self.pending = []
             return Resolution([vote_rules.attribute_widespread_non_finite(self.name, found[0].tensor)])
         if (is_rounding and is_finite) or (is_widespread and is_again):
-            self.switch_off(attempt.step, "the forward does not repeat on most devices")
+            self._leave_out(difference, attempt.step)
             self.pending = []
         elif is_widespread:
             self.pending = self.dated(found)
         else:
             return Resolution(self.context.kernel_tests.refine(found, attempt, None))
         return Resolution(retry=True)
+
+    def _leave_out(self, difference: _Difference | None, step: int) -> None:
+        """Stops comparing the kinds of function that have differed, or all if there are no others."""
+        own = [difference and difference.kind, sorted({call.kind for call in self._calls})]
+        differing, running = zip(*self.peers.world.gather(own).values(), strict=True)
+        self._unrepeatable |= (kinds := set(filter(None, differing)))
+        self._rounding_ranks.clear()
+        if not kinds or self._unrepeatable.issuperset(kind for of_rank in running for kind in of_rank):
+            self.switch_off(step, "the forward does not repeat on most devices")
+        else:
+            text = f"{self.name} leaves out {' and '.join(sorted(kinds))}, which most devices do not repeat."
+            self.context.reporter.notice(step, self.name, text)
 
     def _trace_to_ranks(
         self, mismatches: Mapping[int, FirstMismatch]
@@ -150,37 +173,55 @@ class RecomputeAudit(Check):
         order = 0
         for call in self._calls:
             repeated = call.repeat.results if call.repeat else []
-            for (one, summary, is_shared), (other, again, _) in zip(call.results, repeated, strict=False):
+            for one, other in zip(call.results, repeated, strict=False):
                 order += 1
-                if one != other:
-                    gap = None if summary is None or again is None else float(distances([summary], [again]))
-                    return _Difference(order, call.module, is_shared, gap)
+                if one.fingerprint != other.fingerprint:
+                    gap = None
+                    if one.sketch is not None and other.sketch is not None:
+                        gap = float(distances([one.sketch], [other.sketch]))
+                    return _Difference(order, one.module, call.kind, one.is_shared, gap)
         return None
 
     @contextlib.contextmanager
     def _watching(self, attempt: Attempt) -> Iterator[None]:
-        # Backward passes come in the order of their forwards.
-        waiting: dict[str, deque[_Call]] = defaultdict(deque)
         running: list[_Call] = []
         is_alert = attempt.step <= self.alert_until
+        is_first_microbatch = False
 
-        def before_forward(name: str, *_: Any) -> None:
-            if not torch.is_grad_enabled():
-                # Tracing triples the cost, so it covers only the first microbatch until there is a reason.
-                running.append(_Call(name, is_traced=is_alert or name not in waiting))
-                waiting[name].append(running[-1])
-                self._calls.append(running[-1])
-            elif waiting.get(name):
-                first = waiting[name].popleft()
-                first.repeat = _Call(name, first.is_traced)
-                running.append(first.repeat)
+        def wrap(module: str, kind: str, function: Recomputed) -> Recomputed:
+            if kind in self._unrepeatable:
+                return function
+            # Tracing triples the cost, so it covers only the first microbatch until there is a reason.
+            runs = [_Call(module, kind, is_alert or is_first_microbatch) for _ in range(2)]
+            self._calls.append(first := runs[1])
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                if not runs:
+                    return function(*args, **kwargs)
+                running.append(call := runs.pop())
+                try:
+                    outputs = function(*args, **kwargs)
+                finally:
+                    running.pop()
+                if not call.ends_with_layer:
+                    for output in outputs if isinstance(outputs, tuple | list) else [outputs]:
+                        # A module may return its bias, or a tensor in FP8.
+                        if type(output) is Tensor:
+                            read(call, output)
+                if call is not first:
+                    first.repeat = call
+                return outputs
+
+            return run
 
         def read(call: _Call, tensor: Tensor) -> None:
             is_shared = call.follows_sum or (call.has_run_collective and not call.is_traced)
             is_shared |= bool(self.model.kernels.hidden_collectives)
             with self.failing_softly():
                 summary = sketch(tensor) if is_alert else None
-                call.results.append((fingerprint(tensor, attempt.key), summary, is_shared))
+                call.results.append(
+                    _Result(call.module, fingerprint(tensor, attempt.key), summary, is_shared)
+                )
 
         def on_collective(contribution: Tensor, is_summed: bool) -> None:
             for call in running:
@@ -195,16 +236,30 @@ class RecomputeAudit(Check):
                     read(call, output)
                     call.follows_sum = False
 
-        def after_forward(_: nn.Module, args: Any, outputs: Any) -> None:
-            call, output = running.pop() if running else None, first_tensor(outputs)
-            if call and output is not None:
-                read(call, output)
+        def before_layer(name: str, *_: Any) -> None:
+            for call in running:
+                call.module = name
 
+        def after_layer(_: nn.Module, args: Any, outputs: Any) -> None:
+            if (output := first_tensor(outputs)) is not None:
+                for call in running:
+                    read(call, output)
+                    call.ends_with_layer = True
+
+        @contextlib.contextmanager
+        def in_first_microbatch(_: nn.Module) -> Iterator[None]:
+            nonlocal is_first_microbatch
+            is_first_microbatch = True
+            yield
+            is_first_microbatch = False
+
+        attempt.observers.microbatches[0].append(in_first_microbatch)
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(self.model.watching_recomputation(wrap))
             hooks.enter_context(self.model.watching_collectives(on_collective))
             for linear in self.model.linears.values():
                 hooks.enter_context(linear.module.register_forward_hook(after_linear))
-            for name, module in self.model.recomputed.items():
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(before_forward, name)))
-                hooks.enter_context(module.register_forward_hook(after_forward))
+            for name, layer in self.model.layers.items():
+                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(before_layer, name)))
+                hooks.enter_context(layer.register_forward_hook(after_layer))
             yield

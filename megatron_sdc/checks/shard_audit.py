@@ -18,6 +18,7 @@ from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.topology import MIN_VOTERS
 from megatron_sdc.interfaces import Capability, Linear, ModelAdapter, Tree, Workload
+from megatron_sdc.kernels.fingerprint import derive_key
 
 
 def linears_in(model: ModelAdapter, part: str) -> dict[str, Linear]:
@@ -62,7 +63,12 @@ class ShardAudit(Audit):
 
     def before_forward(self, attempt: Attempt) -> None:
         self.choose(*layer_in_turn(self.model, attempt.step, self.interval))
-        attempt.observers.first_microbatch.append(lambda _: self.recording_operands())
+        self.record(attempt)
+
+    def record(self, attempt: Attempt) -> None:
+        """Has the real pass record the subject's operands. On scratch copies, all microbatches run alike."""
+        number = derive_key("microbatch", attempt.step) % attempt.work.microbatches if self.takes_later else 0
+        attempt.observers.microbatches[number].append(lambda _: self.recording_operands())
 
     def choose(self, part: str, turn: int = 0) -> None:
         """Makes a layer, or one linear, the subject."""
@@ -88,13 +94,16 @@ class ShardAudit(Audit):
             self.run(attempt, self.recording, tracer)
             self.original = tracer.get_trace()
 
-    def after_backward(self, attempt: Attempt) -> Contribution:
+    def complete_recording(self, attempt: Attempt) -> None:
         # A partial graph hides some of a layer's linears.
         if self.subject and not (self.recording and self.sees_real_pass):
             with self.failing_softly():
                 self._make_up_operands(attempt.key)
         if self.subject and not self.recording:
             self.failure = self.failure or f"{self.subject} has no linear of a known kind"
+
+    def after_backward(self, attempt: Attempt) -> Contribution:
+        self.complete_recording(attempt)
         self.run_original(attempt)
         return self.send_and_compare(attempt)
 

@@ -45,10 +45,13 @@ class SuspectWindows:
         if own is None and launch.inherited_doubt:
             own = launch.inherited_doubt if launch.took_part else launch.first_step
         # Each stage audits a layer of its own.
-        last_passes = self._peers.world.gather(own)
+        of_work = own if check.work == check.subject else check.last_passes.get(check.work)
+        last_passes = self._peers.world.gather([own, of_work])
         dated = []
         for attribution in attributions:
-            known = [last_passes[rank] for rank in attribution.parties or (0,)]
+            # Only later microbatches run the kernel that adds to a weight's gradient.
+            kinds = 2 if attribution.intermittent or ".grad" in (attribution.tensor or "") else 1
+            known = [step for rank in attribution.parties or (0,) for step in last_passes[rank][:kinds]]
             reason = attribution.reason
             if is_unaudited and attribution.verdict is Verdict.HARDWARE:
                 reason += _UNAUDITED

@@ -75,6 +75,11 @@ class PiggybackedValues:
         self._pending = all_reduce, all_reduce.add(self.source())
         return all_reduce
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether `read` would need no collective."""
+        return self._pending is not None
+
     def read(self) -> list[float]:
         """Returns the numbers that the latest all-reduce carried. All ranks call it together.
 

@@ -88,14 +88,19 @@ def pack_with_cpu_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor
     return buffer, cpu_part
 
 
+def cpu_part_of(buffer: Tensor) -> Tensor:
+    """Returns the part of a packed buffer that the host needs. It waits for the device."""
+    _, _, cpu_size = _HEADER.unpack(buffer[: _HEADER.size].cpu().numpy().tobytes())
+    return buffer[:cpu_size].cpu()
+
+
 def unpack(buffer: Tensor, cpu_part: Tensor | None = None) -> Tree:
     """Returns a fresh copy of the packed tree, so a replay may change what it is given.
 
     Without `cpu_part`, it reads that part from the buffer, and so waits for the device.
     """
     if cpu_part is None:
-        _, _, cpu_size = _HEADER.unpack(buffer[: _HEADER.size].cpu().numpy().tobytes())
-        cpu_part = buffer[:cpu_size].cpu()
+        cpu_part = cpu_part_of(buffer)
     _, metadata_size, cpu_size = _HEADER.unpack(cpu_part[: _HEADER.size].numpy().tobytes())
     metadata_end = _HEADER.size + metadata_size
     cpu_data, device_data = cpu_part[_aligned(metadata_end) :], buffer[cpu_size:]

@@ -96,11 +96,11 @@ class DeviceHistory:
             if entry.kind != STRIKE:
                 continue
             rank = self._ranks[entry.device]
-            if entry.training == self._training and entry.step:
-                strikes.append(Strike(rank, entry.step, entry.last_pass, is_from_earlier_job=True))
-            else:
+            strike = Strike(rank, entry.step, entry.last_pass, entry.tensor, is_from_earlier_job=True)
+            if entry.training != self._training or not entry.step:
                 # A strike from a preflight or another training has no step here. It lapses as from the first.
-                strikes.append(Strike(rank, first_step, first_step, is_from_earlier_job=True, is_dated=False))
+                strike = replace(strike, step=first_step, last_pass=first_step, is_dated=False)
+            strikes.append(strike)
         return strikes
 
     def note(self, strikes: Sequence[Strike], incidents: Sequence[Incident]) -> None:
@@ -112,7 +112,7 @@ class DeviceHistory:
         for strike in strikes:
             if strike.rank not in known:
                 reason = _reason(incidents, strike.rank)
-                self._add_for_rank(STRIKE, strike.rank, strike.step, strike.last_pass, reason)
+                self._add_for_rank(STRIKE, strike.rank, strike.step, strike.last_pass, reason, strike.tensor)
         for incident in incidents:
             if incident.verdict is not Verdict.HARDWARE:
                 continue
@@ -123,7 +123,9 @@ class DeviceHistory:
     def _quarantines(self) -> dict[str, Entry]:
         return {entry.device: entry for entry in self._entries if entry.kind == QUARANTINE}
 
-    def _add_for_rank(self, kind: str, rank: int, step: int, last_pass: int, reason: str) -> None:
+    def _add_for_rank(
+        self, kind: str, rank: int, step: int, last_pass: int, reason: str, tensor: str = ""
+    ) -> None:
         device = self.devices[rank]
         entry = Entry(
             kind=kind,
@@ -134,6 +136,7 @@ class DeviceHistory:
             last_pass=last_pass,
             reason=reason,
             is_drill=self._is_drill,
+            tensor=tensor,
         )
         self._add(entry)
 

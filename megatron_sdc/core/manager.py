@@ -1,12 +1,13 @@
 """The manager of a protected run. Megatron's side calls it around each step and before each save."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron_sdc.checks import build_checks
 from megatron_sdc.checks.base import CheckContext
 from megatron_sdc.checks.failures import Failures
+from megatron_sdc.checks.microbatch_audit import MicrobatchAudit
 from megatron_sdc.checks.state_verifier import StateVerifier
 from megatron_sdc.checks.suspect_window import Launch
 from megatron_sdc.comm.all_reduce import PiggybackedValues
@@ -15,6 +16,7 @@ from megatron_sdc.config import SDCConfig
 from megatron_sdc.core.check_runner import CheckRunner
 from megatron_sdc.core.device_history import DeviceHistory
 from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.schedule import Schedule
 from megatron_sdc.core.startup_block import Plan
 from megatron_sdc.core.step import Step
 from megatron_sdc.core.stopwatch import Stopwatch
@@ -23,6 +25,7 @@ from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict.policy import ReproduciblePolicy, RetryPolicy
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Action, Incident, Moment
+from megatron_sdc.verdict.watch import Watch
 
 # Checkpoint records hold this text, and `inherit` knows it by its wording.
 _PAUSED = "the checks were paused"
@@ -78,10 +81,15 @@ class SDCManager:
             strikes=self._strikes,
             why_no_replay=plan.why_no_replay,
         )
+        context.workload = plan.planning.workload
+        self.watch = context.watch = Watch(config.follow_up, launch.first_step)
+        for strike in earlier:
+            self.watch.add(strike)
         checks = build_checks(context, self._intervals, launch)
+        self._schedule = Schedule(plan, checks, context)
         self.piggybacked = PiggybackedValues(peers.world)
         """Values for `Monitoring`, which reach all ranks in each step's last all-reduce."""
-        piggybacks = self.piggybacked, context.windows.starts_of_stages
+        piggybacks = self.piggybacked, context.windows.starts_of_stages, self._schedule.microbatches
         self.runner = CheckRunner(checks, context, StateVerifier(context), piggybacks)
         self.stopwatch = Stopwatch(model.device)
         self.protects = context.protects
@@ -104,9 +112,18 @@ class SDCManager:
             for check in self.runner.checks:
                 check.load_learned_state(learned)
 
+    def audit_in_full(self, steps: Sequence[int]) -> None:
+        """Has all microbatches of these steps audited, in which earlier launches have died."""
+        audit = self._context.find(MicrobatchAudit)
+        if steps and audit.interval and audit.takes_later:
+            audit.steps_in_full = set(steps)
+            text = f"A launch has ended with no verdict in step {steps[-1]}, which will be audited in full."
+            self._reporter.notice(self._launch.first_step, audit.name, text)
+
     def begin_step(self, step: int, progress: Callable[[CheckpointTrust], object]) -> None:
         """Runs before Megatron's step. `progress` gives the trainer's part of a rescue checkpoint."""
         self.rollback.commit_script_changes()
+        self._schedule.begin_step(step)
         self.rollback.before_step(step)
         if self.rollback.rescues:
             trust = self.checkpoint_trust()
@@ -116,6 +133,7 @@ class SDCManager:
         """Runs the step's forward and backward passes under the checks, and returns the step."""
         # Megatron's own rerun may bring a step here a second time.
         self._close_step()
+        self._schedule.latest_microbatches = work.microbatches
         for check in self.runner.checks:
             check.begin_step()
         policy = RetryPolicy(work.step, self._strikes)
@@ -200,6 +218,10 @@ class SDCManager:
     def strikes_by_device(self) -> dict[str, int]:
         return self._strikes.count_by_device(lambda rank: self._history.devices[rank].place)
 
+    def watched_devices(self) -> dict[str, int]:
+        """Returns the last step of each watched device's watch."""
+        return {self._history.devices[rank].place: own.until for rank, own in self.watch.ranks.items()}
+
     def window_of_strikes(self) -> list[int]:
         """Returns the first step in doubt if a device were convicted on its strikes, or an empty list."""
         ranks = {strike.rank for strike in self._strikes.recent if strike.is_dated}
@@ -226,5 +248,7 @@ class SDCManager:
         elif incidents and incidents[-1].action is Action.STOP:
             incidents[-1] = self.before_stop(incidents[-1])
         # The ledger goes first, so that whatever acts on the verdict finds it there.
-        self._history.note(self._strikes.take_new(), incidents)
+        self._history.note(strikes := self._strikes.take_new(), incidents)
+        for strike in strikes:
+            self.watch.add(strike)
         self._reporter.incidents(incidents)

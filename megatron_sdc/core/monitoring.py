@@ -14,6 +14,7 @@ from typing import Any
 from megatron_sdc.comm.group import Group
 from megatron_sdc.core.manager import SDCManager
 from megatron_sdc.core.reporter import Reporter, say
+from megatron_sdc.formats.io import UnreadableError
 from megatron_sdc.formats.status import (
     FINISHED,
     METRICS_FILE,
@@ -23,12 +24,15 @@ from megatron_sdc.formats.status import (
     STATUS_FILE,
     STOPPED,
     Metrics,
+    read_metrics,
     write_metrics,
+    write_status,
 )
 
 _SECONDS_BETWEEN_WRITES = 10
 _SECONDS_FOR_THE_LAST_WRITE = 30
 _SECONDS_BETWEEN_POLLS = 1
+_MOST_CRASHES = 8
 
 
 class Monitoring:
@@ -44,6 +48,8 @@ class Monitoring:
         self._pause_file = PauseFile(self._path) if world.rank == 0 else None
         self._publisher = Publisher(folder) if world.rank == 0 else None
         self._overhead = 0.0
+        self._crashes: list[int] = world.broadcast_json(_crashes(folder, step) if world.rank == 0 else None)
+        manager.audit_in_full(self._crashes)
         manager.piggybacked.source = self._news
         self._publish(self._metrics())
 
@@ -104,7 +110,20 @@ class Monitoring:
             steps_since_clean_audit=self._step - manager.last_clean_audit(),
             recomputes=manager.recomputes,
             overhead=self._overhead,
+            watched=manager.watched_devices(),
+            follow_up_left=round(manager.watch.time_left, 1),
+            crashes=[step for step in self._crashes if step > self._step],
         )
+
+
+def _crashes(folder: Path, steps_done: int) -> list[int]:
+    """Returns the steps, yet to come, in which earlier launches died. A bad device can cause that too."""
+    try:
+        earlier, _ = read_metrics(folder)
+    except UnreadableError:
+        return []
+    steps = [*earlier.crashes, *([earlier.step + 1] if earlier.state == RUNNING else [])]
+    return [step for step in dict.fromkeys(steps) if step > steps_done][-_MOST_CRASHES:]
 
 
 class Publisher:
@@ -119,22 +138,28 @@ class Publisher:
         self._is_failing = False
 
     def publish(self, metrics: Metrics) -> None:
-        """Starts a write if the state or the incidents have changed, or if the last write is old and done."""
+        """Starts a write if the state or the incidents have changed, or if the last write is done.
+
+        status.json gets every step, since it tells the next launch where this one died.
+        """
         news = metrics.state, metrics.incidents
-        is_due = time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
-        if news != self._news or (is_due and self._writing and self._writing.done()):
-            self._news = news
-            self._written_at = time.monotonic()
-            self._writing = self._writer.submit(self._write, metrics)
+        if news != self._news or (self._writing and self._writing.done()):
+            is_due = news != self._news or time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
+            if is_due:
+                self._news, self._written_at = news, time.monotonic()
+            self._writing = self._writer.submit(self._write, metrics, is_due)
 
     def wait(self) -> None:
         """Waits for the last write, since a launcher may kill this rank as soon as another has ended."""
         if self._writing:
             wait([self._writing], _SECONDS_FOR_THE_LAST_WRITE)
 
-    def _write(self, metrics: Metrics) -> None:
+    def _write(self, metrics: Metrics, is_for_prometheus: bool) -> None:
         try:
-            write_metrics(self._folder, metrics, round(time.time()))
+            if is_for_prometheus:
+                write_metrics(self._folder, metrics, round(time.time()))
+            else:
+                write_status(self._folder, metrics)
         except OSError as error:
             if not self._is_failing:
                 say(f"cannot write {STATUS_FILE} and {METRICS_FILE} ({error.strerror}). The checks go on.")

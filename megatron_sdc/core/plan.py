@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megatron_sdc.checks import CHECKS, costs
 from megatron_sdc.checks.base import Check, Planning
+from megatron_sdc.checks.layer_audit import audited_share
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig, flag_of
 from megatron_sdc.core.startup_block import Plan, PlannedCheck, in_words
 from megatron_sdc.errors import SDCError
@@ -54,6 +55,8 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     blind_spots = [spot for c in checks for spot in c.blind_spots(planning, intervals, why_no_snapshot)]
     cost_of_checks = sum(check.cost(workload) / intervals[check.name] for check in running)
     return Plan(
+        planning=planning,
+        audited_share=audited_share(workload, intervals),
         checks=tuple(PlannedCheck(c.name, intervals[c.name], why_off[c] or c.purpose) for c in checks),
         estimated_cost=host_cost + snapshots.cost + cost_of_checks,
         estimated_for=costs.hardware_of(workload).name,

@@ -1,10 +1,13 @@
 """The block that says at start-up what is checked, and what is not."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_sdc import __version__
+from megatron_sdc.checks.base import Planning
 
+_RARE = 1000
 _MODES = {
     "protect": "a bad step is recomputed; a bad device stops the job before the step is applied",
     "observe": "faults are reported, and training goes on unchanged: bad steps ARE applied",
@@ -24,7 +27,9 @@ class PlannedCheck:
 class Plan:
     """Which checks a job runs, what they cost, and what they cannot see."""
 
+    planning: Planning
     checks: tuple[PlannedCheck, ...]
+    audited_share: float
     estimated_cost: float
     estimated_for: str = "an H100"
     blind_spots: tuple[str, ...]
@@ -83,6 +88,24 @@ def _snapshot_cost(plan: Plan) -> list[str]:
     return [f"         with {plan.snapshot_cost:.1%} for the snapshot, copied to the {plan.snapshot} {when}"]
 
 
+def _audited(plan: Plan) -> list[str]:
+    if not plan.audited_share:
+        return []
+    workload = plan.planning.workload
+    # Of a kernel that runs once in each layer and microbatch, the audits see this many real calls in a step.
+    calls = plan.audited_share * workload.microbatches * workload.layers
+    intervals = {check.name: check.interval for check in plan.checks}
+    rounds = [intervals.get(name, 0) * workload.layers for name in ("layer_audit", "shard_audit")]
+    lasting = math.ceil(min(filter(None, [*rounds, intervals.get("microbatch_audit")])) / 2)
+    # A device shows its fault in its replays too.
+    rare = math.ceil(_RARE / (2 * calls))
+    return [
+        f"audited: {plan.audited_share:.2%} of the passes' work",
+        f"         on average, a lasting fault in one layer is seen after {count(lasting, 'step')},",
+        f"         and a kernel that is wrong once in {_RARE:,} calls after {count(rare, 'step')}",
+    ]
+
+
 def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: Path) -> list[str]:
     promise = _MODES[mode]
     if mode == "protect" and plan.why_no_replay:
@@ -97,6 +120,7 @@ def startup_block(plan: Plan, *, mode: str, budget: float, layout: str, folder: 
         lines.append(f"  {check.name:<17} {_how_often(check.interval):<17} {check.note}")
     return [
         *lines,
+        *_audited(plan),
         f"cost:    {plan.estimated_cost:.1%} of step time, as estimated for {plan.estimated_for} "
         f"(budget {budget:g}%)",
         *_snapshot_cost(plan),

@@ -44,6 +44,8 @@ class Entry:
     reason: str
     is_drill: Annotated[bool, Lenient()] = False
     """Whether the job that made the entry injected faults."""
+    tensor: Annotated[str, Lenient()] = ""
+    """For a strike, the first tensor that was wrong."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """status.json and metrics.prom: a job's metrics, for `megatron-sdc status` and for Prometheus."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +35,12 @@ class Metrics:
     steps_since_clean_audit: int
     recomputes: int
     overhead: float
+    watched: dict[str, int] = field(default_factory=dict)
+    """The last step of each watched device's watch."""
+    follow_up_left: float | None = None
+    """The time, in steps, that following up and watching may still take."""
+    crashes: list[int] = field(default_factory=list)
+    """The steps, yet to come, in which earlier launches have ended with no verdict."""
 
     def totals(self) -> dict[str, float]:
         return {
@@ -46,9 +52,13 @@ class Metrics:
         }
 
 
+def write_status(folder: Path, metrics: Metrics) -> None:
+    write_record(folder / STATUS_FILE, SCHEMA, to_json(metrics))
+
+
 def write_metrics(folder: Path, metrics: Metrics, seconds: float) -> None:
     """Writes both files, or raises OSError. `seconds` is the present Unix time."""
-    write_record(folder / STATUS_FILE, SCHEMA, to_json(metrics))
+    write_status(folder, metrics)
     text = as_prometheus_text(metrics, folder, seconds)
     write_atomically(folder / METRICS_FILE, text.encode(errors="replace"))
 
@@ -67,6 +77,7 @@ def as_prometheus_text(metrics: Metrics, folder: Path, seconds: float) -> str:
         ("recomputes_total", "Steps that were computed again.", "", {"": metrics.recomputes}),
         ("strikes", "Recent strikes on all devices.", "", {"": sum(metrics.strikes.values())}),
         ("device_strikes", "Recent strikes of each device that has any.", "device", metrics.strikes),
+        ("watched_devices", "Devices that are watched after a strike.", "", {"": len(metrics.watched)}),
         ("steps_since_clean_audit", "Since any audit passed.", "", {"": metrics.steps_since_clean_audit}),
         ("overhead_ratio", "Time in checks for each unit of time in training.", "", {"": metrics.overhead}),
         ("step", "The latest step.", "", {"": metrics.step}),

@@ -64,7 +64,8 @@ class StepBatches:
         self._entries = list(entries)
         self._encoding: Future[None] | None = None
         self._source = source
-        self._position = 0
+        self.position = 0
+        """The number of entries that the current pass has been served."""
         self._as_loaded: list[Any] = []
         self._read_again: dict[int, Any] = {}
 
@@ -72,10 +73,10 @@ class StepBatches:
         return self
 
     def __next__(self) -> Any:
-        if self._position == len(self._entries):
+        if self.position == len(self._entries):
             self._load()
-        batch, state_after = self._entries[self._position]
-        self._position += 1
+        batch, state_after = self._entries[self.position]
+        self.position += 1
         if state_after is not None:
             replay_state.set_cpu_rng_state(state_after)
         # The first pass gets the loader's own tensors, which may be in pinned memory.
@@ -99,7 +100,7 @@ class StepBatches:
         return self._entries
 
     def rewind(self) -> None:
-        self._position = 0
+        self.position = 0
 
     def read_again(self) -> bool | None:
         """Returns whether the dataset now gives other batches, or None if that cannot be told."""

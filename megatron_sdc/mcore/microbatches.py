@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from megatron.core.pipeline_parallel import schedules
@@ -25,63 +26,63 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 
 @contextlib.contextmanager
 def following(
-    model: MegatronModel, observers: Observers, parts: Sequence[dict[str, Tree]] = ()
+    model: MegatronModel, observers: Observers, recordings: Mapping[int, Sequence[dict[str, Tree]]]
 ) -> Iterator[None]:
     """Lets the observers see each microbatch of one pass enter and leave each model chunk.
 
-    If `parts` are given, one for each chunk, they receive what `replay_parts` needs of the first microbatch.
+    `recordings` has a part for each chunk of some microbatches. Those receive what `replay_parts` needs.
     """
     forward_step = schedules.forward_step
     backward_step = schedules.backward_step
-    begun: set[int] = set()
-    # The chunk of each first microbatch that awaits its backward, by its output.
-    awaiting: dict[Tensor | None, int] = {}
+    begun: Counter[int] = Counter()
+    # The chunk and the number of each watched microbatch that awaits its backward, by its output.
+    awaiting: dict[Tensor | None, tuple[int, int]] = {}
 
     def show_boundary(tensor: Tensor | None, *, is_forward: bool, is_entering: bool) -> None:
         for observer in observers.boundaries:
             observer(StageBoundary(is_forward, is_entering, tensor))
 
-    def enter_first_microbatch(stack: contextlib.ExitStack, chunk: int) -> None:
-        for context in observers.first_microbatch:
-            stack.enter_context(context(model.models[chunk]))
-        if parts:
+    def enter(stack: contextlib.ExitStack, chunk: int, number: int) -> None:
+        module = model.models[chunk]
+        for context in observers.microbatches.get(number, ()):
+            stack.enter_context(context(module))
+        if number in recordings:
             stack.enter_context(
-                model.noting_scales(model.models[chunk], parts[chunk].setdefault("scales", {}))
+                model.noting_scales(module, recordings[number][chunk].setdefault("scales", {}))
             )
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         call = dict(zip(_FORWARD_STEP_PARAMETERS, args, strict=False), **kwargs)
-        chunk = model.chunks.index(call["model"])
+        chunk, batches = model.chunks.index(call["model"]), call["data_iterator"]
         given = first_tensor(call["input_tensor"])
-        is_first = chunk not in begun
-        begun.add(chunk)
-        if is_first and parts:
-            checkpoints = call.get("checkpoint_activations_microbatch")
-            parts[chunk].update(
-                state=model.state(model.models[chunk]), input=_copy(given), checkpoints=checkpoints
-            )
+        number = begun[chunk]
+        begun[chunk] += 1
+        if number in recordings:
+            part, checkpoints = recordings[number][chunk], call.get("checkpoint_activations_microbatch")
+            part.update(state=model.state(model.models[chunk]), input=_copy(given), checkpoints=checkpoints)
+            first_batch = 0 if batches is None else batches.position
         show_boundary(given, is_forward=True, is_entering=True)
         with contextlib.ExitStack() as stack:
-            if is_first:
-                enter_first_microbatch(stack, chunk)
+            enter(stack, chunk, number)
             results = forward_step(*args, **kwargs)
         output = first_tensor(results[0])
         show_boundary(None if has_loss(model.models[chunk]) else output, is_forward=True, is_entering=False)
-        if is_first:
-            awaiting[output] = chunk
-            if parts and call["data_iterator"] is not None:
-                parts[chunk]["batches"] = list(call["data_iterator"].all())
+        if number in recordings or number in observers.microbatches:
+            awaiting[output] = chunk, number
+        if number in recordings and batches is not None:
+            part["batches"] = batches.all()[first_batch : batches.position]
         return results
 
     def backward(input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, config: Any) -> Any:
-        chunk = awaiting.pop(first_tensor(output_tensor), None)
+        watched = awaiting.pop(first_tensor(output_tensor), None)
         given = first_tensor(output_tensor_grad)
         show_boundary(given, is_forward=False, is_entering=True)
         with contextlib.ExitStack() as stack:
-            if chunk is not None:
-                enter_first_microbatch(stack, chunk)
-                if parts:
-                    parts[chunk]["output_grad"] = _copy(given)
+            if watched:
+                chunk, number = watched
+                enter(stack, chunk, number)
+                if number in recordings:
+                    recordings[number][chunk]["output_grad"] = _copy(given)
             gradient = backward_step(input_tensor, output_tensor, output_tensor_grad, config)
         show_boundary(first_tensor(gradient), is_forward=False, is_entering=False)
         return gradient
@@ -95,10 +96,9 @@ def replay_parts(
     parts: Tree,
     context: MicrobatchContext,
     forward_step: Callable[..., Any],
-    microbatches: int,
     relay: Relay | None = None,
 ) -> None:
-    """Replays a first microbatch: all chunks' forwards, then their backwards, as in the real pass.
+    """Replays a microbatch: all chunks' forwards, then their backwards, as in the real pass.
 
     The ranks of a model-parallel group call it together. Nothing goes to another pipeline stage, unless
     there is a `relay`. Then all stages call it together, and `parts` keep what the others have sent.
@@ -116,13 +116,13 @@ def replay_parts(
                 forward_step,
                 StepBatches(None, part["batches"]) if "batches" in part else None,
                 chunk,
-                microbatches,
+                parts[0]["microbatches"],
                 given,
                 [],
                 config,
                 cp_group_size=model.groups.cp.size(),
                 checkpoint_activations_microbatch=part.get("checkpoints"),
-                is_first_microbatch=True,
+                is_first_microbatch=parts[0]["is_first"],
                 vp_stage=module.vp_stage,
                 is_last_stage=module.post_process,
             )

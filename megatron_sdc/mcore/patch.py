@@ -146,6 +146,10 @@ TARGETS: tuple[Target, ...] = (
         Scope.CORE, "megatron.core.transformer.moe.moe_logging", "get_moe_metrics_tracker", use=Use.CALLED
     ),
     *_targets(Scope.TORCH, "torch.nn:Dropout", "p", use=_ON_INSTANCE),
+    # Activation recomputation.
+    *_targets(Scope.CORE, "megatron.core.tensor_parallel.random:CheckpointFunction", "forward"),
+    *_targets(Scope.CORE, "megatron.core.tensor_parallel.random:CheckpointWithoutOutput", "checkpoint"),
+    *_targets(Scope.TE, f"{_TE}.distributed:_CheckpointFunction", "forward"),
     # CUDA graphs, and all else that a replay runs without.
     *_targets(Scope.TORCH, "torch.cuda:graph", "__enter__"),
     *_targets(Scope.CORE, "megatron.core.transformer.cuda_graphs:CudaGraphManager", "__call__"),

@@ -34,6 +34,7 @@ _SCHEDULE_CALLBACKS = (
 _SIZES = ("num_microbatches", "micro_batch_size", "seq_length", "decoder_seq_length")
 # This marks a recording that lacks what other stages send, which its first replay gets from theirs.
 _NEEDS_RELAY = "needs relay"
+_USES_BUFFER = "uses buffer"
 
 
 class MegatronStep:
@@ -54,6 +55,7 @@ class MegatronStep:
                 "--sdc cannot repeat a step whose batches do not come from Megatron's data iterator"
             )
         self.step = step
+        self.microbatches: int = arguments["num_microbatches"]
         self.losses: list[Tensor] = []
         self._model = model
         self._schedule = schedule
@@ -63,7 +65,7 @@ class MegatronStep:
         """The RNG states, module buffers and FP8 scales that each attempt begins with, but no weights."""
         self._rewind_statistics = model.mark_step(step)
         self._graphs = StepGraphs(model)
-        self._first_parts: list[dict[str, Tree]] = []
+        self._recordings: dict[int, list[dict[str, Tree]]] = {}
         self._has_computed = False
         self._buffer_is_used = False
         self._result: list[Any] = []
@@ -87,12 +89,11 @@ class MegatronStep:
                 stack.enter_context(model.data_parallel.watching_reductions(observers.reductions))
                 stack.enter_context(model.data_parallel.watching_gathers(observers.gathers))
             self._validations = stack.enter_context(_deferred_validations())
-            parts, self._first_parts = self._first_parts, []
-            if parts and Capability.STAGE_BOUNDARIES in model.unseen:
-                stack.enter_context(self._recording_from_outside(parts))
-                parts = []
+            recordings, self._recordings = self._recordings, {}
+            if recordings and Capability.STAGE_BOUNDARIES in model.unseen:
+                stack.enter_context(self._recording_from_outside(recordings.pop(0)))
             # In place: Megatron may already hold the list, if this redoes a step whose update was undone.
-            self._result[:] = self._run(self._batches, observers, parts)
+            self._result[:] = self._run(self._batches, observers, recordings)
         if graphs.replays_iteration:
             self._set_losses(graphs.replayed_losses())
 
@@ -116,21 +117,21 @@ class MegatronStep:
         size = self._arguments["micro_batch_size"]
         replicas = self._model.groups.dp
         first = self._model.trainer.consumed_samples() + size * replicas.rank()
-        indexes = microbatches or range(self._arguments["num_microbatches"])
+        indexes = microbatches or range(self.microbatches)
         return [first + index * size * replicas.size() + row for index in indexes for row in range(size)]
 
     def first_microbatch(self) -> Tree:
-        model = self._model
-        parts: list[dict[str, Tree]] = [{} for _ in model.chunks]
-        parts[0]["microbatches"] = self._arguments["num_microbatches"]
-        if model.records_microbatch:
-            self._first_parts = parts
-            return parts
         if self._has_computed:
             self._rewind()
-        parts[0]["state"] = model.state(model.models[0])
+        part: dict[str, Tree] = {"microbatches": self.microbatches, "is_first": True, _USES_BUFFER: True}
+        part["state"] = self._model.state(self._model.models[0])
         if self._batches[0] is not None:
-            parts[0]["batches"] = [self._batches[0].first()]
+            part["batches"] = [self._batches[0].first()]
+        return [part]
+
+    def record_microbatch(self, number: int) -> Tree:
+        parts = self._recordings[number] = [{} for _ in self._model.chunks]
+        parts[0].update(microbatches=self.microbatches, is_first=number == 0)
         return parts
 
     def gather_weights(self, observers: Observers) -> None:
@@ -147,15 +148,14 @@ class MegatronStep:
             if recording[0].pop(_NEEDS_RELAY, False):
                 relay = Relay(Group(model.groups.pp, model.device), len(model.chunks))
                 stack.callback(relay.close)
-            if model.records_microbatch:
-                stack.enter_context(model.data_parallel.scratch_gradients(model.root, model.layers))
-            else:
+            if _USES_BUFFER in recording[0]:
                 self._use_buffer()
+            else:
+                stack.enter_context(model.data_parallel.scratch_gradients(model.root, model.layers))
             stack.enter_context(self._replaying())
-            stack.enter_context(te.replaying(model.root))
+            stack.enter_context(te.replaying(model.root, is_first=recording[0]["is_first"]))
             stack.enter_context(eager.plainly(model.root, model.unseen))
-            forward_step = self._arguments["forward_step_func"]
-            replay_parts(model, recording, context, forward_step, recording[0]["microbatches"], relay)
+            replay_parts(model, recording, context, self._arguments["forward_step_func"], relay)
 
     def other_state(self) -> Sequence[ReplicatedWeights]:
         model, (_, _, scales, _) = self._model, self._initial_state
@@ -196,11 +196,11 @@ class MegatronStep:
             patched(model.config, grad_scale_func=lambda loss: scale(loss) * loss_factor),
             contextlib.ExitStack() as stack,
         ):
-            if observers.first_microbatch and Capability.MODULE_HOOKS in model.unseen:
+            if observers.microbatches and Capability.MODULE_HOOKS in model.unseen:
                 stack.enter_context(te.replaying(model.root))
                 stack.enter_context(eager.plainly(model.root, model.unseen))
             model.set_state(model.root, state)
-            self._run([None if e is None else StepBatches(None, e) for e in all_entries], observers)
+            self._run([None if e is None else StepBatches(None, e) for e in all_entries], observers, {})
         # They would differ from the real pass's, which has none.
         if self._graphs.hides_losses:
             self._set_losses([])
@@ -255,7 +255,7 @@ class MegatronStep:
         self,
         batches: Sequence[StepBatches | None],
         observers: Observers,
-        parts: Sequence[dict[str, Tree]] = (),
+        recordings: Mapping[int, Sequence[dict[str, Tree]]],
     ) -> Any:
         """Calls the schedule on these batches, and returns its result."""
 
@@ -267,7 +267,7 @@ class MegatronStep:
 
         self._set_losses([])
         iterator = list(batches) if isinstance(self._arguments["data_iterator"], list) else batches[0]
-        with following(self._model, observers, parts), contextlib.ExitStack() as stack:
+        with following(self._model, observers, recordings), contextlib.ExitStack() as stack:
             for observer in observers.whole_pass:
                 stack.enter_context(observer)
             changes = {"forward_step_func": forward_step, "data_iterator": iterator}

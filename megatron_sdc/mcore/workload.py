@@ -11,7 +11,7 @@ from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.startup_block import count
 from megatron_sdc.interfaces import Capability, Kernels, Workload
-from megatron_sdc.mcore import features, te
+from megatron_sdc.mcore import features, recomputation, te
 from megatron_sdc.mcore.models import FAMILIES, stage
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.optimizers.base import clips_in_groups
@@ -95,13 +95,6 @@ def describe(config: Any, replicas: int) -> str:
     return count(replicas, "replica") + (f" of {parts}" if parts else "")
 
 
-def recomputed_output_bytes(config: Any, modules: int, tokens: int) -> float:
-    """Returns the bytes of output that this many recomputed modules give again in one step."""
-    is_sharded = config.sequence_parallel or config.recompute_granularity == "selective"
-    shards = config.tensor_model_parallel_size if is_sharded else 1
-    return float(modules * tokens * config.hidden_size * config.params_dtype.itemsize / shards)
-
-
 def boundary_bytes(config: Any, tokens: int) -> float:
     """Returns the bytes that a stage sends and receives in one step, in both directions."""
     if config.pipeline_model_parallel_size == 1:
@@ -177,7 +170,7 @@ def _own_workload(model: MegatronModel) -> dict[str, Any]:
         weight_bytes += sum(p.nbytes for p in model.parameters.values())
     buffer_bytes = model.data_parallel.bytes_to_reduce(microbatches)
     reduced_bytes = sum(gradient.nbytes for gradient in model.reduced_gradients())
-    recomputed_bytes = recomputed_output_bytes(model.config, len(model.recomputed), tokens)
+    recomputed_bytes = recomputation.output_bytes(model.config, len(model.layers), tokens)
     return {
         "microbatches": microbatches,
         "tokens": tokens,

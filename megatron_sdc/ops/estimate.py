@@ -21,7 +21,7 @@ from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.interfaces import Capability, Workload
-from megatron_sdc.mcore import features, flags, te
+from megatron_sdc.mcore import features, flags, recomputation, te
 from megatron_sdc.mcore.hooks import sdc_folder
 from megatron_sdc.mcore.models import FAMILIES
 from megatron_sdc.mcore.models.family import SizeEstimate
@@ -34,7 +34,6 @@ from megatron_sdc.mcore.workload import (
     describe,
     fp8_copy_bytes,
     has_sole_casts,
-    recomputed_output_bytes,
     spare_host_bytes,
 )
 
@@ -170,7 +169,6 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         state_bytes = int(updated * (algorithm.bytes_for_each_parameter(args) + bool(keeps_fp8)))
     microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
     tokens = microbatches * args.micro_batch_size * args.seq_length // cp_size
-    recomputed_modules = size.layers if args.recompute_granularity else 0
     device = torch.device("cpu" if is_on_cpu else "cuda")
     kernels = features.describe_kernels(args, device, is_fused=features.expects_fused_attention(args))
     parameters = size.work.parameters
@@ -190,7 +188,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         state_bytes=state_bytes / parameters,
         snapshot_bytes=round(state_bytes * most_updated / updated),
         unsupported=unsupported,
-        recomputed_bytes=recomputed_output_bytes(args, recomputed_modules, tokens) / parameters,
+        recomputed_bytes=recomputation.output_bytes(args, size.layers, tokens) / parameters,
         boundary_bytes=boundary_bytes(args, tokens) / parameters,
         stages=stages,
         has_sole_casts=has_sole_casts(args, dense_copies),

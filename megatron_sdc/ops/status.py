@@ -16,7 +16,7 @@ from megatron_sdc.formats.verdict_file import VerdictFile, read_verdict_file
 # These states are inferred here. A job never writes them.
 UNKNOWN, SILENT, RESTARTING = "unknown", "silent", "restarting"
 _MOST_EVENTS = 5
-# A job writes every ten seconds, but not during a step, a save or an evaluation.
+# A job writes after every step, but not during a step, a save or an evaluation.
 _SECONDS_OF_SILENCE = 1800
 # `--json` shows only this part of verdict.json. The whole incident is among its latest events.
 _VERDICT_KEYS = (
@@ -112,6 +112,11 @@ def _rows(status: RunStatus) -> list[tuple[str, str]]:
             ("recomputes", str(metrics.recomputes)),
             ("overhead", f"{metrics.overhead:.1%}"),
         ]
+        if metrics.watched:
+            devices = ", ".join(f"{device} until step {step}" for device, step in metrics.watched.items())
+            rows.append(("watched", f"{devices}; that may cost {metrics.follow_up_left} more steps' time"))
+        if metrics.crashes:
+            rows.append(("crashed in", f"step {', '.join(map(str, metrics.crashes))}, in earlier launches"))
     if status.pause_requested:
         rows.append(("pause", "switched on; `megatron-sdc pause DIR --end` ends it"))
     rows += [("problem", problem) for problem in status.problems]

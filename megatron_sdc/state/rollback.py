@@ -38,9 +38,9 @@ class StateRollback:
         """Allocates the snapshots. `place` is host, device or off, and `interval` is that on the host."""
         self._model = model
         self._world = world
+        self._place = place
         self._interval = interval
         self.has_snapshots = place != "off"
-        self.can_always_undo = place == "device" or (place == "host" and interval == 1)
         self.can_undo = self.has_snapshots
         """Whether the committed state has a snapshot. With any interval, the launch's first state has one."""
         self.rescues = rescues
@@ -63,6 +63,15 @@ class StateRollback:
         """A state from before any suspect window that the checks could open."""
         self._candidate: Rescue | None = None
         """The next state to become that."""
+
+    @property
+    def can_always_undo(self) -> bool:
+        return self._place == "device" or (self._place == "host" and self._interval == 1)
+
+    def set_interval(self, interval: int) -> None:
+        """Changes the steps between two snapshots on the host. A `commit` must follow."""
+        self._interval = interval
+        self.can_undo = self.has_snapshots
 
     def before_step(self, step: int) -> None:
         """Takes the snapshot that is due before this step, unless the commit has."""

@@ -82,11 +82,11 @@ class RetryPolicy:
 
     def _add_strikes(self, attributions: Sequence[Attribution]) -> None:
         # Two checks may have seen the same fault, so a rank gets at most one strike for an attempt.
-        last_passes: dict[int, int] = {}
+        firsts: dict[int, Attribution] = {}
         for attribution in (a for a in attributions if a.counts_against_a_rank):
-            last_passes.setdefault(attribution.ranks[0], attribution.last_pass or self._step)
-        for rank, last_pass in last_passes.items():
-            self._strikes.add(Strike(rank, self._step, last_pass))
+            firsts.setdefault(attribution.ranks[0], attribution)
+        for rank, first in firsts.items():
+            self._strikes.add(Strike(rank, self._step, first.last_pass or self._step, first.tensor or ""))
 
     def _in_view_of_strikes(self, attribution: Attribution) -> Attribution:
         """Returns the attribution with its suspect window, and as `hardware` if strikes convict the rank."""
@@ -117,7 +117,7 @@ class RetryPolicy:
             verdict=Verdict.HARDWARE,
             reason=reason,
             proposed_action=Action.STOP,
-            suspect_from=self._strikes.first_suspect_step(rank),
+            suspect_from=min(self._strikes.first_suspect_step(rank), attribution.suspect_from or self._step),
             intermittent=attribution.intermittent or steps[0] < self._step or earlier > 0,
         )
 

@@ -52,15 +52,18 @@ class RateTest:
             runs = [(run.device, is_wrong) for run, is_wrong in marked if run.origin == origin]
             own = [is_wrong for device, is_wrong in runs if device == self.device]
             peers = [is_wrong for device, is_wrong in runs if device not in suspects]
-            if not peers:
-                continue
-            share = len(own) / (len(own) + len(peers))
-            self._log_odds += sum(own) * math.log(_SHARE_IF_FAULTY / share)
-            self._log_odds += sum(peers) * math.log((1 - _SHARE_IF_FAULTY) / (1 - share))
-            self.own_runs += len(own)
-            self.own_wrong += sum(own)
-            self.peer_runs += len(peers)
-            self.peer_wrong += sum(peers)
+            if peers:
+                self.add_counts(len(own), sum(own), len(peers), sum(peers))
+
+    def add_counts(self, own_runs: int, own_wrong: int, peer_runs: int, peer_wrong: int) -> None:
+        """Counts runs of one piece of work."""
+        share = own_runs / (own_runs + peer_runs)
+        self._log_odds += own_wrong * math.log(_SHARE_IF_FAULTY / share)
+        self._log_odds += peer_wrong * math.log((1 - _SHARE_IF_FAULTY) / (1 - share))
+        self.own_runs += own_runs
+        self.own_wrong += own_wrong
+        self.peer_runs += peer_runs
+        self.peer_wrong += peer_wrong
 
     @property
     def convicts(self) -> bool:

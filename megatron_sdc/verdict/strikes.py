@@ -20,7 +20,7 @@ _MIN_STRIKES = 3
 _TIMES_THE_OTHERS = 4
 # A pass proves little about an intermittent fault. So the suspect window starts earlier than the last pass
 # before the first strike, by this many times the mean gap between the device's strikes.
-_SUSPECT_GAPS = 3
+SUSPECT_GAPS = 3
 
 # Strikes are widespread if they have hit more than this many devices, or this many twice each on average.
 _FEW_DEVICES = 3
@@ -38,6 +38,8 @@ class Strike:
     step: int
     last_pass: int
     """The last step on which the work that was wrong had passed its check."""
+    tensor: str = ""
+    """The first tensor that was wrong, if that is known."""
     is_from_earlier_job: bool = False
     """Whether the strike comes from an earlier job, which may have reached a later step than this one."""
     is_dated: bool = True
@@ -159,7 +161,7 @@ class Strikes:
         strikes = [strike for strike in self.of(rank) if strike.is_dated]
         steps = [strike.step for strike in strikes]
         mean_gap = (max(steps) - min(steps)) / max(len(strikes) - 1, 1)
-        return max(1, min(strike.last_pass for strike in strikes) - round(_SUSPECT_GAPS * mean_gap))
+        return max(1, min(strike.last_pass for strike in strikes) - round(SUSPECT_GAPS * mean_gap))
 
     def _insert(self, strike: Strike) -> None:
         self._by_rank.setdefault(strike.rank, []).append(strike)

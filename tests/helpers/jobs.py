@@ -129,6 +129,9 @@ def arguments(flags, steps, faults, ranks):
     words = [*TINY_GPT, "--train-iters", str(STEPS), "--exit-interval", str(steps)]
     words += ["--global-batch-size", str(4 * ranks), "--distributed-timeout-minutes", "1"]
     words += flags.split() if isinstance(flags, str) else flags
+    if faults and "--sdc" in words and "--sdc-microbatches" not in words:
+        # Most tests aim a fault at audited work, or count the steps to its audit.
+        words += ["--sdc-microbatches", "first"]
     return words + [word for fault in faults for word in ("--sdc-inject", fault)]
 
 

@@ -39,10 +39,6 @@ class Bert(ModelFamily):
         # The script chooses the model's class, so only a flag of its own gives a family away.
         return not args.bert_binary_head
 
-    def selectively_recomputed(self, layer, choices):
-        modules = {"core_attn": "self_attention.core_attention", "mlp": "mlp"}
-        return [path for choice, path in modules.items() if choice in choices]
-
 
 def test_a_new_family_is_audited_under_its_own_names(tmp_path):
     job = run(tmp_path, "bert")

@@ -127,7 +127,9 @@ def test_events_and_the_verdict_are_written_with_the_same_keys_and_types(sdc, tm
     monkeypatch.setenv("MEGATRON_SDC_LAUNCH", "a launch")
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     reporter = Reporter(SDCConfig(), [Identity("n1", "cpu:0", "cpu")], EventFiles(tmp_path), speaks=True)
-    reporter.start(1, Plan(checks=(), estimated_cost=0.0, blind_spots=()), "one rank")
+    reporter.start(
+        1, Plan(planning=None, audited_share=0, checks=(), estimated_cost=0.0, blind_spots=()), "one rank"
+    )
     found = Attribution(
         verdict=Verdict.HARDWARE, check="weights", reason="Why.", ranks=(0,), tensor="a", suspect_from=2
     )

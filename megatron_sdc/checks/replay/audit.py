@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -19,10 +19,12 @@ from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.group import timed_barrier
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Capability, Tree
+from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.verdict.types import Resolution
 
 # A rank whose replay has raised an error waits this long for the others that share its collectives.
 _SECONDS_TO_FAIL_TOGETHER = 15
+_OF_REAL_PASS = Capability.MODULE_HOOKS | Capability.STAGE_BOUNDARIES
 
 
 class Audit(Check):
@@ -42,6 +44,11 @@ class Audit(Check):
         self.tolerances = Tolerances(self.model.kernels)
         self.offset = 0
         """How far ahead in the ring the peer is that replays this rank's work."""
+        self.takes_later = context.config.microbatches == "any" and not self.model.unseen & _OF_REAL_PASS
+        """Whether every other run is of a later microbatch than the first."""
+        self.is_later = False
+        self.windows: Mapping[str, slice] | None = None
+        """In a later microbatch, the parts of the gradient buffers that a replay can have right."""
         self.recording: Tree = None
         self.original: TensorTrace | None = None
         """The trace of this rank's real work."""
@@ -57,9 +64,8 @@ class Audit(Check):
         self._replays = 0
         self._outcomes: list[Tensor] = []
         """The outcomes of the latest comparisons: with the peer's work, and of this rank with itself."""
-        # The first run's buffers hold sketches of everything, and later ones need not be padded to that.
-        self._first_transfer = PeerTransfer(self, "first run")
-        self._later_transfer = PeerTransfer(self, "later runs")
+        # Buffers are padded to the largest of their channel, and the first run's has sketches of everything.
+        self._transfers = {kind: PeerTransfer(self, kind) for kind in ("first run", "first", "later")}
 
     @abstractmethod
     def run(self, attempt: Attempt, recording: Tree, tracer: TraceHooks) -> None:
@@ -79,6 +85,39 @@ class Audit(Check):
         if self.model.layers_span_replicas:
             groups = [[rank for mp_group in ring for rank in mp_group] for ring in self.ring.replica_rings]
         return groups if self.model.kernels.routers and len(groups[0]) > 1 else []
+
+    @staticmethod
+    def rotates_microbatches(planning: Planning) -> bool:
+        workload = planning.workload
+        is_seen = not any(needed in workload.unsupported for needed in _OF_REAL_PASS)
+        return is_seen and planning.config.microbatches == "any" and workload.microbatches > 1
+
+    @property
+    def work(self) -> str:
+        return f"{self.subject} in a later microbatch" if self.is_later else self.subject
+
+    def microbatch_in_turn(self, attempt: Attempt, turn: int) -> int:
+        """Returns the number of the microbatch to audit, and sets `is_later`.
+
+        Every other turn goes to the first, since only that shows whole weight gradients and their zeroing.
+        """
+        has_later = self.takes_later and self.context.workload.microbatches > 1
+        self.is_later = has_later and turn % 2 == 1 and not self.is_calibrating
+        others = attempt.work.microbatches - 1
+        return 1 + derive_key("microbatch", attempt.step) % others if self.is_later and others else 0
+
+    def keep_to_first_microbatch(self, step: int, why: str) -> None:
+        if self.takes_later:
+            self.takes_later = False
+            self.context.reporter.notice(
+                step, self.name, f"{self.name} keeps to the first microbatch: {why}."
+            )
+
+    def switch_off(self, step: int, why: str) -> None:
+        if self.is_later and not self.context.why_no_replay:
+            self.keep_to_first_microbatch(step, why)
+        else:
+            super().switch_off(step, why)
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -105,6 +144,7 @@ class Audit(Check):
         self.offset = self.ring.audit_offsets[turn % len(self.ring.audit_offsets)]
         self.recording = self.original = self.replayed = self.self_replayed = None
         self.around_original = contextlib.nullcontext()
+        self.is_later, self.windows, self.extra_bytes = False, None, 0
 
     def new_tracer(
         self, attempt: Attempt, *, sketch_all: bool = False, reference: TensorTrace | None = None
@@ -114,7 +154,12 @@ class Audit(Check):
             self.is_calibrating or bool(self.tolerances.tolerant_ranks) or attempt.step <= self.alert_until
         )
         return self.tracer_class(
-            self.model, attempt.key, self.tolerances, sketch_all=sketch_all, reference=reference
+            self.model,
+            attempt.key,
+            self.tolerances,
+            sketch_all=sketch_all,
+            reference=reference,
+            windows=self.windows,
         )
 
     def keep_original(self, tracer: TraceHooks) -> None:
@@ -152,7 +197,9 @@ class Audit(Check):
             self.has_compared = bool(theirs)
             return self._differs(attempt, theirs and TensorTrace.from_message(theirs))
 
-        transfer = self._first_transfer if self.is_calibrating else self._later_transfer
+        transfer = self._transfers[
+            "first run" if self.is_calibrating else "later" if self.is_later else "first"
+        ]
         contribution = transfer.send_and_compare(tree, self.offset, compare, is_whole=bool(self.original))
         may_reroute = self.routing_groups and not self.tolerances.is_exact()
         return self._unless_rerouted(contribution) if may_reroute else contribution
@@ -170,11 +217,15 @@ class Audit(Check):
         return self.ring.send_recv(buffer, offset, channel=f"{self.name} recording {with_trace}")
 
     def replay(
-        self, attempt: Attempt, buffer: Tensor | None, tracer: TraceHooks | None = None
+        self,
+        attempt: Attempt,
+        buffer: Tensor | None,
+        tracer: TraceHooks | None = None,
+        cpu_part: Tensor | None = None,
     ) -> TensorTrace | None:
         """Replays what `send_recording` has returned, and returns its trace, or None if that failed."""
         # The buffer is unpacked afresh, since a replay may change what it is given.
-        return None if buffer is None else self._replay(attempt, lambda: unpack(buffer), tracer)
+        return None if buffer is None else self._replay(attempt, lambda: unpack(buffer, cpu_part), tracer)
 
     def may_abandon_replay(self, place: str) -> bool:
         """Returns whether all ranks that share a replay's collectives failed here, so that none hangs."""

@@ -66,6 +66,9 @@ class Calibration:
         elif math.inf in usual.values():
             audit.pending = None
             return Resolution([vote_rules.attribute_widespread_non_finite(audit.name, noisy[0])])
+        elif audit.is_later and not rounds.has_passed and not rounds.noisy_points(include_originals=False):
+            audit.keep_to_first_microbatch(step, "later ones depend on something that no recording holds")
+            audit.pending = []
         elif self._learn_noise(rounds, noisy, usual, step):
             audit.pending = []
         else:
@@ -120,9 +123,10 @@ class Calibration:
                 [] if has_widened or audit.is_calibrating else [vote_rules.attribute_unexplained(audit.name)]
             )
         found = judge_operators(audit, attempt, after_trial(audit, attempt, found))
+        found = self._context.judge_linear(audit, attempt, found, rounds.vote())
         found = self._context.kernel_tests.refine(found, attempt, audit)
         if faults := [a for a in found if a.proposed_action is not Action.NONE]:
-            return Resolution(faults)
+            return Resolution(self._context.follow_up.after_audit(faults, attempt, audit, rounds.vote()))
         return self._tolerate_ranks(rounds, found, attempt.step)
 
     def _tolerate_ranks(self, rounds: ReplayRounds, found: Sequence[Attribution], step: int) -> Resolution:

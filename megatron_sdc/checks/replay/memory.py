@@ -66,7 +66,7 @@ class AuditMemory:
             need = min(after.peak - after.current, after.total - before.total)
             # What fits below the training's own peak needs no further margin.
             need = int(SURCHARGE * need) + SPARE_BYTES if after.peak > before.peak else need
-            self._needs[check] = max(self._needs[check], need)
+            self._needs[check] = max(self._needs[check], need - check.extra_bytes)
         if is_first:
             # NCCL has links still to open, and cannot take back what the replay has left in the cache.
             torch.cuda.empty_cache()
@@ -84,6 +84,11 @@ class AuditMemory:
         """Returns those of the checks that may run, and reports the others. All ranks call it together."""
         self._next_step = step + 1
         return [check for check in due if check not in self._doubted or self._has_room_now(check, step)]
+
+    def has_room(self, audit: Check, extra_bytes: int) -> bool:
+        """Returns whether all devices have room for a run that needs so much more. All ranks call it."""
+        missing = self._missing_bytes(audit, int(SURCHARGE * extra_bytes))
+        return not self._world.all_reduce_max(torch.tensor([missing]))
 
     def _has_room_now(self, audit: Check, step: int) -> bool:
         # The update's own copies of the gradients have been freed since the flags were raised.
@@ -103,9 +108,9 @@ class AuditMemory:
             for audit in self._needs
         ]
 
-    def _missing_bytes(self, audit: Check) -> int:
-        if not self._needs[audit] or (usage := _usage(self._world.device)) is None:
+    def _missing_bytes(self, audit: Check, extra_bytes: int = 0) -> int:
+        if not (need := self._needs[audit] + extra_bytes) or (usage := _usage(self._world.device)) is None:
             return 0
-        missing = self._needs[audit] - usage.cached
+        missing = need - usage.cached
         # The driver is slower to ask than the allocator.
         return max(missing - torch.cuda.mem_get_info(self._world.device)[0], 0) if missing > 0 else 0

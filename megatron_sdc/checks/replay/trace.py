@@ -74,6 +74,12 @@ class TensorTrace:
         sketches = {name: sketch.cpu() for name, sketch in self.sketches.items()}
         return TensorTrace(self.points, fingerprints, sketches)
 
+    def without(self, part: str) -> "TensorTrace":
+        """Returns the trace without the points that have `part` in their names."""
+        kept = [index for index, point in enumerate(self.points) if part not in point.name]
+        sketches = {name: sketch for name, sketch in self.sketches.items() if part not in name}
+        return TensorTrace([self.points[index] for index in kept], self.fingerprints[kept], sketches)
+
     def is_finite(self) -> bool:
         """Returns whether no sketch shows a NaN or Inf. It waits for the device."""
         return not self.sketches or bool(

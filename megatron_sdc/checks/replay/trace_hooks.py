@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +33,12 @@ class TraceHooks:
         *,
         sketch_all: bool,
         reference: TensorTrace | None = None,
+        windows: Mapping[str, slice] | None = None,
     ) -> None:
         """Every point gets a fingerprint under `key`. Noisy points get a sketch too, or all if `sketch_all`.
 
         With a `reference`, only points that differ from it are sketched. The CPU then waits at each point.
+        With `windows`, only those parts of the gradient buffers are read, by their parameters' names.
         """
         self.collectives = 0
         """The number of the model-parallel group's collectives so far."""
@@ -46,6 +48,7 @@ class TraceHooks:
         self._key = key
         self._tolerances = tolerances
         self._sketch_all = sketch_all
+        self._windows = windows
         self._reference = reference.fingerprints_by_name() if reference else {}
         self._points: list[TracePoint] = []
         self._fingerprints: list[Tensor] = []
@@ -74,7 +77,7 @@ class TraceHooks:
                 hook = functools.partial(self._after_forward, name, cast is not None)
                 hooks.enter_context(module.register_forward_hook(hook))
             for name, parameter in self._model.traced_parameters(root).items():
-                hook = functools.partial(self._on_weight_gradient, f"{name}.grad", parameter)
+                hook = functools.partial(self._on_weight_gradient, name, parameter)
                 hooks.enter_context(parameter.register_hook(hook))
             hooks.enter_context(self._model.watching_accumulation(root, self._on_accumulation))
             yield
@@ -135,15 +138,22 @@ class TraceHooks:
 
     def _on_weight_gradient(self, name: str, parameter: nn.Parameter, incoming: Tensor) -> None:
         # Nothing later in the pass is computed from a weight gradient, so its noise does not spread.
+        point = f"{name}.grad"
         for gradient in self._model.produced_gradients(parameter, incoming):
-            self._add_point(name, gradient, is_shared=self._is_gradient_shared(name, parameter))
+            if (part := gradient if gradient is incoming else self._window(name, gradient)) is not None:
+                self._add_point(point, part, is_shared=self._is_gradient_shared(point, parameter))
 
     def _on_accumulation(self, name: str, parameter: nn.Parameter) -> None:
-        """Reads the buffer, which was zero before. So this covers its zeroing too."""
-        point, gradient = name + ACCUMULATED, vars(parameter)["main_grad"]
-        if point not in self._tolerances.uncomparable:
+        """Reads the buffer. In a first microbatch that was zero before, so this covers its zeroing too."""
+        point, gradient = name + ACCUMULATED, self._window(name, vars(parameter)["main_grad"])
+        if gradient is not None and point not in self._tolerances.uncomparable:
             is_shared = self._is_gradient_shared(point, parameter)
             self._add_point(point, gradient, is_shared=is_shared, may_round=is_bias(name))
+
+    def _window(self, name: str, buffer: Tensor) -> Tensor | None:
+        if self._windows is None:
+            return buffer
+        return buffer.view(-1)[self._windows[name]] if name in self._windows else None
 
     def _is_gradient_shared(self, name: str, parameter: nn.Parameter) -> bool:
         # A matrix's gradient is computed beside the input gradient's sum. A fused norm's is computed from it.

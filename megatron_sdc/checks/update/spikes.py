@@ -50,12 +50,11 @@ class UpdateCheck(Check):
         self._rule: rules.SpikeRule = (
             rules.PublishedRule(self.model.warm_up_steps) if is_published else rules.ScaleFreeRule()
         )
-        self._decides_early = not (context.rollback.can_always_undo or is_published)
-        """Whether it decides before the update, for lack of a snapshot. The update then goes unseen."""
-        self.is_last_resort = self._decides_early
         self.uses_gradient_buffer = True
         self._stats = context.rollback.update_stats
-        self._stats.is_tracking = bool(interval) and not self._decides_early
+        self._decides_early = False
+        """Whether it decides before the update, for lack of a snapshot. The update then goes unseen."""
+        self.on_new_plan()
         self._watch = SpikeTracker()
         self._residuals = ResidualAttribution(self)
         replicas, infects = self.peers.layout.by_replica(), self.model.infects_whole_mp_group
@@ -174,6 +173,15 @@ class UpdateCheck(Check):
         super().switch_off(step, why)
         self._stats.is_tracking = False
         self._stats.forget()
+
+    def on_new_plan(self) -> None:
+        context = self.context
+        is_early = not (context.rollback.can_always_undo or context.config.update_rule == "published")
+        if is_early != self._decides_early:
+            # The two ways measure the gradient norm differently.
+            self._rule.start_over()
+        self.is_last_resort = self._decides_early = is_early
+        self._stats.is_tracking = bool(self.interval) and not is_early
 
     def on_pause(self) -> None:
         # What was usual before a pause may not be after it.

@@ -13,7 +13,7 @@ from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab.campaign.workload import ModelSpec
+from megatron_sdc.lab.campaign.workload import ModelSpec, Setup
 from megatron_sdc.mcore.wheel import use_built_helpers
 
 _ALWAYS = (
@@ -40,7 +40,7 @@ class _HandedOverError(Exception):
     """Leaves `pretrain` without training."""
 
 
-def megatron_flags(model: ModelSpec, precision: str, ranks: int, steps: int) -> list[str]:
+def megatron_flags(model: ModelSpec, setup: Setup, precision: str, ranks: int, steps: int) -> list[str]:
     values = {
         "num-layers": model.layers,
         "hidden-size": model.hidden,
@@ -50,7 +50,8 @@ def megatron_flags(model: ModelSpec, precision: str, ranks: int, steps: int) -> 
         "seq-length": model.sequence,
         "max-position-embeddings": model.sequence,
         "micro-batch-size": model.micro_batch,
-        "global-batch-size": model.micro_batch * model.microbatches * ranks,
+        "global-batch-size": model.micro_batch * model.microbatches * ranks // setup.tensor_parallel,
+        "tensor-model-parallel-size": setup.tensor_parallel,
         "init-method-std": model.weight_spread,
         "lr": model.learning_rate,
         "min-lr": model.learning_rate / 10,
@@ -59,6 +60,10 @@ def megatron_flags(model: ModelSpec, precision: str, ranks: int, steps: int) -> 
     }
     words = [word for flag, value in values.items() for word in (f"--{flag}", str(value))]
     words += _ALWAYS.split() + _PRECISIONS[precision].split()
+    if setup.engine:
+        words += ["--transformer-impl", "transformer_engine", "--attention-backend", "unfused"]
+    if setup.distributed_optimizer:
+        words.append("--use-distributed-optimizer")
     if model.is_llama:
         words += _LLAMA.split()
     if not model.has_biases:
@@ -66,12 +71,14 @@ def megatron_flags(model: ModelSpec, precision: str, ranks: int, steps: int) -> 
     return words
 
 
-def gpu_flags(precision: str, ranks: int) -> list[str]:
+def gpu_flags(precision: str, setup: Setup, ranks: int) -> list[str]:
     if not torch.cuda.is_available():
         raise SDCError('device: "cuda" is asked for, but torch finds no GPU')
     has_te = importlib.util.find_spec("transformer_engine") is not None
     if precision == "fp8" and not has_te:
         raise SDCError("precisions: on GPUs, fp8 needs Transformer Engine")
+    if setup.engine and not has_te:
+        raise SDCError('layers: "engine" needs Transformer Engine')
     # A twin is of use only if kernels repeat.
     words = ["--deterministic-mode"]
     if torch.cuda.device_count() < ranks:

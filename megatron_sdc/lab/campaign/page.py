@@ -1,6 +1,7 @@
 """The report of a campaign."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,13 @@ def _detection_plots(summaries: Sequence[Summary], struck: Mapping[str, list[Run
     }
     if struck:
         svgs["Detected within so many steps"] = plots.detection_curves(struck)
+    medians: dict[str, dict[float, float]] = defaultdict(dict)
+    for name, runs in struck.items():
+        for (mode, rate), steps in summary.steps_to_naming(runs).items():
+            if rate and steps.value is not None and math.isfinite(steps.value):
+                medians[f"{name}, {'repeats' if mode == 'values' else 'does not repeat'}"][rate] = steps.value
+    if any(len(own) > 1 for own in medians.values()):
+        svgs["Corrupted steps before a rare fault is named"] = plots.naming_curves(medians)
     return svgs
 
 

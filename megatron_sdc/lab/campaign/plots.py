@@ -97,6 +97,32 @@ def detection_curves(struck: Mapping[str, Sequence[Run]]) -> Markup:
         return as_svg(axes, "Share of faults detected within a number of steps. runs.csv has each delay.")
 
 
+def naming_curves(medians: Mapping[str, Mapping[float, float]], steps: str = "corrupted steps") -> Markup:
+    """Plots each line's median steps before a device is named, against the share of wrong calls."""
+    with canvas(NARROW, 2.3 + 0.17 * len(medians)) as axes:
+        lines = []
+        for own, (colour, dashes) in zip(medians.values(), itertools.cycle(_LINES)):
+            # A logarithmic axis has no zero.
+            points = {rate: max(value, 1) for rate, value in own.items() if math.isfinite(value)}
+            lines += axes.plot(
+                [*points], [*points.values()], "o", color=colour, linestyle=dashes, markersize=3
+            )
+        axes.set(
+            xscale="log", yscale="log", xlabel="share of calls that are wrong", ylabel=f"{steps}, median"
+        )
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axis.set_minor_locator(NullLocator())
+        axes.grid()
+        legend = axes.figure.legend(lines, ["x"] * len(lines), loc="outside lower center")
+        for text, name in zip(legend.get_texts(), medians, strict=True):
+            text.set_text(visible(name, 44))
+        rows = (
+            f"{name}: {', '.join(f'{v:g} at {r:g}' for r, v in own.items())}" for name, own in medians.items()
+        )
+        return as_svg(axes, f"Median {steps} before a device is named. {'; '.join(rows)}.")
+
+
 def _points(run: Run | None, name: str) -> Points:
     if run is None:
         return []

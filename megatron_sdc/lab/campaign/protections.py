@@ -12,19 +12,24 @@ from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.lab.campaign.results import UNPROTECTED
 
 _NO_MEGATRON = "--rerun-mode disabled --no-check-for-nan-in-loss-and-grad"
+ONLY_AUDITS = " --sdc-microbatches first --sdc-follow-up 0"
 BUILT_IN = {
     UNPROTECTED: _NO_MEGATRON,
     "megatron": "--rerun-mode validate_results --check-for-spiky-loss --check-for-large-grads "
     "--check-weight-hash-across-dp-replicas-interval 10",
     "update_rule": f"{_NO_MEGATRON} --published-rule-with-one-recompute",
     "aws": f"{_NO_MEGATRON} --sdc --sdc-checks microbatch_audit,weights "
-    "--sdc-microbatch-audit-interval 10 --sdc-weight-check-interval 10",
+    "--sdc-microbatch-audit-interval 10 --sdc-weight-check-interval 10" + ONLY_AUDITS,
     "defaults": "--sdc",
 }
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 # The campaign sets these itself, for each run.
 _NOT_FOR_USERS = ("dir", "ledger", "inject", "deterministic", "snapshot_interval")
-_NUMBERS: dict[str, type] = {"budget": float, **dict.fromkeys(INTERVAL_FIELDS.values(), int)}
+_NUMBERS: dict[str, type] = {
+    "budget": float,
+    "follow_up": float,
+    **dict.fromkeys(INTERVAL_FIELDS.values(), int),
+}
 _SWITCH = {"action": "store_true"}
 _OTHERS: dict[str, dict[str, Any]] = {
     "--rerun-mode": {"dest": "reruns", "choices": ("disabled", "validate_results")},

@@ -327,7 +327,7 @@ class SeriesRunner:
         """Reaches the corrupted state that passed as verified, and trains on from it without the fault."""
         with self._trainer.injecting(task.fault.spec) if task.fault else contextlib.nullcontext():
             self._advance(protected, step)
-        self._trainer.take_rank_0s_state()
+        self._trainer.take_first_replicas_state()
         self._progress.ending = None
         with protected.lifted():
             self._advance(protected, self._study.steps)

@@ -30,7 +30,12 @@ _PHASES = tuple(phase for phase in PHASES if phase not in RANK_WIDE_PHASES)
 _OWN_KEYS = ("count", "precision", "kernel", "phase", "mode", "pattern", "layer", "rank", "onset")
 # They go to the injector as they are.
 _PASSED_KEYS = tuple(key for key in KEYS if key not in (*_OWN_KEYS, "node", "module", "step", "seed"))
-_ONLY_WITH_MODE = {"rate": ("intermittent", "burst"), "length": ("burst",), "call": ("once",)}
+_ONLY_WITH_MODE = {
+    "rate": ("intermittent", "values", "burst"),
+    "length": ("burst",),
+    "call": ("once",),
+    "load": MODES[1:],
+}
 _ANY_BIT = "*"
 
 type Axes = dict[str, list[Any]]
@@ -148,8 +153,8 @@ def _drawn(axes: Axes, space: Space, draws: random.Random) -> Point:
         chosen["phase"] = draws.choice(
             [p for p in axes["phase"] if p in ("forward", "input_grad")] or axes["phase"]
         )
-    # Audits see only the first microbatch, so a fault that always hit that one would flatter them.
-    if chosen["kernel"] not in RANK_WIDE_PHASES:
+    # Audits favour the first microbatch, so a fault that always hit that one would flatter them.
+    if chosen["kernel"] not in RANK_WIDE_PHASES and "microbatch" not in chosen:
         chosen.setdefault("call", draws.randint(1, space.microbatches))
     return chosen
 

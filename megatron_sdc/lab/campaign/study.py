@@ -12,17 +12,18 @@ from megatron_sdc.lab.campaign import protections, workload
 from megatron_sdc.lab.campaign.protections import Protection, parse_protection
 from megatron_sdc.lab.campaign.results import UNPROTECTED, FaultSite, StudyRecord
 from megatron_sdc.lab.campaign.sites import Case, Space, read_cases
-from megatron_sdc.lab.campaign.workload import PRECISIONS, PRESETS, ModelSpec, read_model
+from megatron_sdc.lab.campaign.workload import PRECISIONS, PRESETS, ModelSpec, Setup, read_model, read_setup
 from megatron_sdc.lab.faults.spec import parse_fault
 from megatron_sdc.lab.toml_file import Table, read_toml, shown
 
 MOST_RUNS = 100_000
 SEEDS_FOR_THE_SPREAD = 4
 _MOST_STEPS = 1_000_000
-_LASTING_MODES = ("permanent", "intermittent", "burst")
+_LASTING_MODES = ("permanent", "intermittent", "values", "burst")
 _KEYS = (
     *("name", "model", "data", "device", "ranks", "steps", "follow", "precisions", "seeds", "protections"),
     *("follow_modes", "sample_seed", "hang_seconds", "training", "flags", "faults"),
+    *("layers", "optimizer", "tensor_parallel"),
 )
 
 
@@ -72,6 +73,7 @@ class Study:
     name: str
     preset: str
     model: ModelSpec
+    setup: Setup
     data: workload.Source
     device: str
     ranks: int
@@ -113,7 +115,17 @@ class Study:
     def record(self) -> StudyRecord:
         flags = {protection.name: list(protection.flags) for protection in self.protections}
         decisive = [dataclasses.asdict(self.model), self.data.digest(), self.device, self.ranks, self.steps]
-        decisive += [self.follow, self.follow_modes, self.precisions, self.seeds, flags]
+        # A study that uses nothing newer than schema 1 keeps its digest, so that its folder can be continued.
+        modes = [mode for mode in self.follow_modes if mode != "values" or "follow_modes" in self.settings]
+        of_aws = {"aws": protections.BUILT_IN["aws"].removesuffix(protections.ONLY_AUDITS).split()}
+        decisive += [
+            self.follow,
+            modes,
+            self.precisions,
+            self.seeds,
+            {n: of_aws.get(n, f) for n, f in flags.items()},
+        ]
+        decisive += [dataclasses.asdict(self.setup)] if self.setup != Setup() else []
         decisive += [(case.precision, case.seed, case.fault.spec) for case in self.cases]
         # A signature's file may change too.
         signed = {case.fault.pattern for case in self.cases if case.fault.pattern.startswith("file:")}
@@ -167,6 +179,7 @@ def _study(settings: dict[str, Any], path: Path) -> Study:
         name=table.text("name", path.stem),
         preset=preset,
         model=model,
+        setup=read_setup(table, model, ranks, has_fp8="fp8" in precisions),
         data=workload.find_source(table.text("data", workload.BUILT_IN), path.parent, model.sequence),
         device=table.text("device", "cpu", ("cpu", "cuda")),
         ranks=ranks,

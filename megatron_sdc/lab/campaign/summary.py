@@ -1,6 +1,7 @@
 """A campaign's metrics, as pure functions of its runs. All intervals are 95% confidence intervals."""
 
 import math
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -128,6 +129,24 @@ def delays(runs: Iterable[Run]) -> list[int]:
     return sorted(
         run.steps_to_detection for run in runs if run.detected and run.steps_to_detection is not None
     )
+
+
+def steps_to_naming(runs: Iterable[Run]) -> dict[tuple[str, float], Median]:
+    """Returns by mode and rate the steps that were trained from a rare fault's first strike to its naming.
+
+    A fault that was never named counts as infinite.
+    """
+
+    def steps(run: Run) -> float:
+        is_named = run.right_rank_named and run.ending == "stopped"
+        return run.last_step - (run.first_strike or 0) if is_named else math.inf
+
+    def kind(run: Run) -> tuple[str, float]:
+        rate = re.search(r"\brate=([\d.e+-]+)", site(run).spec)
+        return site(run).mode, float(rate[1]) if rate else 0
+
+    rare = (run for run in runs if site(run).mode in ("intermittent", "values"))
+    return {key: median(map(steps, own)) for key, own in sorted(grouped(rare, kind).items())}
 
 
 def summarise(campaign: Campaign) -> list[Summary]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.rerun_state_machine import RerunDataIterator, get_rerun_state_machine
 from megatron.core.utils import unwrap_model
@@ -16,6 +17,7 @@ from megatron.training import get_run_config, initialize, training
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
+from megatron_sdc.comm.group import Group
 from megatron_sdc.lab.campaign.state_snapshot import StateSnapshot
 from megatron_sdc.lab.campaign.workload import ModelSpec, Text
 from megatron_sdc.lab.faults.callback import InjectionCallback
@@ -45,6 +47,7 @@ class CampaignTrainer:
     def __init__(self, context: Any, model: ModelSpec, text: Text) -> None:
         self.context = context
         self.world = world_group()
+        self._replicas = Group(parallel_state.get_data_parallel_group(), self.world.device)
         self._spec = model
         self._text = text
         self._gpt = gpt = unwrap_model(context.model[0])
@@ -101,15 +104,16 @@ class CampaignTrainer:
 
     def state(self) -> list[Tensor]:
         """Returns all that later steps depend on, apart from counters."""
-        tensors = [*self._replicated(), *(scaler.scale for scaler in self._scalers())]
+        tensors = [*self.weights, *self._optimizer_state(), *(scaler.scale for scaler in self._scalers())]
         if scales := te.scales(self._gpt):
             tensors.append(scales[1])
         return tensors
 
-    def take_rank_0s_state(self) -> None:
-        """Copies rank 0's state, as a restart from its checkpoint would. All ranks call it together."""
-        for tensor in self._replicated():
-            self.world.broadcast_tensor(0, tensor.data)
+    def take_first_replicas_state(self) -> None:
+        """Copies that state, as a restart from its checkpoint would. All ranks call it together."""
+        is_sharded = self.context.model[0].ddp_config.use_distributed_optimizer
+        for tensor in (*self.weights, *([] if is_sharded else self._optimizer_state())):
+            self._replicas.broadcast_tensor(self._replicas.ranks[0], tensor.data)
 
     @contextlib.contextmanager
     def injecting(self, spec: str) -> Iterator[Injector]:
@@ -146,7 +150,9 @@ class CampaignTrainer:
         """Runs forward, backward and the update. It may be repeated, after going back to a mark."""
         context = self.context
         samples = self._spec.micro_batch * self._spec.microbatches
-        rows = self._text.training(self._seed, self.step + 1, self.world.rank, samples)
+        rows = self._text.training(
+            self._seed, self.step + 1, parallel_state.get_data_parallel_rank(), samples
+        )
         microbatches = torch.from_numpy(rows).to(self.world.device).split(self._spec.micro_batch)
         batches = RerunDataIterator(map(self._batch, microbatches))
         parts = context.model, context.optimizer, context.scheduler, self._gpt.config, self._schedule
@@ -179,8 +185,8 @@ class CampaignTrainer:
     def _scalers(self) -> list[Any]:
         return [part.grad_scaler for part in self.optimizers if getattr(part, "grad_scaler", None)]
 
-    def _replicated(self) -> list[Tensor]:
-        tensors = list(self.weights)
+    def _optimizer_state(self) -> list[Tensor]:
+        tensors = []
         for inner in (part.optimizer for part in self.optimizers):
             for master in (master for group in inner.param_groups for master in group["params"]):
                 state = inner.state.get(master, {})

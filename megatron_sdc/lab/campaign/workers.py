@@ -59,7 +59,11 @@ def run_series(
     study: Study, series: Sequence[Sequence[Task]], folder: Path, part: int, on_run: Callable[[Run], None]
 ) -> None:
     """Makes those of these runs that the folder lacks, and calls `on_run` after each has been stored."""
-    if study.device == "cpu" and "fp8" in study.precisions and not engine.is_present():
+    if (
+        study.device == "cpu"
+        and ("fp8" in study.precisions or study.setup.engine)
+        and not engine.is_present()
+    ):
         raise engine.missing()
     for precision in study.precisions:
         own = [tasks for tasks in series if tasks[0].precision == precision]
@@ -95,7 +99,8 @@ class _Workers:
         on_gpu = self._assignment.study.device == "cuda"
         if not on_gpu:
             os.environ["OMP_NUM_THREADS"] = "1"
-        preload = "preload_engine" if self._assignment.series[0][0].precision == "fp8" else "preload"
+        uses_engine = self._assignment.study.setup.engine or self._assignment.series[0][0].precision == "fp8"
+        preload = "preload_engine" if uses_engine else "preload"
         starter = launcher.starter_for(on_gpu=on_gpu, preload=[f"megatron_sdc.lab.cpu.{preload}"])
         pipes: list[Connection] = []
         with launcher.running(starter) as job:
@@ -292,7 +297,9 @@ def _train(assignment: Assignment, rank: int, messages: Connection) -> None:
         trainer.world.gather(None)
 
     text = Text(study.data, study.model.sequence, study.model.vocabulary)
-    flags = megatron_setup.megatron_flags(study.model, precision, study.ranks, study.steps + study.follow)
+    flags = megatron_setup.megatron_flags(
+        study.model, study.setup, precision, study.ranks, study.steps + study.follow
+    )
     if study.device == "cuda":
-        flags += megatron_setup.gpu_flags(precision, study.ranks)
+        flags += megatron_setup.gpu_flags(precision, study.setup, study.ranks)
     megatron_setup.with_megatron(flags, work)

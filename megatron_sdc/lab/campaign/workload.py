@@ -36,6 +36,16 @@ class ModelSpec:
     """Whether it is a LLaMA, with RMSNorm, SwiGLU, rotary positions and an output layer of its own."""
 
 
+@dataclass(frozen=True)
+class Setup:
+    """How the model is trained."""
+
+    engine: bool = False
+    """Whether all precisions run on Transformer Engine. On CPU, otherwise only FP8 does."""
+    distributed_optimizer: bool = False
+    tensor_parallel: int = 1
+
+
 PRESETS = {
     "tiny": ModelSpec(2, 32, 2, 64, 256, 16, 8, 2, 6e-3, 20, weight_spread=0.1),
     "gpt2-small": ModelSpec(12, 768, 12, 3072, 50257, 1024, 4, 2, 6e-4, 100, has_biases=True),
@@ -74,6 +84,21 @@ def read_model(preset: str, overrides: object, *, has_fp8: bool) -> ModelSpec:
         if has_fp8 and sizes[key] % _FP8_MULTIPLE:
             raise table.error(key, f"fp8 needs a multiple of {_FP8_MULTIPLE}, not {sizes[key]}")
     return model
+
+
+def read_setup(study: Table, model: ModelSpec, ranks: int, *, has_fp8: bool) -> Setup:
+    shards = study.whole("tensor_parallel", 1, 1, ranks)
+    multiple = shards * (_FP8_MULTIPLE if has_fp8 else 1)
+    sizes = ("ranks", ranks, shards), ("heads", model.heads, shards)
+    for name, size, needed in (
+        *sizes,
+        ("hidden", model.hidden, multiple),
+        ("feed_forward", model.feed_forward, multiple),
+    ):
+        if size % needed:
+            raise study.error("tensor_parallel", f"it needs {name} to be a multiple of {needed}, not {size}")
+    engine = study.text("layers", "local", ("local", "engine")) == "engine"
+    return Setup(engine, study.text("optimizer", "plain", ("plain", "distributed")) == "distributed", shards)
 
 
 BUILT_IN = "python-docs"

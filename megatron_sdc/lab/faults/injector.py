@@ -1,6 +1,7 @@
 """Decides when a fault strikes, and says so. The `*_sites` modules call it where results are produced."""
 
 import contextlib
+import hashlib
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,9 @@ class Site:
         self._calls_in_step = 0
         self._burst_end = 0
         self._last_written: Tensor | None = None
+        self.microbatch: int | None = None
+        """The real microbatch that is running, counted from 1. It is kept only if the fault asks for it."""
+        self._bad_values: set[int] = set()
         # A site has its own generators, since drawing from training's would change dropout.
         self._random = random.Random(f"{fault.seed} {place}")
         noise = torch.Generator().manual_seed(self._random.getrandbits(63))
@@ -47,6 +51,7 @@ class Site:
             self._follow_bursts(step)
         self._step = step
         self._calls_in_step = 0
+        self._bad_values.clear()
 
     @property
     def has_begun(self) -> bool:
@@ -61,7 +66,7 @@ class Site:
         if defer_to_replays(self.strike, tensor):
             return None
         self._calls_in_step += 1
-        if not tensor.numel() or not self._is_due():
+        if not (tensor.numel() and self._is_due(tensor)):
             return None
         # A bad weight stays in memory. Flipping its bit a second time would heal it.
         if self._last_written is not None and torch.equal(bit_patterns(tensor.data), self._last_written):
@@ -83,13 +88,31 @@ class Site:
             announce(f"{problem}; strikes go on, but not into that file")
         return change
 
-    def _is_due(self) -> bool:
+    def _is_due(self, tensor: Tensor) -> bool:
         fault = self.fault
-        if fault.mode == "once":
-            return (self._step, self._calls_in_step) == (fault.step, fault.call)
-        if fault.mode == "burst":
-            return self._step < self._burst_end
-        return self._step >= fault.step and self._random.random() < fault.rate
+        if self._step < fault.step or self._calls_in_step <= fault.load:
+            return False
+        if fault.microbatch is not None:
+            if self.microbatch in fault.microbatch:
+                self._bad_values.add(self._digest(tensor))
+            elif self._digest(tensor) not in self._bad_values:
+                return False
+        match fault.mode:
+            case "once" if fault.microbatch is not None:
+                return self._step == fault.step and not self.strikes
+            case "once":
+                return (self._step, self._calls_in_step) == (fault.step, fault.call)
+            case "burst":
+                return self._step < self._burst_end
+            case "values":
+                return self._digest(tensor) < fault.rate * 2**64
+        return self._random.random() < fault.rate
+
+    def _digest(self, tensor: Tensor) -> int:
+        """Returns 64 bits that the right result decides, and so its operands."""
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8).cpu().numpy()
+        salt = str(self.fault.seed).encode()[:16]
+        return int.from_bytes(hashlib.blake2b(data.data, digest_size=8, salt=salt).digest())
 
     def _follow_bursts(self, step: int) -> None:
         """Finds the end of the latest burst that has begun by this step.

@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megatron_sdc.errors import suggest
-from megatron_sdc.lab.faults import attention_sites, operator_sites, te_sites, update_sites
+from megatron_sdc.lab.faults import attention_sites, microbatch_sites, operator_sites, te_sites, update_sites
 from megatron_sdc.lab.faults.attention_sites import FirstResult
 from megatron_sdc.lab.faults.injector import Injector, Site, damaged_transfers, visit_all
 from megatron_sdc.lab.faults.patterns import format_of
@@ -182,4 +182,6 @@ def injecting(
         stack.enter_context(attention_sites.armed(in_attention))
         if of_operators:
             stack.enter_context(operator_sites.armed(of_operators))
+        if in_microbatches := [site for site in injector.sites if site.fault.microbatch]:
+            stack.enter_context(microbatch_sites.armed(in_microbatches))
         yield

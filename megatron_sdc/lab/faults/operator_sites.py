@@ -23,7 +23,7 @@ _NOT_TRAINING = (
     "megatron.core.dist_checkpointing.",
 )
 # These only pass on what their caller has asked for.
-_WRAPPERS = ("megatron_sdc.lab.cpu.", "megatron_sdc.lab.faults.")
+_WRAPPERS = ("megatron_sdc.lab.cpu.", "megatron_sdc.lab.faults.", "megatron_sdc.checks.recompute_audit")
 
 
 class _FaultyOperators(TorchDispatchMode):

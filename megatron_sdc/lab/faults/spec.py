@@ -27,7 +27,7 @@ ATTENTION_PHASES = ("forward", "input_grad")
 FP8_PHASES = ("fp8_input", "fp8_weight", "fp8_grad")
 RANK_WIDE_PHASES = ("transfer", "reduction", "optimizer", "moment", "operator")
 PHASES = (*ATTENTION_PHASES, "weight_grad", "weight", *RANK_WIDE_PHASES, *FP8_PHASES)
-MODES = ("once", "permanent", "intermittent", "burst")
+MODES = ("once", "permanent", "intermittent", "values", "burst")
 PATTERN_FORMS = {
     "bits": "bits:MASK",
     "scale": "scale:FACTOR",
@@ -92,9 +92,13 @@ class Fault:
     step: int = 1
     mode: str = "once"
     rate: float = 1.0
-    """The chance that a call is hit, or that another burst begins on a step."""
+    """The chance that a call or a set of operands is hit, or that another burst begins on a step."""
     length: int = 1
     """The length of a burst, in steps."""
+    load: int = 0
+    """The site is right in this many of its first executions of each step, as a device is until it is hot."""
+    microbatch: range | None = None
+    """The microbatches, counted from 1, on whose operands it is wrong, whenever it meets them."""
     shape: Shape | None = None
     density: float | None = None
     call: int = 1
@@ -141,6 +145,12 @@ def _read_pattern(text: str) -> Pattern:
     return Pattern(kind, factor=float(values[0]))
 
 
+def _read_microbatches(text: str) -> range:
+    first, has_last, last = (part.strip() for part in text.partition("-"))
+    start = read_integer(first, 1)
+    return range(start, (read_integer(last, start) if has_last else start) + 1)
+
+
 _READERS: dict[str, Callable[[str], object]] = {
     "rank": lambda text: read_integer(text, 0),
     "node": str,
@@ -153,6 +163,8 @@ _READERS: dict[str, Callable[[str], object]] = {
     "rate": read_fraction,
     "length": lambda text: read_integer(text, 1),
     "call": lambda text: read_integer(text, 1),
+    "load": lambda text: read_integer(text, 1),
+    "microbatch": _read_microbatches,
     "pattern": _read_pattern,
     "shape": read_shape,
     "density": read_fraction,
@@ -191,12 +203,20 @@ def _check_combination(values: dict[str, Any]) -> None:
 
 def _check_timing(values: dict[str, Any]) -> None:
     mode = values.get("mode", "once")
-    if mode != "burst" and (mode == "intermittent") != ("rate" in values):
-        raise SDCError("rate and mode=intermittent go together; mode=burst may also have a rate")
+    if mode != "burst" and (mode in ("intermittent", "values")) != ("rate" in values):
+        raise SDCError(
+            "rate and mode=intermittent go together, as do rate and mode=values; mode=burst may have one"
+        )
     if (mode == "burst") != ("length" in values):
         raise SDCError("length and mode=burst go together")
     if "call" in values and mode != "once":
         raise SDCError("call goes only with mode=once")
+    if "call" in values and "microbatch" in values:
+        raise SDCError("give a call or a microbatch, not both")
+    if "load" in values and mode == "once":
+        raise SDCError("load does not go with mode=once")
+    if "microbatch" in values and values.get("phase") in ("weight", *RANK_WIDE_PHASES[:-1]):
+        raise SDCError(f"phase={values['phase']} is in no microbatch")
 
 
 def _check_place(values: dict[str, Any]) -> None:

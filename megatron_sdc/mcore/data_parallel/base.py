@@ -62,6 +62,10 @@ class DataParallel(abc.ABC):
         """Returns what this rank holds of each parameter's gradient, or a tensor with the same norm."""
         return {name: p.main_grad for name, p in parameters.items() if hasattr(p, "main_grad")}
 
+    def gradient_buffer(self, parameter: nn.Parameter) -> Tensor | None:
+        """Returns the flat buffer to which all microbatches add a parameter's gradient, if there is one."""
+        return None
+
     def bytes_to_reduce(self, microbatches: int) -> int:
         """Returns the bytes of gradient that this rank puts into the reductions of one step."""
         return sum(gradient.nbytes for gradient in self.gradients())

@@ -98,6 +98,10 @@ class DDP(DataParallel):
             for parameter in ddp.params_with_grad:
                 parameter.grad = None
 
+    def gradient_buffer(self, parameter: nn.Parameter) -> Tensor | None:
+        buffer: Tensor | None = getattr(parameter, "main_grad", None)
+        return None if buffer is None else buffer.view(-1)
+
     def gradients(self) -> Sequence[Tensor]:
         return [g for buffer in self._buffers for g in (buffer.grad_data, *buffer.extra_main_grads)]
 

@@ -19,11 +19,13 @@ from megatron_sdc.interfaces import (
     Linear,
     LossScaling,
     ModelAdapter,
+    Recomputed,
     ReplicatedWeights,
     Tree,
 )
 from megatron_sdc.kernels.fingerprint import fingerprints
-from megatron_sdc.mcore import constants, eager, features, replay_state, te
+from megatron_sdc.kernels.transfers import copy_all
+from megatron_sdc.mcore import constants, eager, features, recomputation, replay_state, te
 from megatron_sdc.mcore.attributes import Attributes, Mark
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel import data_parallel_of
@@ -92,7 +94,6 @@ class MegatronModel:
         }
         self.linears: Mapping[str, Linear] = dict(self._find_linears())
         self.attentions: Mapping[str, Attention] = dict(attentions_of(self.layers, self.replaying))
-        self.recomputed: Mapping[str, nn.Module] = dict(self._find_recomputed())
         self._states = functools.cache(ModuleState)
         module_names = {module: name for named in self._modules.values() for name, module in named.items()}
         self._module_names = module_names
@@ -118,7 +119,9 @@ class MegatronModel:
         self.loss_scaling = self._loss_scaling() if config.fp16 else None
         self._delays_scaling = bool(config.fp8) and config.fp8_recipe == "delayed"
         # Recomputation makes delayed scales move during a backward, by what all replicas have seen.
-        self.records_microbatch = bool(groups.pp.size() > 1 or (self._delays_scaling and self.recomputed))
+        self.records_microbatch = groups.pp.size() > 1 or bool(
+            self._delays_scaling and config.recompute_granularity
+        )
         self.unseen = Capability(sum(lost.value for lost in features.unsupported(self.settings)))
         # A replay before the pass would complete gathers that a capture of the pass must hold.
         self.records_microbatch |= Capability.MODULE_HOOKS in self.unseen
@@ -134,6 +137,13 @@ class MegatronModel:
     @functools.cached_property
     def attention_only(self) -> ModelAdapter:
         return cast(ModelAdapter, AttentionOnly(self))
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        in_layers = [set(layer.parameters()) for layer in self.layers.values()]
+        outside = set(self.root.parameters()).difference(*in_layers)
+        sizes = [sum(p.numel() for p in own if p.requires_grad) for own in (outside, *in_layers)]
+        return torch.float32.itemsize * (sizes[0] + max(sizes[1:], default=0))
 
     def state(self, layer: nn.Module) -> Tree:
         return self._states(layer).save()
@@ -176,7 +186,7 @@ class MegatronModel:
         rewind_statistics = mark_statistics(*self.trainer.statistics())
         attributes = self._attributes(root).mark(self._step)
         try:
-            # A replay repeats the step's first microbatch.
+            # What no recording holds is as the step's first microbatch has found it.
             if self._start_of_step:
                 self._start_of_step.rewind(attributes)
             with self._self_testing(root), self.data_parallel.without_sync(), torch.enable_grad():
@@ -214,7 +224,14 @@ class MegatronModel:
         kwargs = {
             name: replay_state.rebuilt(value, self.groups) for name, value in recording["kwargs"].items()
         }
-        with self.replaying(layer), te.replaying(layer), self.data_parallel.scratch_gradients(layer, {}):
+        as_recorded = te.replaying(layer, is_first="accumulated" not in recording)
+        with self.replaying(layer), as_recorded, self.data_parallel.scratch_gradients(layer, {}):
+            if accumulated := recording.get("accumulated"):
+                buffers = self.gradient_buffers(layer)
+                windows = [
+                    buffers[name][start : start + len(own)] for name, (start, own) in accumulated.items()
+                ]
+                copy_all(windows, [own for _, own in accumulated.values()])
             if "state" in recording:
                 self.set_state(layer, recording["state"])
             with eager.plainly(layer, self.unseen), self.using_scales(layer, recording["scales"]):
@@ -237,6 +254,10 @@ class MegatronModel:
         fused: Tensor = vars(parameter)["main_grad"]
         return [fused, incoming] if getattr(parameter, "zero_out_wgrad", False) else [fused]
 
+    def gradient_buffers(self, root: nn.Module) -> Mapping[str, Tensor]:
+        named = self._traceable_parameters(root).items()
+        return {name: own for p, name in named if (own := self.data_parallel.gradient_buffer(p)) is not None}
+
     def watching_accumulation(
         self, root: nn.Module, observer: Callable[[str, nn.Parameter], None]
     ) -> AbstractContextManager[None]:
@@ -251,6 +272,11 @@ class MegatronModel:
 
     def watching_collectives(self, observer: Callable[[Tensor, bool], None]) -> AbstractContextManager[None]:
         return self._collectives.watching(observer)
+
+    def watching_recomputation(
+        self, wrap: Callable[[str, str, Recomputed], Recomputed]
+    ) -> AbstractContextManager[None]:
+        return recomputation.watching(wrap, self._module_names)
 
     def weights(self) -> Sequence[ReplicatedWeights]:
         return [
@@ -354,14 +380,6 @@ class MegatronModel:
                 owner = owners.get(module, model)
                 if linear := self.family.linear_of(module, owner, layer_numbers.get(module, 0)):
                     yield name, self.data_parallel.adapted(linear)
-
-    def _find_recomputed(self) -> Iterator[tuple[str, nn.Module]]:
-        if self.config.recompute_granularity == "full":
-            yield from self.layers.items()
-        elif self.config.recompute_granularity == "selective":
-            for name, layer in self.layers.items():
-                for path in self.family.selectively_recomputed(layer, self.config.recompute_modules):
-                    yield f"{name}.{path}", layer.get_submodule(path)
 
     def _find_traced_modules(self, root: Any) -> Mapping[str, nn.Module]:
         if root in self._modules:

@@ -60,10 +60,6 @@ class ModelFamily(abc.ABC):
     def is_built_from(self, args: Any) -> bool:
         """Returns whether Megatron's arguments describe a model of this family. `doctor` calls it."""
 
-    @abc.abstractmethod
-    def selectively_recomputed(self, layer: nn.Module, choices: Sequence[str]) -> list[str]:
-        """Returns the paths of the layer's modules that run twice with these `--recompute-modules`."""
-
     def estimate(self, args: Any) -> SizeEstimate | None:
         """Returns the model's size for `doctor`, which builds no model, or None if there is no formula."""
         return None

@@ -4,19 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.identity_op import IdentityOp
 from torch import nn
 
 from megatron_sdc.mcore.models import sizes
 from megatron_sdc.mcore.models.family import MTP, ModelFamily, SizeEstimate
 
-# For each choice of --recompute-modules, the module of a layer that then runs twice.
-_RECOMPUTED = {
-    "core_attn": "self_attention.core_attention",
-    "mlp": "mlp",
-    "moe": "mlp.experts",
-    "shared_experts": "mlp.shared_experts",
-}
 _DELTA_NETS = ("gdn", "gated_delta_net")
 
 
@@ -42,16 +34,6 @@ class GPT(ModelFamily):
             return named
         # This chunk's embedding is a copy, and the same rank may hold the original.
         return {MTP * name.startswith("embedding") + name: member for name, member in named.items()}
-
-    def selectively_recomputed(self, layer: nn.Module, choices: Sequence[str]) -> list[str]:
-        paths = {path for path, module in layer.named_modules() if not isinstance(module, IdentityOp)}
-        if "mlp.experts" in paths:
-            # The choice "mlp" means dense ones only.
-            paths.remove("mlp")
-        if "self_attention.in_proj" in paths:
-            # The choice "core_attn" does not reach into a gated delta net.
-            paths.discard(_RECOMPUTED["core_attn"])
-        return [path for choice, path in _RECOMPUTED.items() if choice in choices and path in paths]
 
     def attention_work(self, config: Any, sequence_length: int) -> float:
         return sizes.attention_work(config, sequence_length)

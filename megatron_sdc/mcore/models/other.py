@@ -21,9 +21,6 @@ class Other(ModelFamily):
     def is_built_from(self, args: Any) -> bool:
         return False
 
-    def selectively_recomputed(self, layer: nn.Module, choices: Sequence[str]) -> list[str]:
-        return []
-
     def stacks(self, chunk: nn.Module) -> Sequence[str]:
         return list(_lists_with_linears(chunk, ""))
 

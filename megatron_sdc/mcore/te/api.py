@@ -16,6 +16,7 @@ class TransformerEngine:
     GroupedLinear: Any
     FP8GlobalStateManager: Any
     activation_recompute_forward: Any
+    CheckpointFunction: Any
 
     @property
     def linear_classes(self) -> tuple[Any, ...]:
@@ -29,7 +30,7 @@ def installed() -> TransformerEngine | None:
     if not HAVE_TE:
         return None
     from transformer_engine.pytorch import GroupedLinear, LayerNormLinear, Linear
-    from transformer_engine.pytorch.distributed import activation_recompute_forward
+    from transformer_engine.pytorch.distributed import _CheckpointFunction, activation_recompute_forward
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
     return TransformerEngine(
@@ -38,6 +39,7 @@ def installed() -> TransformerEngine | None:
         GroupedLinear=GroupedLinear,
         FP8GlobalStateManager=FP8GlobalStateManager,
         activation_recompute_forward=activation_recompute_forward,
+        CheckpointFunction=_CheckpointFunction,
     )
 
 

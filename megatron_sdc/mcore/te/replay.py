@@ -72,10 +72,10 @@ def _skip(*args: Any, **kwargs: Any) -> None:
 
 
 @contextlib.contextmanager
-def replaying(root: nn.Module) -> Iterator[None]:
-    """Makes `root` run as on a first microbatch inside the block, with no scale reduced or updated.
+def replaying(root: nn.Module, *, is_first: bool = True) -> Iterator[None]:
+    """Makes `root` run as on a first or a later microbatch, with no scale reduced or updated.
 
-    No weight gradient is delayed.
+    A later one needs the real pass's cached weights, and so must follow it. No weight gradient is delayed.
     Enter `autocast` inside this, since leaving it is what starts an update. Passes still record their
     amaxes, so the caller puts the scales back.
     """
@@ -105,7 +105,7 @@ def replaying(root: nn.Module) -> Iterator[None]:
         for module in root.modules():
             own = vars(module)
             if "is_first_microbatch" in own:
-                stack.enter_context(patched(module, is_first_microbatch=True))
+                stack.enter_context(patched(module, is_first_microbatch=is_first))
             # A scratch copy of a linear shares this queue with the real one.
             if getattr(own.get("wgrad_store"), "enabled", False):
                 stack.enter_context(patched(own["wgrad_store"], enabled=False))
@@ -114,7 +114,9 @@ def replaying(root: nn.Module) -> Iterator[None]:
                     stack.callback(setattr, parameter, "grad", None)
             if "fp8_meta" in own:
                 # A cast rewrites the cached weight in place, and a backward pass may be waiting to read it.
-                stack.enter_context(patched(module, _fp8_workspaces={}))
+                only_reads = not is_first and not own.get("disable_parameter_transpose_cache")
+                casts = dict(own["_fp8_workspaces"]) if only_reads else {}
+                stack.enter_context(patched(module, _fp8_workspaces=casts))
                 if _STASH_POSITION not in own["fp8_meta"]:
                     stack.callback(own["fp8_meta"].pop, _STASH_POSITION, None)
         yield

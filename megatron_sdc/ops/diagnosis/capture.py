@@ -95,7 +95,7 @@ class Capture:
             check.failure = failure
         elif _can_replay_step(check):
             with recorder.failing_softly():
-                attempt.work.replay_step(attempt.work.whole_step(), Observers(first_microbatch=[record]), 1)
+                attempt.work.replay_step(attempt.work.whole_step(), Observers(microbatches={0: [record]}), 1)
         return None if recorder.failure else recorder.recording
 
     def _without_tokens(self, recording: Tree) -> Repro:
@@ -120,7 +120,8 @@ class Capture:
             return value
 
         is_first, is_last = (self.part == end for end in self.ends)
-        operands = recording | {
+        # Earlier microbatches' gradients may reveal their tokens.
+        operands = {key: value for key, value in recording.items() if key != "accumulated"} | {
             "args": tuple(
                 redacted(value, reveals_tokens=is_first and position == 0)
                 for position, value in enumerate(recording["args"])
@@ -162,7 +163,7 @@ def first_non_finite(check: Check, attempt: Attempt) -> str | None:
     found = None
     with contextlib.suppress(Exception):
         attempt.work.replay_step(
-            attempt.work.whole_step(), Observers(first_microbatch=[tracer.attached_to]), 1
+            attempt.work.whole_step(), Observers(microbatches={0: [tracer.attached_to]}), 1
         )
         sketches = tracer.get_trace().sketches
         found = next((name for name, sums in sketches.items() if not sums[0].isfinite().all()), None)

@@ -105,7 +105,10 @@ class EvidenceSaver:
             return "no evidence was saved: the disputed work is too large to copy.", False
         is_same_work = repro.is_real and _FORM_OF_ORIGINAL.get(type(check)) is repro.form
         if isinstance(check, Audit) and check.original and repro.part and is_same_work:
-            results.append(InJobResult(world.rank, check.original.to_cpu(), is_original=True))
+            original = check.original.to_cpu()
+            # A repro adds its weight gradients to nothing.
+            original = original.without(".grad") if check.is_later else original
+            results.append(InJobResult(world.rank, original, is_original=True))
 
         tolerances = check.tolerances if isinstance(check, Audit) else Tolerances(self._model.kernels)
         # A rank that has nothing to save gives None.

@@ -13,6 +13,7 @@ import fp8_quirks
 import link_quirks
 import monitoring_quirks
 import numpy as np
+import rare_quirks
 import state_quirks
 import torch
 import torch.distributed as dist
@@ -57,7 +58,15 @@ class Quirks:
         """Not before, since the plugin's own callback comes after the script's."""
         while self.names:
             if (name := self.names.pop()) not in globals():
-                others = counting, fp8_quirks, link_quirks, monitoring_quirks, state_quirks, update_quirks
+                others = (
+                    counting,
+                    fp8_quirks,
+                    link_quirks,
+                    monitoring_quirks,
+                    rare_quirks,
+                    state_quirks,
+                    update_quirks,
+                )
                 next(vars(module)[name] for module in others if name in vars(module))(context)
 
 

@@ -1,0 +1,74 @@
+"""Faults and models that show only in later microbatches or now and then, and limits that fit a tiny job."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from megatron.core.utils import unwrap_model
+from update_quirks import step
+
+from megatron_sdc.checks import layer_audit
+from megatron_sdc.verdict import watch
+
+
+def _layers(context):
+    return unwrap_model(context.model[0]).decoder.layers
+
+
+def small_windows(context):
+    """As in a large model, a peer gets only a part of the accumulated gradients."""
+    layer_audit.MOST_ACCUMULATED = 2048
+
+
+def short_watch(context):
+    watch.WATCH_STEPS = 3
+
+
+def bad_accumulating_kernel(context):
+    """On rank 1, only the GEMM that adds to a weight gradient is wrong."""
+    home = sys.modules["transformer_engine.pytorch.module.linear"]
+    gemm = home.general_gemm
+
+    def wrong(*args, **kwargs):
+        results = gemm(*args, **kwargs)
+        if dist.get_rank() == 1 and step() >= 2 and kwargs.get("layout") == "NT" and kwargs["accumulate"]:
+            results[0].view(-1)[7] += 0.5
+            print("the accumulating kernel is wrong")
+        return results
+
+    home.general_gemm = wrong
+
+
+def counting_layers(context):
+    """Each layer's output depends on how many microbatches it has seen."""
+
+    def count(mlp, args, outputs):
+        mlp.calls += 1
+        return outputs[0] * (1 + mlp.calls % 2), *outputs[1:]
+
+    for layer in _layers(context):
+        layer.mlp.calls = 0
+        layer.mlp.register_forward_hook(count)
+
+
+def norms_that_do_not_repeat(context):
+    """As if the compiler had made another kernel for the pass that needs no gradient."""
+
+    def rounded(norm, args, output):
+        return output if torch.is_grad_enabled() else output * (1 + 2**-7)
+
+    for layer in _layers(context):
+        layer.input_layernorm.register_forward_hook(rounded)
+
+
+def killed_in_step_4(context):
+    def kill(*_):
+        if step() == 4:
+            # A real step takes longer than the write of the status.
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _layers(context)[0].register_forward_hook(kill)
