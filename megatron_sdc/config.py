@@ -101,8 +101,8 @@ class SDCConfig:
     )
     microbatches: str = _flag(
         "any",
-        "The microbatches that audits take. With `any`, every other audit takes the first, and the rest "
-        "one of the later ones, chosen afresh.",
+        "The microbatches that audits take. With `any`, every other round of audits takes the first, and the "
+        "rest one of the later ones, chosen afresh.",
         choices=("any", "first"),
     )
     follow_up: float = _flag(

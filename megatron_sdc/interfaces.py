@@ -88,6 +88,8 @@ class Workload:
     """The memory that the hosts can spare for each rank, if that is known."""
     has_sole_casts: bool = False
     """Whether a rank casts masters to 16-bit weights that no other rank casts too."""
+    has_own_casts: bool = False
+    """Whether each replica casts its weights to FP8 with scales of its own, and keeps that for the step."""
     unsupported: Mapping[Capability, str] = field(default_factory=dict)
     """Each capability that the job lacks, with the reason as a clause."""
     blind_spots: Sequence[str] = ()

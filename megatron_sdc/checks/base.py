@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from megatron_sdc.checks.suspect_window import SuspectWindows
 
 
+LATER = " in a later microbatch"
+"""The suffix of `Check.work`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
     """One occasion on which the checks run: an attempt at a step, or the moment before a save."""
@@ -329,6 +333,10 @@ class Check(ABC):
     def subjects(self) -> Iterable[str]:
         """Returns all the subjects that the check rotates over."""
         return [""]
+
+    def later_works(self) -> list[str]:
+        """Returns all values of `work` that have the suffix, and that the check rotates over."""
+        return []
 
     def last_pass(self, subject: str) -> int | None:
         """Returns the last step on which all ranks passed this check on `subject`, or on the whole model."""

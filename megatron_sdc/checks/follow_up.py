@@ -15,6 +15,7 @@ from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.comparison import is_mismatch
 from megatron_sdc.checks.shard_audit import ShardAudit
 from megatron_sdc.comm.packing import cpu_part_of, unpack
+from megatron_sdc.interfaces import Workload
 from megatron_sdc.verdict import follow_up as rules
 from megatron_sdc.verdict.rates import RateTest
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
@@ -35,6 +36,12 @@ class Work(NamedTuple):
 def part_with(tensor: str, parts: Sequence[str]) -> str:
     """Returns the layer or the linear that a trace point belongs to, or an empty string."""
     return next((name for name in parts if tensor.startswith(f"{name}.")), "")
+
+
+def time_of_linear(tensor: str, workload: Workload) -> float:
+    """Returns the time, in steps, of one run of the linear that a trace point belongs to."""
+    layers = _LINEAR_IN_LAYERS if "layers." in tensor else workload.head_in_layers
+    return max(layers * cost_of_one_layer(workload), least_cost_of_replay(workload))
 
 
 def share(audit: Audit, origin: int, suspect: int) -> Work:
@@ -113,9 +120,10 @@ class FollowUp:
         if not sign or is_settled or context.strikes.point_to_software() or not context.watch.time_left:
             return list(attributions)
         suspect = sign.ranks[0]
-        for work, time in self._narrowed(disputed_work(audit, vote, suspect), attempt, sign):
-            if (test := self.redo(work, attempt, suspect, time)).convicts:
-                return [self.convicted(a, test, attempt.step) if a is sign else a for a in attributions]
+        with contextlib.ExitStack() as parts:
+            for work, time in self._narrowed(disputed_work(audit, vote, suspect), attempt, sign, parts):
+                if (test := self.redo(work, attempt, suspect, time)).convicts:
+                    return [self.convicted(a, test, attempt.step) if a is sign else a for a in attributions]
         return list(attributions)
 
     def redo(
@@ -141,15 +149,12 @@ class FollowUp:
         linear.choose(name)
         return linear
 
-    def time_of_linear(self, tensor: str) -> float:
-        workload = self._context.workload
-        layers = _LINEAR_IN_LAYERS if "layers." in tensor else workload.head_in_layers
-        return max(layers * cost_of_one_layer(workload), least_cost_of_replay(workload))
-
-    def _narrowed(self, whole: Work, attempt: Attempt, sign: Attribution) -> Iterator[tuple[Work, float]]:
+    def _narrowed(
+        self, whole: Work, attempt: Attempt, sign: Attribution, parts: contextlib.ExitStack
+    ) -> Iterator[tuple[Work, float]]:
         """Yields the disputed linear, and then its layer or else the whole work, each with a run's time.
 
-        The linear is far cheaper, but the fault may have been in what came before it.
+        The linear is far cheaper, but the fault may have been in what came before it. `parts` frees them.
         """
         context, audit, suspect, tensor = self._context, whole.audit, sign.ranks[0], sign.tensor or ""
         model, workload = context.model, context.workload
@@ -157,12 +162,14 @@ class FollowUp:
         linear_name, layer_name = context.peers.world.gather(names)[suspect]
         if linear_name:
             linear = self.lone_linear(linear_name)
+            parts.callback(linear.release)
             if record_part(whole, attempt, linear, linear.recording_operands()):
-                yield share(linear, suspect, suspect), self.time_of_linear(tensor)
+                yield share(linear, suspect, suspect), time_of_linear(tensor, workload)
         if isinstance(audit, ShardAudit):
             return
         if layer_name and not isinstance(audit, LayerAudit):
             layer = LayerAudit(context, 0)
+            parts.callback(layer.release)
             layer.is_calibrating, layer.tolerances = False, context.find(LayerAudit).tolerances
             module = model.layers.get(layer_name)
             recording = layer.choose(attempt, "" if module is None else layer_name)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext
-from megatron_sdc.checks.follow_up import Work, count_wrong_runs, part_with, share
+from megatron_sdc.checks.follow_up import Work, count_wrong_runs, part_with, share, time_of_linear
 from megatron_sdc.checks.shard_audit import ShardAudit
 from megatron_sdc.comm.packing import pack
 from megatron_sdc.interfaces import Workload
@@ -35,7 +35,7 @@ class KernelWatch(Check):
 
     def begin_step(self) -> None:
         super().begin_step()
-        times = [self.context.follow_up.time_of_linear(tensor) for tensor in self._tensors().values()]
+        times = [time_of_linear(tensor, self.context.workload) for tensor in self._tensors().values()]
         self._saved_time = self._saved_time + WATCH_SHARE if times else 0
         self._time = 0
         if times and self._saved_time >= 2 * max(times):
@@ -56,7 +56,7 @@ class KernelWatch(Check):
             linear.complete_recording(attempt)
             with linear.failing_softly():
                 buffer = pack([linear.recording], self.model.device)
-            runs = int(self._time / self.context.follow_up.time_of_linear(linear.subject))
+            runs = int(self._time / time_of_linear(linear.subject, self.context.workload))
             wrong = count_wrong_runs(Work(linear, buffer, ()), attempt, runs)
         # A recompute does not pay for it again.
         self._time = 0
@@ -70,7 +70,11 @@ class KernelWatch(Check):
         rank, linear.subject = next((rank, name) for rank, name in found.items() if name)
         tensor, follow_up = self._tensors()[rank], context.follow_up
         test = follow_up.redo(
-            share(linear, rank, rank), attempt, rank, follow_up.time_of_linear(tensor), is_second_sign=True
+            share(linear, rank, rank),
+            attempt,
+            rank,
+            time_of_linear(tensor, context.workload),
+            is_second_sign=True,
         )
         if test.convicts:
             (sign,) = vote_rules.attribute_one_off(
@@ -86,6 +90,9 @@ class KernelWatch(Check):
         return Resolution()
 
     def release(self) -> None:
+        # It refers to itself, so its tensors would wait for the garbage collector, which may be off.
+        if self._linear:
+            self._linear.release()
         self._linear = None
 
     def _tensors(self) -> dict[int, str]:

@@ -111,8 +111,8 @@ class LayerAudit(Audit):
             yield f"A permanent fault in one layer can last up to {delay} steps before it is seen."
         if (whole or round_of_layers) and cls.rotates_microbatches(planning):
             yield (
-                "Only every other audit sees whole weight gradients, so a fault in those can last twice as "
-                "long. There is no bound for a fault that depends on the values, the load or the microbatch."
+                "Only every other round of audits sees whole weight gradients, so a fault in those can last "
+                "twice as long. A fault that depends on the values, the load or the microbatch has no bound."
             )
         elif (whole or round_of_layers) and workload.microbatches > 1:
             yield "Audits take only the first microbatch, so a fault that spares it goes unseen."
@@ -146,7 +146,9 @@ class LayerAudit(Audit):
 
     def before_forward(self, attempt: Attempt) -> None:
         layer, turn = layer_in_turn(self.model, attempt.step, self.interval)
-        number = self.microbatch_in_turn(attempt, turn)
+        # In each such round, every stage audits all of its layers.
+        rounds = (attempt.step - 1) // self.interval // self.context.workload.layers
+        number = self.microbatch_in_turn(attempt, rounds)
         recording = self.choose(attempt, layer, turn, is_later=self.is_later)
         if self.subject:
             attempt.observers.microbatches[number].append(

@@ -37,9 +37,11 @@ def judge_linear(
     if not (name := world.gather(part_with(doubtful.tensor or "", [*linears]))[suspect]):
         return list(found)
     alone = context.follow_up.lone_linear(name)
-    if not record_part(disputed_work(audit, vote, suspect), attempt, alone, alone.recording_operands()):
-        return list(found)
+    is_recorded = record_part(disputed_work(audit, vote, suspect), attempt, alone, alone.recording_operands())
     work, results, buffer = share(alone, suspect, suspect), {}, None
+    alone.release()
+    if not is_recorded:
+        return list(found)
     with alone.failing_softly():
         if work.buffer is not None and world.rank in (suspect, *work.peers):
             results = dict(linears[name].run(unpack(work.buffer)[0][name]))

@@ -92,8 +92,9 @@ class MicrobatchAudit(Audit):
         if attempt.step in self.steps_in_full and self.takes_later:
             count = min(*self.peers.world.gather(attempt.work.microbatches).values(), MOST_IN_FULL)
             # Each keeps what it has received from other stages.
-            self.extra_bytes = scratch + int(workload.boundary_bytes * workload.parameters / 2)
-            if memory.has_room(self, self.extra_bytes):
+            kept = int(workload.boundary_bytes * workload.parameters / 2)
+            self.extra_bytes = scratch + kept
+            if memory.has_room(self, self.extra_bytes, during_pass=kept):
                 return [*reversed(range(count))]
             text = "A device has no room for an audit of the whole step."
             self.context.reporter.notice(attempt.step, self.name, text)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from megatron_sdc.checks.base import Check
+from megatron_sdc.checks.base import LATER, Check
 from megatron_sdc.comm.all_reduce import PiggybackedValues
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.verdict.types import Attribution, Verdict
@@ -42,16 +42,19 @@ class SuspectWindows:
         if own and check.sees_only_gross_faults and not is_unaudited:
             # The fault may have been there, in any layer, while it was too mild for the check that found it.
             own = self._last_audit_of_all_layers(check.model.layers or [""])
-        if own is None and launch.inherited_doubt:
-            own = launch.inherited_doubt if launch.took_part else launch.first_step
-        # Each stage audits a layer of its own.
         of_work = own if check.work == check.subject else check.last_passes.get(check.work)
-        last_passes = self._peers.world.gather([own, of_work])
+        latest = own
+        if check.is_audit:
+            latest = max(own or 0, self._last_pass(check, check.subject, in_later=True) or 0) or None
+        never = None
+        if launch.inherited_doubt:
+            never = launch.inherited_doubt if launch.took_part else launch.first_step
+        # Each stage audits a layer of its own.
+        last_passes = self._peers.world.gather([step or never for step in (latest, own, of_work)])
         dated = []
         for attribution in attributions:
-            # Only later microbatches run the kernel that adds to a weight's gradient.
-            kinds = 2 if attribution.intermittent or ".grad" in (attribution.tensor or "") else 1
-            known = [step for rank in attribution.parties or (0,) for step in last_passes[rank][:kinds]]
+            counted = slice(1) if _shows_in_any_microbatch(attribution) else slice(1, None)
+            known = [step for rank in attribution.parties or (0,) for step in last_passes[rank][counted]]
             reason = attribution.reason
             if is_unaudited and attribution.verdict is Verdict.HARDWARE:
                 reason += _UNAUDITED
@@ -75,8 +78,9 @@ class SuspectWindows:
 
     def _start(self, checks: Iterable[Check]) -> int:
         never = self.launch.inherited_doubt or self.launch.first_step
-        running = (check for check in checks if check.interval)
-        starts = (self._last_pass(c, subject) or never for c in running for subject in c.subjects())
+        running = [check for check in checks if check.interval]
+        starts = [self._last_pass(c, subject) or never for c in running for subject in c.subjects()]
+        starts += [c.last_passes.get(work, never) for c in running for work in c.later_works()]
         return min(starts, default=_NO_DOUBT if any(check.interval for check in self._checks) else never)
 
     def _start_of_own_stage(self) -> list[int]:
@@ -96,7 +100,7 @@ class SuspectWindows:
             audits = self._audits
         return min(max(audit.last_pass(layer) or 0 for audit in audits) for layer in layers) or None
 
-    def _last_pass(self, check: Check, subject: str) -> int | None:
+    def _last_pass(self, check: Check, subject: str, *, in_later: bool = False) -> int | None:
         verifying = [check]
         if check.checks_forward_backward:
             # An audit with fewer peers may pass a fault that repeats.
@@ -107,4 +111,16 @@ class SuspectWindows:
                 and audit.peers is check.peers
                 and (audit.ring.offsets or not check.ring.offsets)
             ]
-        return max(filter(None, (other.last_pass(subject) for other in verifying)), default=None)
+        if in_later:
+            passes = [other.last_passes.get(work + LATER) for other in verifying for work in (subject, "")]
+        else:
+            passes = [other.last_pass(subject) for other in verifying]
+        return max(filter(None, passes), default=None)
+
+
+def _shows_in_any_microbatch(attribution: Attribution) -> bool:
+    """Returns whether the device is wrong on all work, and not in a kernel that depends on the microbatch."""
+    is_steady = (
+        attribution.verdict in (Verdict.HARDWARE, Verdict.INCONCLUSIVE) and not attribution.intermittent
+    )
+    return is_steady and ".grad" not in (attribution.tensor or "")

@@ -122,8 +122,9 @@ def _crashes(folder: Path, steps_done: int) -> list[int]:
         earlier, _ = read_metrics(folder)
     except UnreadableError:
         return []
-    steps = [*earlier.crashes, *([earlier.step + 1] if earlier.state == RUNNING else [])]
-    return [step for step in dict.fromkeys(steps) if step > steps_done][-_MOST_CRASHES:]
+    # A step is audited in full only once, in case that is what the launch has died of.
+    steps = {*earlier.crashes} ^ ({earlier.step + 1} if earlier.state == RUNNING else set())
+    return sorted(step for step in steps if step > steps_done)[-_MOST_CRASHES:]
 
 
 class Publisher:

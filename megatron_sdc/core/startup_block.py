@@ -95,14 +95,24 @@ def _audited(plan: Plan) -> list[str]:
     # Of a kernel that runs once in each layer and microbatch, the audits see this many real calls in a step.
     calls = plan.audited_share * workload.microbatches * workload.layers
     intervals = {check.name: check.interval for check in plan.checks}
-    rounds = [intervals.get(name, 0) * workload.layers for name in ("layer_audit", "shard_audit")]
-    lasting = math.ceil(min(filter(None, [*rounds, intervals.get("microbatch_audit")])) / 2)
+    rounds = [
+        intervals.get("shard_audit", 0)
+        * workload.layers
+        * (workload.mp_group_size * plan.planning.replicas > 1)
+    ]
+    if plan.planning.replicas > 1:
+        rounds += [intervals["layer_audit"] * workload.layers, intervals["microbatch_audit"]]
+    lasting = math.ceil(min(filter(None, rounds), default=0) / 2)
     # A device shows its fault in its replays too.
     rare = math.ceil(_RARE / (2 * calls))
     return [
-        f"audited: {plan.audited_share:.2%} of the passes' work",
-        f"         on average, a lasting fault in one layer is seen after {count(lasting, 'step')},",
-        f"         and a kernel that is wrong once in {_RARE:,} calls after {count(rare, 'step')}",
+        f"audited: {plan.audited_share:.2%} of the passes' work; on average,",
+        *(
+            [f"         a lasting fault in one layer is seen after {count(lasting, 'step')}"]
+            if lasting
+            else []
+        ),
+        f"         a kernel that is wrong once in {_RARE:,} calls is seen after {count(rare, 'step')}",
     ]
 
 

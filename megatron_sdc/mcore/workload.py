@@ -59,6 +59,7 @@ def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_o
         attention_replicas=layout.of_attention.replicas if layout.of_attention else 0,
         weight_copies=model.data_parallel.dense_group.size(),
         has_sole_casts=has_sole_casts(model.settings, model.data_parallel.dense_group.size()),
+        has_own_casts=has_own_casts(model.settings),
         has_tied_weights=model.groups.tp.size() > 1 or stage.shares_embedding(model.models[0]),
         snapshot_bytes=int(world.all_reduce_max(torch.tensor(model.optimizer.state_bytes))),
         unsupported=unsupported,
@@ -109,6 +110,10 @@ def has_sole_casts(config: Any, dense_copies: int) -> bool:
         config, "use_layer_wise_distributed_optimizer", False
     )
     return config.params_dtype != torch.float32 and (is_sharded or dense_copies == 1)
+
+
+def has_own_casts(config: Any) -> bool:
+    return bool(config.fp8 and config.fp8_recipe == "delayed" and config.tp_only_amax_red)
 
 
 def fp8_copy_bytes(config: Any) -> int:

@@ -18,13 +18,13 @@ from megatron.training import arguments
 from megatron_sdc.checks.costs import HOST_LINK_BYTES_PER_SECOND, copy_to_host_seconds, step_seconds
 from megatron_sdc.comm.topology import attention_needs_own_peers
 from megatron_sdc.core.plan import make_plan
-from megatron_sdc.core.startup_block import count, in_words, startup_block
+from megatron_sdc.core.startup_block import Plan, count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.mcore import features, flags, recomputation, te
 from megatron_sdc.mcore.hooks import sdc_folder
 from megatron_sdc.mcore.models import FAMILIES
-from megatron_sdc.mcore.models.family import SizeEstimate
+from megatron_sdc.mcore.models.family import ModelFamily, SizeEstimate
 from megatron_sdc.mcore.optimizers import algorithm_named
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.base import Settings
@@ -33,6 +33,7 @@ from megatron_sdc.mcore.workload import (
     boundary_bytes,
     describe,
     fp8_copy_bytes,
+    has_own_casts,
     has_sole_casts,
     spare_host_bytes,
 )
@@ -46,9 +47,7 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
     """Returns the lines that `doctor` prints for a job with these flags. Raises SDCError for bad flags."""
     args = _parse(words, ranks)
     config = flags.config_from(args)
-    # A model's config has another name for this one argument.
-    settings = Settings(types.SimpleNamespace(num_moe_experts=args.num_experts), args)
-    family = next(family for family in FAMILIES if family.is_built_from(settings))
+    settings, family = _settings_and_family(args)
     size = family.estimate(settings)
     warning = te.refusal_warning(args, saves=bool(args.save))
     warnings = [f"warning: {warning}"] if warning else []
@@ -56,13 +55,8 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         name = family.model_class.__name__
         return [f"These flags are accepted, but there is no estimate for {name}.", *warnings]
     on_node = min(ranks, ranks_per_node)
-    workload = replace(
-        _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
-    )
-    replicas = ranks // (workload.mp_group_size * args.pipeline_model_parallel_size)
-    if attention_needs_own_peers(replicas, args.data_parallel_size):
-        workload = replace(workload, attention_replicas=args.data_parallel_size)
-    plan = make_plan(config, workload, replicas, ["one kind"])
+    plan = _plan(args, settings, size, on_node, is_on_cpu=is_on_cpu)
+    workload, replicas = plan.planning.workload, plan.planning.replicas
     layout = (
         f"{describe(settings, replicas)}, {count(args.num_layers, 'layer')}, "
         f"microbatches per step: {workload.microbatches}"
@@ -81,6 +75,30 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         *(f"assumed: {assumption}" for assumption in size.assumptions),
         *warnings,
     ]
+
+
+def plan_for(words: Sequence[str], ranks: int) -> Plan:
+    """Returns the plan of a GPT or a hybrid with these flags, on nodes of eight GPUs."""
+    settings, family = _settings_and_family(args := _parse(words, ranks))
+    size = family.estimate(settings)
+    assert size
+    return _plan(args, settings, size, min(ranks, 8), is_on_cpu=False)
+
+
+def _settings_and_family(args: Any) -> tuple[Settings, ModelFamily]:
+    # A model's config has another name for this one argument.
+    settings = Settings(types.SimpleNamespace(num_moe_experts=args.num_experts), args)
+    return settings, next(family for family in FAMILIES if family.is_built_from(settings))
+
+
+def _plan(args: Any, settings: Settings, size: SizeEstimate, on_node: int, *, is_on_cpu: bool) -> Plan:
+    workload = replace(
+        _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
+    )
+    replicas = args.world_size // (workload.mp_group_size * args.pipeline_model_parallel_size)
+    if attention_needs_own_peers(replicas, args.data_parallel_size):
+        workload = replace(workload, attention_replicas=args.data_parallel_size)
+    return make_plan(flags.config_from(args), workload, replicas, ["one kind"])
 
 
 def _parse(words: Sequence[str], ranks: int) -> Any:
@@ -191,6 +209,7 @@ def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workloa
         recomputed_bytes=recomputation.output_bytes(args, size.layers, tokens) / parameters,
         boundary_bytes=boundary_bytes(args, tokens) / parameters,
         stages=stages,
+        has_own_casts=has_own_casts(args),
         has_sole_casts=has_sole_casts(args, dense_copies),
         mp_group_size=math.lcm(tp_size * cp_size, _expert_mp_group(args) if args.num_experts else 1),
         weight_copies=dense_copies,

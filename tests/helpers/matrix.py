@@ -34,7 +34,7 @@ class Cell(NamedTuple):
         fault = "layer=all,module=self_attention.linear_qkv,phase=input_grad,mode=permanent,pattern=noise:4"
         return train(
             f"{OVERLAPS} {layout.flags} {PRECISIONS[self.precision]} {kernels} --train-iters {last + 1} "
-            f"{EVERYTHING} {flags}",
+            f"{EVERYTHING} --sdc-microbatches any {flags}",
             ranks=layout.ranks,
             steps=last,
             faults=[f"rank={FAULTY_RANK},step={last},{fault}"],

@@ -22,10 +22,10 @@ def share(cell):
 
 
 def smallest_job(layout):
-    """One layer for each model chunk, and as few microbatches as the schedule takes."""
+    """One layer for each model chunk, and two microbatches."""
     chunks = 4 if "virtual" in layout.options else 2 if "pipeline" in layout.options else 1
     return (
-        f"--num-layers {chunks} --global-batch-size {layout.replicas * (4 if chunks == 4 else 2)} "
+        f"--num-layers {chunks} --global-batch-size {layout.replicas * 4} "
         "--hidden-size 32 --ddp-bucket-size 1000000 --log-interval 100 "
         "--sdc-microbatch-audit-interval 10 --sdc-weight-check-interval 10"
     )

@@ -58,6 +58,23 @@ def test_later_microbatches_are_replayed_exactly_and_leave_no_trace(train, clean
     job.assert_same_as(clean(f"{megatron} {FOUR}", steps=6), 6)
 
 
+@pytest.mark.slow
+def test_stages_with_different_numbers_of_layers_take_the_same_kind_of_microbatch(train):
+    uneven = "--num-layers 3 --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Ett|tL"
+    job = train(f"{SHARDED} {uneven} --global-batch-size 8 {protect(layer=1)}", ranks=4, steps=9)
+    job.assert_exit(0)
+    assert (job.incidents, job.notices, job.checks["layer_audit"]) == ([], [], 9)
+
+
+@pytest.mark.parametrize(("where", "suspect_from"), [("", 4), (",microbatch=2", 3)], ids=["any", "later"])
+def test_a_pass_counts_only_for_faults_that_it_would_have_seen(train, where, suspect_from):
+    # The audit takes a later microbatch on odd steps.
+    fault = f"rank=1,step={5 - bool(where)},mode=permanent,pattern=column:9{where}"
+    job = train(f"{PLAIN} {protect(microbatch=1)} {ANY} --sdc-checks microbatch_audit", faults=[fault])
+    assert job.outcomes == [(5, "hardware", [1], "stop")]
+    assert job.verdict["suspect_from"] == suspect_from
+
+
 def test_the_kernel_that_adds_to_a_weight_gradient_in_fp8_is_audited(train):
     job = train(f"{SHARDED} {DELAYED} {protect(layer=1)} {ANY}", quirks="bad_accumulating_kernel")
     assert "the accumulating kernel is wrong" in job.logs[1]

@@ -81,7 +81,7 @@ class ReplayRounds:
         mismatches = {pair: first for pair, first in found.items() if first}
         own = {
             "diffs": RunDiffs(offsets, mismatches, non_finite).as_json(),
-            "has_passed": audit.work in audit.last_passes,
+            "has_passed": audit.has_passed,
             "first_point": original.points[0].name if original and original.points else None,
         }
         gathered = self._world.gather(own)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
+from megatron_sdc.checks.base import LATER, Attempt, Check, CheckContext, Contribution, Planning
 from megatron_sdc.checks.replay.calibration import Calibration
 from megatron_sdc.checks.replay.comparison import AGREED, Comparison, is_mismatch
 from megatron_sdc.checks.replay.tolerance import MARGIN, Tolerances
@@ -18,13 +18,19 @@ from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.group import timed_barrier
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Capability, Tree
+from megatron_sdc.config import SDCConfig
+from megatron_sdc.interfaces import Capability, Tree, Workload
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.verdict.types import Resolution
 
 # A rank whose replay has raised an error waits this long for the others that share its collectives.
 _SECONDS_TO_FAIL_TOGETHER = 15
 _OF_REAL_PASS = Capability.MODULE_HOOKS | Capability.STAGE_BOUNDARIES
+
+
+def _may_take_later(config: SDCConfig, workload: Workload) -> bool:
+    is_seen = not any(needed in workload.unsupported for needed in _OF_REAL_PASS)
+    return is_seen and config.microbatches == "any" and not workload.has_own_casts
 
 
 class Audit(Check):
@@ -44,7 +50,7 @@ class Audit(Check):
         self.tolerances = Tolerances(self.model.kernels)
         self.offset = 0
         """How far ahead in the ring the peer is that replays this rank's work."""
-        self.takes_later = context.config.microbatches == "any" and not self.model.unseen & _OF_REAL_PASS
+        self.takes_later = _may_take_later(context.config, context.workload)
         """Whether every other run is of a later microbatch than the first."""
         self.is_later = False
         self.windows: Mapping[str, slice] | None = None
@@ -88,16 +94,26 @@ class Audit(Check):
 
     @staticmethod
     def rotates_microbatches(planning: Planning) -> bool:
-        workload = planning.workload
-        is_seen = not any(needed in workload.unsupported for needed in _OF_REAL_PASS)
-        return is_seen and planning.config.microbatches == "any" and workload.microbatches > 1
+        return _may_take_later(planning.config, planning.workload) and planning.workload.microbatches > 1
 
     @property
     def work(self) -> str:
-        return f"{self.subject} in a later microbatch" if self.is_later else self.subject
+        return self.subject + LATER if self.is_later else self.subject
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether this work has ever passed, so that a replay is known to be true to the real pass."""
+        # One device is most devices, so its faults must not look like an unfaithful replay for long.
+        if self.is_later and self.peers.layout.replicas == 1:
+            return any(work.endswith(LATER) for work in self.last_passes)
+        return self.work in self.last_passes
+
+    def later_works(self) -> list[str]:
+        has_later = self.takes_later and self.context.workload.microbatches > 1
+        return [subject + LATER for subject in self.subjects()] if has_later else []
 
     def microbatch_in_turn(self, attempt: Attempt, turn: int) -> int:
-        """Returns the number of the microbatch to audit, and sets `is_later`.
+        """Returns the number of the microbatch to audit, and sets `is_later`. All ranks give the same `turn`.
 
         Every other turn goes to the first, since only that shows whole weight gradients and their zeroing.
         """

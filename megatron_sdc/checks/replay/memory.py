@@ -85,8 +85,13 @@ class AuditMemory:
         self._next_step = step + 1
         return [check for check in due if check not in self._doubted or self._has_room_now(check, step)]
 
-    def has_room(self, audit: Check, extra_bytes: int) -> bool:
-        """Returns whether all devices have room for a run that needs so much more. All ranks call it."""
+    def has_room(self, audit: Check, extra_bytes: int, *, during_pass: int = 0) -> bool:
+        """Returns whether all devices have room for a run that needs so much more. All ranks call it.
+
+        `during_pass` is the part of it that must also fit beside the training's own peak.
+        """
+        if during_pass and (usage := _usage(self._world.device)):
+            extra_bytes = max(extra_bytes, usage.peak - usage.current + during_pass - self._needs[audit])
         missing = self._missing_bytes(audit, int(SURCHARGE * extra_bytes))
         return not self._world.all_reduce_max(torch.tensor([missing]))
 

@@ -84,8 +84,7 @@ class _SimulatedRounds(ReplayRounds):
         self._replays = iter(results[1:])
         audit: Any = SimpleNamespace(
             name="layer_audit",
-            work=_LAYER,
-            last_passes={_LAYER: 1},
+            has_passed=True,
             model=SimpleNamespace(layers_span_replicas=False),
             peers=SimpleNamespace(world=world),
             tolerances=SimpleNamespace(nondeterministic_ranks={}),
