@@ -90,3 +90,20 @@ def test_a_campaign_hits_an_operator(tmp_path):
     runs = {run.protection: run for run in campaign(study, tmp_path / "out").runs if run.fault}
     assert (runs["none"].detected, runs["none"].corrupted_steps_kept) == (False, 2)
     assert (runs["aws"].detected_by, runs["aws"].ranks_named) == ("microbatch_audit", [2])
+
+
+def test_a_campaign_on_the_engine_with_sharded_layers_and_a_sharded_optimizer(tmp_path):
+    study = write(
+        tmp_path,
+        "steps = 6\nranks = 4\ntensor_parallel = 2\noptimizer = 'distributed'\nlayers = 'engine'\n"
+        f"protections = ['none', 'often']\n{SMALLEST}[flags]\noften = '--sdc --sdc-layer-audit-interval 1'\n"
+        "[[faults]]\nmode = 'permanent'\npattern = 'column:9'\nonset = [4, 5]\n",
+    )
+    runs = campaign(study, tmp_path / "out").runs
+    assert [run.corrupted_steps_kept for run in runs if run.role == "clean"] == [0, 0]
+    assert [(run.protection, run.corrupted_steps_kept, run.ranks_named) for run in runs if run.fault] == [
+        ("none", 3, []),
+        ("often", 0, [3]),
+        ("none", 2, []),
+        ("often", 0, [3]),
+    ]

@@ -78,6 +78,8 @@ def test_a_sample_follows_its_seed_and_draws_bits_that_exist(read):
         (f"precisions = ['bf61']\n{FAULT}", "precisions: 'bf61' is unknown; did you mean bf16?"),
         (f"seeds = [1, 1]\n{FAULT}", "seeds: 1 is given twice"),
         (f"seeds = {{ from = 1, to = 1000000000 }}\n{FAULT}", "seeds: to: 1000000000 is not a whole number"),
+        (f"tensor_parallel = 2\n{FAULT}", "tensor_parallel: it needs ranks to be a multiple of 2, not 3"),
+        (f"optimizer = 'sharded'\n{FAULT}", "optimizer: 'sharded' is unknown"),
         (f"steps = true\n{FAULT}", "steps: True is not a whole number"),
         (f"steps = 10\n{FAULT}", "steps: 10 is not more than warm_up"),
         (f"model = 'gpt2'\n{FAULT}", "model: 'gpt2' is unknown"),
@@ -228,3 +230,8 @@ def test_results_keep_nan_and_name_a_damaged_file(read, tmp_path):
     path.write_text(path.read_text().replace('"strikes": 0', '"strikes": "many"'))
     with pytest.raises(SDCError, match=f"{path.name}: strikes cannot be"):
         results.read_campaign(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["rare", "harmful"])
+def test_the_studies_on_the_engine_are_valid(name):
+    assert read_study_file(STUDIES / f"{name}.toml").setup.engine

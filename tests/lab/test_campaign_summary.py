@@ -2,10 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
-from helpers.report_cases import fault_free, faulty, study
+from helpers.outside import require
+from helpers.report_cases import fault_free, faulty, report, study, write_campaign
 from megatron_sdc.lab.campaign import summary
 from megatron_sdc.lab.campaign.results import Campaign, Curves
 from megatron_sdc.lab.campaign.summary import Mean, Median, Proportion
@@ -108,3 +110,17 @@ def test_an_example_has_the_median_gap_of_its_outcome():
         faulty(n, "none", outcome="gradual drift", loss_gap=gap) for n, gap in enumerate([math.nan, 1, -2])
     ]
     assert [run.fault.id for run in summary.examples([*runs, faulty(9, "none")])] == ["f9", "f2"]
+
+
+def test_the_report_plots_the_steps_before_a_rare_fault_is_named(tmp_path):
+    require("matplotlib", "jinja2")
+    runs = []
+    for number, (rate, last_step) in enumerate([(0.1, 5), (0.1, 9), (0.1, None), (1e-05, 403)]):
+        ending = {"ending": "stopped", "right_rank_named": True, "last_step": last_step} if last_step else {}
+        run = faulty(number, "ours", "intermittent", **ending)
+        runs.append(replace(run, fault=replace(run.fault, spec=f"rank=1,mode=intermittent,rate={rate}")))
+    medians = {kind: own.value for kind, own in summary.steps_to_naming(runs).items()}
+    assert medians == {("intermittent", 1e-05): 400, ("intermittent", 0.1): 6}
+    write_campaign(tmp_path, study(["ours"], len(runs)), runs)
+    report(tmp_path)
+    assert "ours, does not repeat: 400 at 1e-05, 6 at 0.1" in (tmp_path / "report" / "index.html").read_text()

@@ -23,6 +23,7 @@ OUTCOMES = (
     "crash",
 )
 HARMFUL_OUTCOMES = OUTCOMES[2:]
+RARE_MODES = ("intermittent", "values")
 ENDINGS = ("finished", "stopped", "crash", "hang")
 ROLES = ("twin", "clean", "faulty")
 

@@ -13,7 +13,7 @@ from megatron_sdc.errors import SDCError
 from megatron_sdc.lab.campaign import scoring
 from megatron_sdc.lab.campaign.protected import ProtectedRun
 from megatron_sdc.lab.campaign.protections import NO_PROTECTION, Protection
-from megatron_sdc.lab.campaign.results import Run, read_run, run_path
+from megatron_sdc.lab.campaign.results import RARE_MODES, Run, read_run, run_path
 from megatron_sdc.lab.campaign.scoring import (
     DIVERGED_AFTER,
     Alarm,
@@ -186,7 +186,7 @@ class SeriesRunner:
                     with self._trainer.injecting(fault.spec) as injector:
                         self._advance(protected, study.steps, injector)
                         if is_protected and fault.mode in study.follow_modes:
-                            self._follow(protected, injector)
+                            self._follow(protected, injector, until_named=fault.mode in RARE_MODES)
                     self._conclude(task, protected, go_back, injector, began)
 
     @contextlib.contextmanager
@@ -241,11 +241,13 @@ class SeriesRunner:
         distance = sample.distance_from(twin) if differs else 0.0
         return StepMetrics(result.loss, result.gradient_norm, self._trainer.largest_logit, distance, differs)
 
-    def _follow(self, protected: ProtectedRun, injector: Injector) -> None:
-        """Trains on past the study's last step, for as long as the fault is undetected."""
+    def _follow(self, protected: ProtectedRun, injector: Injector, *, until_named: bool) -> None:
+        """Trains on past the study's last step, for as long as the fault is undetected, or else unnamed."""
         last = self._study.steps + self._study.follow
         while self._trainer.step < last and not self._progress.ending:
-            if scoring.detections(protected.alarms(), self._first_strike(), self._usual_alarms):
+            if not until_named and scoring.detections(
+                protected.alarms(), self._first_strike(), self._usual_alarms
+            ):
                 return
             self._advance(protected, min(self._trainer.step + _STEPS_BETWEEN_POLLS, last), injector)
 

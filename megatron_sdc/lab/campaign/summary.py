@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from megatron_sdc.lab.campaign.results import OUTCOMES, UNPROTECTED, Campaign, FaultSite, Run
+from megatron_sdc.lab.campaign.results import OUTCOMES, RARE_MODES, UNPROTECTED, Campaign, FaultSite, Run
 
 _TAIL = 0.025
 _Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
@@ -145,7 +145,7 @@ def steps_to_naming(runs: Iterable[Run]) -> dict[tuple[str, float], Median]:
         rate = re.search(r"\brate=([\d.e+-]+)", site(run).spec)
         return site(run).mode, float(rate[1]) if rate else 0
 
-    rare = (run for run in runs if site(run).mode in ("intermittent", "values"))
+    rare = (run for run in runs if site(run).mode in RARE_MODES)
     return {key: median(map(steps, own)) for key, own in sorted(grouped(rare, kind).items())}
 
 
