@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 
@@ -29,7 +30,8 @@ def before_each_backward(
 
     def after_forward(name: str, _: nn.Module, args: Sequence[object], outputs: object) -> None:
         output = first_tensor(outputs)
-        if output is None or not output.requires_grad:
+        # A hook from a checkpoint's first pass would never run, and would keep later ones from running.
+        if output is None or not (output.requires_grad and torch.is_grad_enabled()):
             return
         kept = []
         if with_arguments:

@@ -60,7 +60,7 @@ def test_one_off_faults_are_repaired(bridge, twin, tmp_path):
 
 def test_a_permanent_fault_is_named_and_the_resumed_run_is_the_clean_one(bridge, twin, tmp_path, capsys):
     # The checkpoint of step 4 holds the fault's work. The audit of step 6 finds it.
-    config = {"layer_audit_interval": 0, "microbatch_audit_interval": 3}
+    config = {"layer_audit_interval": 0, "microbatch_audit_interval": 3, "microbatches": "first"}
     fault = "rank=2,layer=1,phase=weight_grad,step=4,mode=permanent,pattern=scale:1.5"
     stopped = bridge(tmp_path, sdc=config | {"inject": [fault]}, cfg={"checkpoint.save_interval": 2})
     assert stopped.first_strikes == [(2, 4)]
@@ -99,7 +99,7 @@ def test_a_rescue_keeps_the_work_since_the_last_save(bridge, twin, tmp_path):
 
 def test_most_recent_k_spares_a_good_checkpoint_and_a_fine_tune_verifies_it(bridge, tmp_path):
     fault = "rank=2,layer=1,phase=weight_grad,step=4,mode=permanent,pattern=scale:1.5"
-    config = {"checks": ["microbatch_audit"], "microbatch_audit_interval": 3}
+    config = {"checks": ["microbatch_audit"], "microbatch_audit_interval": 3, "microbatches": "first"}
     cfg = {"checkpoint.save_interval": 2, "checkpoint.most_recent_k": 1}
     stopped = bridge(tmp_path, sdc=config | {"inject": [fault]}, cfg=cfg)
     assert (statuses(tmp_path), stopped.verdict["resume_from"]) == ({2: "safe", 4: "suspect"}, 2)

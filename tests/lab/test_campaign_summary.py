@@ -123,4 +123,6 @@ def test_the_report_plots_the_steps_before_a_rare_fault_is_named(tmp_path):
     assert medians == {("intermittent", 1e-05): 400, ("intermittent", 0.1): 6}
     write_campaign(tmp_path, study(["ours"], len(runs)), runs)
     report(tmp_path)
-    assert "ours, does not repeat: 400 at 1e-05, 6 at 0.1" in (tmp_path / "report" / "index.html").read_text()
+    assert (
+        "ours, does not repeat: 400 at 1e-05, 6 at 0.1" in (tmp_path / "report" / "report.html").read_text()
+    )

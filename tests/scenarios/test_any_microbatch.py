@@ -47,7 +47,7 @@ def test_in_a_pipeline_too(train, audits):
 
 @pytest.mark.parametrize(
     "megatron",
-    [f"{SHARDED} {DELAYED}", f"{SHARDED} {DELAYED} {FULL_RECOMPUTE}", PLAIN],
+    [f"{SHARDED} {DELAYED}", f"{SHARDED} {DELAYED} {FULL_RECOMPUTE} --recompute-method block", PLAIN],
     ids=["fp8", "recomputed", "unfused"],
 )
 @pytest.mark.slow
