@@ -69,6 +69,7 @@ class LayerAudit(Audit):
     name = "layer_audit"
     purpose = "a peer replays one layer of one microbatch; both rotate"
     requires = Capability.RERUN_STEP | Capability.LAYER_CALLS
+    alternates = True
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
     most_share_for_every_step = 0.8

@@ -26,6 +26,7 @@ MOST_IN_FULL = 256
 class MicrobatchAudit(Audit):
     name = "microbatch_audit"
     purpose = "a peer replays a whole microbatch, with embedding, head and loss"
+    alternates = True
     budget_share = 0.3
     takes_rest_of_budget = True
 

@@ -61,9 +61,6 @@ class ShardAudit(Audit):
     def subjects(self) -> Iterable[str]:
         return self.model.layers or [""]
 
-    def later_works(self) -> list[str]:
-        return []
-
     def before_forward(self, attempt: Attempt) -> None:
         self.choose(*layer_in_turn(self.model, attempt.step, self.interval))
         self.record(attempt)

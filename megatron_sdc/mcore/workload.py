@@ -113,7 +113,7 @@ def has_sole_casts(config: Any, dense_copies: int) -> bool:
 
 
 def has_own_casts(config: Any) -> bool:
-    return bool(config.fp8 and config.fp8_recipe == "delayed" and config.tp_only_amax_red)
+    return bool(config.fp8 and config.fp8_recipe == "delayed" and getattr(config, "tp_only_amax_red", False))
 
 
 def fp8_copy_bytes(config: Any) -> int:

@@ -182,8 +182,11 @@ def test_the_output_layer_is_saved_without_labels_or_embeddings(tmp_path):
     ("layout", "fault"),
     [
         (f"{SEQUENCE} {LAYERS}", FAULT),
-        # The attention audit would name the rank.
-        (f"{EXPERTS} {DELAYED} --moe-grouped-gemm {MICROBATCHES} --sdc-checks microbatch_audit", None),
+        # With more replicas of attention than of the experts, those would name the rank.
+        (
+            f"{SEQUENCE} {EXPERTS} --expert-tensor-parallel-size 1 {DELAYED} --moe-grouped-gemm {MICROBATCHES}",
+            None,
+        ),
     ],
     ids=["tensor", "experts"],
 )

@@ -67,7 +67,7 @@ def test_a_replay_that_had_room_only_before_the_moments_existed_is_not_tried_aga
     ids=["no collective", "after the loss's collective", "on all replicas before it"],
 )
 def test_a_later_replay_that_runs_out_of_memory_costs_only_the_audit(tmp_path, clean, where, quirks, notice):
-    flags = f"{SHARDED} {protect(microbatch=1)}"
+    flags = f"{SHARDED} {protect(microbatch=1)} --sdc-microbatches first"
     job, notes = run(tmp_path, flags, f"replay_fails={where}", steps=4, quirks=quirks)
     assert (notes[1]["refused"], [notice in text for text in job.notices]) == (1, [True])
     job.assert_same_as(clean(SHARDED), 4)

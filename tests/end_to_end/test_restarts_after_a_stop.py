@@ -13,7 +13,7 @@ from megatron_sdc.ops.supervisor.restarts import saved_step
 pytestmark = pytest.mark.slow
 
 # The audits of steps 1 and 5 pass, the checkpoint of step 8 holds the fault, and step 10 finds it.
-AUDITED = f"{PLAIN} {protect(microbatch=5)} --sdc-checks microbatch_audit,gradient"
+AUDITED = f"{PLAIN} {protect(microbatch=5)} --sdc-checks microbatch_audit,gradient --sdc-microbatches first"
 FLAGS = f"{AUDITED} {saving(2)}"
 FAULT = "rank_1_is_wrong_from_step_7"
 MARKED = {2: "safe", 4: "safe", 6: "suspect", 8: "suspect"}

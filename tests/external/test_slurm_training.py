@@ -50,7 +50,7 @@ def test_training_ends_on_the_other_nodes_with_clean_weights(
 ):
     cluster.reset()
     training = Training(cluster, tmp_path)
-    fault = f"node={bad_node},layer=all,phase=weight_grad,step=6,mode=permanent,pattern=scale:4"
+    fault = f"node={bad_node},layer=all,step=6,mode=permanent,pattern=column:4"
     arguments = [*ARGUMENTS, "--sdc-inject", fault]
     job = training.run(
         f"--nodes={3 + spares}", arguments=arguments, code=0, SDC_SPARE_NODES=str(spares), **SETTINGS

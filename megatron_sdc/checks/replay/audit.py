@@ -5,6 +5,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -44,6 +45,8 @@ class Audit(Check):
     requires = Capability.RERUN_STEP
     is_audit = True
     tracer_class = TraceHooks
+    alternates: ClassVar[bool] = False
+    """Whether it calls `microbatch_in_turn`."""
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)
@@ -109,16 +112,18 @@ class Audit(Check):
         return self.work in self.last_passes
 
     def later_works(self) -> list[str]:
-        has_later = self.takes_later and self.context.workload.microbatches > 1
-        return [subject + LATER for subject in self.subjects()] if has_later else []
+        return [subject + LATER for subject in self.subjects()] if self._has_later else []
+
+    @property
+    def _has_later(self) -> bool:
+        return self.alternates and self.takes_later and self.context.workload.microbatches > 1
 
     def microbatch_in_turn(self, attempt: Attempt, turn: int) -> int:
         """Returns the number of the microbatch to audit, and sets `is_later`. All ranks give the same `turn`.
 
         Every other turn goes to the first, since only that shows whole weight gradients and their zeroing.
         """
-        has_later = self.takes_later and self.context.workload.microbatches > 1
-        self.is_later = has_later and turn % 2 == 1 and not self.is_calibrating
+        self.is_later = self._has_later and turn % 2 == 1 and not self.is_calibrating
         others = attempt.work.microbatches - 1
         return 1 + derive_key("microbatch", attempt.step) % others if self.is_later and others else 0
 
