@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 LATER = " in a later microbatch"
-"""The suffix of `Check.work`."""
+"""The suffix of `Check.checked_work`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,7 +198,7 @@ class Check(ABC):
         self.subject = ""
         """The part of the model that the current attempt checks, or an empty string for all of it."""
         self.last_passes: dict[str, int] = {}
-        """For each value of `work`, the last step on which all ranks passed."""
+        """For each value of `checked_work`, the last step on which all ranks passed."""
         self.extra_bytes = 0
         """The device memory that the current run needs beyond a usual one's."""
         self.pending: list[Attribution] | None = None
@@ -326,7 +326,7 @@ class Check(ABC):
     # These say how far back a lasting fault may reach.
 
     @property
-    def work(self) -> str:
+    def checked_work(self) -> str:
         """The subject, with a suffix if the current attempt's pass would not show all faults in it."""
         return self.subject
 
@@ -335,7 +335,7 @@ class Check(ABC):
         return [""]
 
     def later_works(self) -> list[str]:
-        """Returns all values of `work` that have the suffix, and that the check rotates over."""
+        """Returns all values of `checked_work` that have the suffix, and that the check rotates over."""
         return []
 
     def last_pass(self, subject: str) -> int | None:

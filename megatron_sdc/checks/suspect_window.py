@@ -42,7 +42,7 @@ class SuspectWindows:
         if own and check.sees_only_gross_faults and not is_unaudited:
             # The fault may have been there, in any layer, while it was too mild for the check that found it.
             own = self._last_audit_of_all_layers(check.model.layers or [""])
-        of_work = own if check.work == check.subject else check.last_passes.get(check.work)
+        of_work = own if check.checked_work == check.subject else check.last_passes.get(check.checked_work)
         latest = own
         if check.is_audit:
             latest = max(own or 0, self._last_pass(check, check.subject, in_later=True) or 0) or None

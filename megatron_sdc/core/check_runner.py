@@ -205,7 +205,7 @@ class CheckRunner:
                 self.runs[check.name] += 1
                 self._counted[check] = attempt.key
             if may_pass and not has_found:
-                check.last_passes[check.work] = attempt.step
+                check.last_passes[check.checked_work] = attempt.step
         for check, has_found in flags.items():
             # A part compares the ranks with each other, which NaN or Inf on all of them does not spoil.
             if (may_pass or check.is_part) and not has_found and (confirmed := check.on_pass()):

@@ -184,7 +184,8 @@ def test_the_output_layer_is_saved_without_labels_or_embeddings(tmp_path):
         (f"{SEQUENCE} {LAYERS}", FAULT),
         # With more replicas of attention than of the experts, those would name the rank.
         (
-            f"{SEQUENCE} {EXPERTS} --expert-tensor-parallel-size 1 {DELAYED} --moe-grouped-gemm {MICROBATCHES}",
+            f"{SEQUENCE} {EXPERTS} --expert-tensor-parallel-size 1 {DELAYED} "
+            f"--moe-grouped-gemm {MICROBATCHES}",
             None,
         ),
     ],

@@ -78,7 +78,7 @@ def test_a_window_reaches_back_into_the_launch_before(train, clean, tmp_path):
 
 
 def test_a_window_reaches_into_the_folder_that_was_loaded(train, tmp_path):
-    flags = f"{PLAIN} {protect(layer=2)} --sdc-checks layer_audit {saving(2)}"
+    flags = f"{PLAIN} {protect(layer=2)} --sdc-checks layer_audit --sdc-microbatches first {saving(2)}"
     train(flags, steps=8, quirks="rank_1_is_wrong_from_step_7").assert_exit(0)
     job = train(f"{flags} --save elsewhere", steps=12, quirks="rank_1_is_wrong_from_step_7")
     assert statuses(tmp_path) == {2: "safe", 4: "safe", 6: "suspect", 8: "suspect"}

@@ -100,7 +100,7 @@ class Audit(Check):
         return _may_take_later(planning.config, planning.workload) and planning.workload.microbatches > 1
 
     @property
-    def work(self) -> str:
+    def checked_work(self) -> str:
         return self.subject + LATER if self.is_later else self.subject
 
     @property
@@ -109,7 +109,7 @@ class Audit(Check):
         # One device is most devices, so its faults must not look like an unfaithful replay for long.
         if self.is_later and self.peers.layout.replicas == 1:
             return any(work.endswith(LATER) for work in self.last_passes)
-        return self.work in self.last_passes
+        return self.checked_work in self.last_passes
 
     def later_works(self) -> list[str]:
         return [subject + LATER for subject in self.subjects()] if self._has_later else []
