@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron_sdc import __version__
-from megatron_sdc.checks.base import Planning
+
+if TYPE_CHECKING:
+    from megatron_sdc.checks.base import Planning
 
 _RARE = 1000
 _MODES = {
@@ -27,7 +30,7 @@ class PlannedCheck:
 class Plan:
     """Which checks a job runs, what they cost, and what they cannot see."""
 
-    planning: Planning
+    planning: "Planning"
     checks: tuple[PlannedCheck, ...]
     audited_share: float
     estimated_cost: float

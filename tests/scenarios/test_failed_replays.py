@@ -5,9 +5,12 @@ import pytest
 from helpers.jobs import PLAIN, SHARDED, protect
 from helpers.layouts import FULL_RECOMPUTE, PP2
 
+# In a later microbatch, an audit that cannot work first falls back to this.
+FIRST = "--sdc-microbatches first"
+
 
 def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
-    job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_on_all_ranks", steps=4)
+    job = run("TP2 x DP2", f"{protect(layer=1)} {FIRST}", quirks="no_memory_on_all_ranks", steps=4)
     assert "layer_audit is switched off" in job.notices[0]
     job.assert_same_as(twin("TP2 x DP2"), 4)
 
@@ -52,7 +55,7 @@ def test_one_rank_without_a_recording_keeps_step_with_the_others(train, clean):
 
 
 def test_an_audit_that_one_rank_keeps_all_from_running_is_switched_off_the_third_time(train, clean):
-    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="objects_in_one_ranks_batches")
+    job = train(f"{PLAIN} {protect(microbatch=1)} {FIRST}", quirks="objects_in_one_ranks_batches")
     assert ["is switched off" in notice for notice in job.notices] == [False, False, True]
     job.assert_same_as(clean(PLAIN), 6)
 
@@ -78,7 +81,7 @@ def test_one_error_on_a_stage_of_one_rank_costs_one_audit(train):
 
 
 def test_an_audit_that_gets_no_readings_to_compare_does_not_pass(train):
-    job = train(f"{PLAIN} {protect(microbatch=1)}", quirks="rank_1_cannot_read_its_own_pass")
+    job = train(f"{PLAIN} {protect(microbatch=1)} {FIRST}", quirks="rank_1_cannot_read_its_own_pass")
     assert ["is switched off" in notice for notice in job.notices] == [False, False, True]
     assert job.checks["microbatch_audit"] == 2
 
