@@ -60,7 +60,7 @@ def bridge_site():
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests outside the quick tier")
-    parser.addoption("--slow", action="store_true", help="run only the tests outside the quick tier")
+    parser.addoption("--slow", action="store_true", help="run the rest of what CI runs after the quick tier")
 
 
 def pytest_configure():
@@ -100,9 +100,11 @@ def _is_wanted(item, config):
     marks = {mark.name for mark in item.iter_markers()}
     if "gpu" in marks and not torch.cuda.is_available():
         return False
-    is_quick = "gpu" not in marks and ("quick" in marks or "slow" not in marks)
+    cases = getattr(item.get_closest_marker("thorough"), "args", None)
+    is_thorough = cases is not None and (not cases or item.callspec.id.removeprefix("cpu-") in cases)
+    is_quick = not is_thorough and "gpu" not in marks and ("quick" in marks or "slow" not in marks)
     if config.option.slow:
-        return not is_quick
+        return not (is_quick or is_thorough)
     return is_quick or config.option.all or config.args_source is config.ArgsSource.ARGS
 
 

@@ -22,6 +22,7 @@ def run(folder, flags, machine, variables=None, **options):
 @pytest.mark.parametrize(
     ("layout", "ranks", "transfers"), [("", 5, 8), (f"{TP2} {PP2}", 8, 6)], ids=["DP5", "TP2 x PP2 x DP2"]
 )
+@pytest.mark.thorough("TP2 x PP2 x DP2")
 def test_no_incident_and_no_later_audit_opens_a_connection(tmp_path, layout, ranks, transfers):
     faults = ["rank=1,layer=all,step=2,pattern=scale:1000", "rank=0,phase=weight,step=3,pattern=swap"]
     # With two replicas, no vote could repair a weight.

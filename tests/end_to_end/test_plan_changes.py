@@ -13,9 +13,10 @@ NOTICE = "A launch has ended with no verdict in step 4, which will be audited in
 
 @pytest.mark.parametrize(
     ("megatron", "ranks"),
-    [("", 3), pytest.param(PP2, 6, marks=pytest.mark.slow)],
+    [("", 3), (PP2, 6)],
     ids=["replicas", "pipeline"],
 )
+@pytest.mark.slow
 def test_the_step_of_a_crash_is_audited_in_full(train, megatron, ranks):
     flags = f"{PLAIN} {megatron} --global-batch-size 24 {ONLY_AUDIT}"
     train(flags, ranks=ranks, quirks="killed_in_step_4", may_be_killed=True)

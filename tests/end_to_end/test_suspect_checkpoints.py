@@ -38,6 +38,7 @@ def test_a_fault_right_after_a_save_leaves_that_checkpoint_alone(train, clean, t
     ],
     ids=["sharded", "fp16-shards", "fp8-experts"],
 )
+@pytest.mark.thorough("fp8-experts")
 def test_a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives(
     train, clean, tmp_path, megatron, ranks, flags
 ):

@@ -20,6 +20,8 @@ CORE = {
         "permanent_backward_fault_is_named[cpu-dgrad-layer]",
         "permanent_backward_fault_is_named[cpu-wgrad-layer]",
     ],
+    "scenarios/test_any_microbatch.py": ["the_kernel_that_adds_to_a_weight_gradient_in_fp8_is_audited"],
+    "scenarios/test_recomputation.py": ["a_one_off_in_the_second_microbatch_is_recomputed[moe_act]"],
     "scenarios/test_non_finite.py": ["one_off_nan_between_audits_is_recomputed"],
     "scenarios/test_weights.py": ["damaged_weights_name_their_replica[cpu-sharded]"],
     "scenarios/test_updates.py": ["the_first_update_can_be_undone_too"],
@@ -36,7 +38,6 @@ CORE = {
     "end_to_end/test_suspect_checkpoints.py": [
         "a_fault_right_after_a_save_leaves_that_checkpoint_alone",
         "a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives[fp16-shards]",
-        "a_fault_between_audits_costs_one_window_and_no_corrupted_step_survives[fp8-experts]",
     ],
     "end_to_end/test_monitoring.py": [
         "megatrons_log_line_has_the_counters",
@@ -100,6 +101,9 @@ def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path
     site = installed(f"megatron-core=={release}")
     environment = with_sites(site)
     chosen = CORE | WITH_CALLBACKS if release >= "0.20" else CORE
+    if release != TESTED[0]:
+        # The scenarios run on the releases before and after it. Only its trainer is unlike both.
+        chosen = {file: names for file, names in chosen.items() if file.startswith("end_to_end")}
     tests = [f"tests/{file}::test_{name}" for file, names in chosen.items() for name in names]
     if its_engine != TESTED_ENGINES[-1]:
         environment["MEGATRON_SDC_TE_SOURCE"] = str(installed(f"transformer-engine=={its_engine}"))

@@ -45,6 +45,7 @@ def clean_weights(cluster, tmp_path_factory):
 @pytest.mark.parametrize(
     ("bad_node", "spares", "requeues"), [("n1", 1, 0), ("n2", 0, 1)], ids=["spare", "requeue"]
 )
+@pytest.mark.thorough("spare")
 def test_training_ends_on_the_other_nodes_with_clean_weights(
     cluster, clean_weights, tmp_path, bad_node, spares, requeues
 ):

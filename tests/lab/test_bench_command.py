@@ -71,6 +71,7 @@ def test_the_command_measures_real_training(tmp_path):
     assert (hashing["ranks"], hashing["hashes"]["bytes"]) == (1, 2 * hashing["parameters"])
 
 
+@pytest.mark.thorough
 def test_it_times_fp8_on_the_engine(tmp_path):
     (trial,), _ = bench(tmp_path, "--no-memory -- --fp8-format hybrid --fp8-recipe tensorwise")
     assert trial["arms"][2]["problems"] == []
@@ -91,6 +92,7 @@ def test_without_rounds_there_is_still_a_breakdown(tmp_path):
     assert f"{ours['breakdown']['total']['share']:+.2%}" in output
 
 
+@pytest.mark.thorough
 def test_under_torchrun_trials_follow_each_other(tmp_path, port):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     options = "--suite growth --block 2 --no-memory -- --sdc-checks gradient"

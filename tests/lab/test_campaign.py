@@ -9,7 +9,7 @@ from helpers.campaigns import COMMAND, SHORT, campaign, of, write
 from helpers.outside import require
 from helpers.processes import run_command
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 require("tqdm")
 

@@ -177,6 +177,7 @@ def test_a_healthy_step_does_not_grow_with_the_strikes():
     assert_same_cost(HealthySteps(large, strikes[:1]), HealthySteps(large, strikes))
 
 
+@pytest.mark.slow
 def test_a_healthy_step_does_not_grow_with_the_run():
     young, old = HealthySteps(cluster(64, 1, 1)), HealthySteps(cluster(64, 1, 1))
 
@@ -196,6 +197,7 @@ def test_a_healthy_step_does_not_grow_with_the_run():
     assert_same_cost(young, old)
 
 
+@pytest.mark.thorough
 def test_the_benchmark_prints_its_tables(monkeypatch, capsys):
     monkeypatch.setattr(scale, "SCENARIOS", SCENARIOS[:1])
     monkeypatch.setattr(scale, "RANKS", 4096)

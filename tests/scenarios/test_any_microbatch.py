@@ -25,6 +25,7 @@ def test_a_device_that_spares_the_first_microbatch_is_named(train, audits):
     assert job.verdict["suspect_from"] == 1
 
 
+@pytest.mark.slow
 def test_with_only_the_first_it_goes_unseen_and_start_up_says_so(train):
     flags = (
         f"{SHARDED} {FOUR} {EVERYTHING} --sdc-checks layer_audit,microbatch_audit --sdc-microbatches first"
@@ -67,6 +68,7 @@ def test_stages_with_different_numbers_of_layers_take_the_same_kind_of_microbatc
 
 
 @pytest.mark.parametrize(("where", "suspect_from"), [("", 4), (",microbatch=2", 3)], ids=["any", "later"])
+@pytest.mark.slow
 def test_a_pass_counts_only_for_faults_that_it_would_have_seen(train, where, suspect_from):
     # The audit takes a later microbatch on odd steps.
     fault = f"rank=1,step={5 - bool(where)},mode=permanent,pattern=column:9{where}"
@@ -82,6 +84,7 @@ def test_the_kernel_that_adds_to_a_weight_gradient_in_fp8_is_audited(train):
     assert job.verdict["tensor"].endswith("weight.grad")
 
 
+@pytest.mark.slow
 def test_a_model_whose_later_microbatches_cannot_be_replayed_keeps_its_audits_of_the_first(train, clean):
     job = train(f"{PLAIN} {EVERYTHING}", quirks="counting_layers")
     assert job.incidents == []

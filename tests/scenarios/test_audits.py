@@ -70,6 +70,7 @@ def test_one_off_in_audited_work_is_pinned_on_the_right_party(train, clean, audi
     ids=["dgrad-layer", "dgrad-microbatch", "wgrad-microbatch", "wgrad-layer"],
 )
 @pytest.mark.also_on_gpu
+@pytest.mark.slow
 def test_permanent_backward_fault_is_named(train, megatron, audits, phase, tensor):
     fault = f"rank=1,layer=1,phase={phase},step=23,mode=permanent,pattern=scale:1000"
     # The update guard would catch some of these a step before the audit.
@@ -88,6 +89,7 @@ def test_permanent_backward_fault_is_named(train, megatron, audits, phase, tenso
     ids=["around-a-healthy-rank", "alike", "nan"],
 )
 @pytest.mark.also_on_gpu
+@pytest.mark.slow
 def test_two_faulty_ranks_of_five_are_both_named(train, ranks, patterns):
     faults = [f"rank={r},step=3,mode=permanent,pattern={p}" for r, p in zip(ranks, patterns, strict=True)]
     job = train(f"{PLAIN} {protect(layer=1)}", ranks=5, faults=faults)
@@ -138,6 +140,7 @@ def test_lowest_bit_in_a_tied_heads_weight_gradient_is_named(train):
     ],
     ids=["operator", "attention", "linear"],
 )
+@pytest.mark.slow
 def test_a_permanent_fault_of_rounding_size_is_named(train, fault, proof):
     job = train(
         f"{PLAIN} {protect(layer=1)}", steps=3, faults=[f"rank=1,layer=all,step=2,mode=permanent,{fault}"]

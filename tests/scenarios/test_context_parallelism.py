@@ -63,6 +63,9 @@ PROTECTED = {
 
 
 @pytest.mark.parametrize("layout", PROTECTED)
+@pytest.mark.thorough(
+    "FP8, scheduled", "FP8, p2p", "documents, all_gather", "documents, a2a", "documents, interleaved"
+)
 def test_healthy_steps_and_a_repaired_one_are_those_of_the_clean_run(train, clean, layout):
     flags = f"{SHARDED} {ENGINE} {PROTECTED[layout]}"
     fault = "rank=1,layer=0,step=3,module=attention_context,pattern=nan"

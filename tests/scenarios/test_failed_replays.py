@@ -9,12 +9,14 @@ from helpers.layouts import FULL_RECOMPUTE, PP2
 FIRST = "--sdc-microbatches first"
 
 
+@pytest.mark.slow
 def test_a_replay_that_fails_on_a_whole_team_costs_only_the_audit(run, twin):
     job = run("TP2 x DP2", f"{protect(layer=1)} {FIRST}", quirks="no_memory_on_all_ranks", steps=4)
     assert "layer_audit is switched off" in job.notices[0]
     job.assert_same_as(twin("TP2 x DP2"), 4)
 
 
+@pytest.mark.slow
 def test_a_recording_that_fails_on_one_rank_of_a_team_costs_only_the_audit(run, twin):
     job = run("TP2 x DP2", protect(layer=1), quirks="no_memory_for_recording", steps=7)
     job.assert_exit(0)
@@ -86,6 +88,7 @@ def test_an_audit_that_gets_no_readings_to_compare_does_not_pass(train):
     assert job.checks["microbatch_audit"] == 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_can_never_replay_does_not_stop_a_job_whose_kernels_do_not_repeat(train):
     quirks = "rank_3_can_never_replay noisy_attention_backward"
     job = train(f"{PLAIN} {protect(layer=1)}", ranks=4, steps=2, quirks=quirks)

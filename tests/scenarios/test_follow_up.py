@@ -57,12 +57,14 @@ def test_in_other_layouts_and_kernels(train, megatron, ranks, rank, module, audi
     assert runs_in(job)[2] == 0
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_certain_values_is_named_at_its_first_sign(train):
     fault = "rank=2,layer=all,step=2,mode=values,rate=0.1,pattern=scale:3"
     job = train(f"{SHARDED} {EVERYTHING} --sdc-microbatches any", steps=20, faults=[fault])
     assert [outcome[1:] for outcome in job.outcomes] == [("hardware", [2], "stop")]
 
 
+@pytest.mark.slow
 def test_one_wrong_value_that_needs_certain_operands_is_not_taken_for_rounding(train):
     # Among so many values the sketch does not show it, and the known answers have other operands.
     fault = "rank=1,layer=1,step=2,mode=permanent,microbatch=1-2,index=largest,pattern=scale:1.1"
@@ -71,6 +73,7 @@ def test_one_wrong_value_that_needs_certain_operands_is_not_taken_for_rounding(t
     assert "a value of decoder.layers.1.mlp.linear_fc1.output is off by" in job.log
 
 
+@pytest.mark.slow
 def test_one_upset_costs_a_bounded_time_and_the_device_comes_off_the_watch(train, clean):
     job = train(f"{SHARDED} {protect(layer=1)}", steps=4, faults=[SIGN])
     assert job.outcomes == [(3, "transient", [1], "recompute")]
@@ -84,6 +87,7 @@ def test_one_upset_costs_a_bounded_time_and_the_device_comes_off_the_watch(train
     job.assert_same_as(clean(SHARDED), 8)
 
 
+@pytest.mark.slow
 def test_a_fault_that_comes_back_later_is_named_by_the_watch_also_in_the_next_job(train):
     job = train(f"{SHARDED} {protect(layer=1)}", steps=3, faults=[SIGN])
     assert job.outcomes == [(3, "transient", [1], "recompute")]
@@ -95,6 +99,7 @@ def test_a_fault_that_comes_back_later_is_named_by_the_watch_also_in_the_next_jo
     assert job.verdict["check"] == "watch"
 
 
+@pytest.mark.slow
 def test_audits_come_more_often_on_a_watch_unless_it_is_off(train):
     nan = ["rank=1,step=2,pattern=nan"]
     watched = train(f"{SHARDED} {EIGHT} --sdc", steps=8, faults=nan)
@@ -104,6 +109,7 @@ def test_audits_come_more_often_on_a_watch_unless_it_is_off(train):
     assert status(unwatched)["watched"] == {}
 
 
+@pytest.mark.slow
 def test_a_bug_that_strikes_all_ranks_convicts_nobody(train):
     bug = [
         f"rank={rank},layer=0,step=3,mode=intermittent,rate=0.05,load={AFTER_THE_VOTE},seed={rank},pattern=nan"

@@ -11,6 +11,7 @@ AN_EXPERT = "module=mlp.experts.linear_fc2"
 
 
 @pytest.mark.parametrize("layout", [*(name for name in LAYOUTS if name not in ("DP2", "DP3")), *COMBINED])
+@pytest.mark.thorough("TP2", "TP4", "TP2 x DP3")
 def test_a_healthy_run_is_clean(run, twin, layout):
     job = run(layout, EVERYTHING, steps=4)
     job.assert_same_as(twin(layout), 4)

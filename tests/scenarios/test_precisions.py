@@ -17,6 +17,7 @@ PERMANENT_INF = "phase=weight_grad,step=3,mode=permanent,pattern=scale:inf"
     ids=["replicas", "shards"],
 )
 @pytest.mark.also_on_gpu
+@pytest.mark.thorough("shards")
 def test_overflows_are_the_loss_scalers_business(train, clean, megatron, ranks):
     job = train(f"{megatron} {EVERYTHING}", ranks=ranks, steps=20)
     assert 3 < job.log.count("number of skipped iterations:   1") < 15
@@ -69,6 +70,7 @@ def test_a_nan_in_the_forward_is_recomputed_even_while_gradients_overflow(train,
     ids=["delayed", "delayed-recomputed", "delayed-sp-interleaved", "expert-bias", "delayed-experts"],
 )
 @pytest.mark.also_on_gpu
+@pytest.mark.thorough("delayed", "delayed-experts", "delayed-recomputed")
 def test_scales_and_counters_survive_audits_and_a_recompute(train, clean, megatron, ranks):
     fault = "rank=1,module=self_attention.linear_proj,phase=weight_grad,step={},call=2,pattern=nan"
     job = train(

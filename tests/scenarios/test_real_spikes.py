@@ -11,6 +11,7 @@ def test_a_real_spike_whose_size_does_not_repeat_blames_nobody(train):
 
 
 @pytest.mark.also_on_gpu
+@pytest.mark.slow
 def test_a_long_real_spike_costs_one_recompute(train, clean):
     flags, options = f"{SHARDED} --train-iters 50", {"steps": 46, "quirks": "spike_of_30_steps"}
     job = train(f"{flags} {protect()}", **options)

@@ -30,6 +30,7 @@ NAN_ONCE = "rank=1,phase=weight_grad,step={},call=2,pattern=nan"
         pytest.param(SHARDED, "running_buffer growing_buffers collective_in_loss", id="awkward-model"),
     ],
 )
+@pytest.mark.thorough("awkward-model", "sharded-in-bf16", "no-rerun-machine", "spike-checks")
 def test_a_repaired_run_is_the_clean_run(train, clean, megatron, quirks):
     # The first step is special in Megatron: it has no gather hooks, and learns the order of gradients.
     job = train(f"{megatron} {EVERYTHING}", faults=[NAN_ONCE.format(s) for s in (1, 4)], quirks=quirks)

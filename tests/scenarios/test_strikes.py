@@ -8,6 +8,7 @@ from helpers.layouts import TP2
 
 @pytest.mark.parametrize("pattern", ["scale:3", "bits:1"])
 @pytest.mark.also_on_gpu
+@pytest.mark.slow
 def test_a_rank_that_is_wrong_on_one_call_in_ten_is_named(train, pattern):
     fault = f"rank=3,layer=all,module=mlp.linear_fc2,step=2,mode=intermittent,rate=0.1,pattern={pattern}"
     job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, steps=30, faults=[fault])
@@ -16,6 +17,7 @@ def test_a_rank_that_is_wrong_on_one_call_in_ten_is_named(train, pattern):
 
 
 @pytest.mark.also_on_gpu
+@pytest.mark.slow
 def test_clean_retries_do_not_clear_a_rank(train):
     faults = [f"rank=1,layer=all,module=mlp.linear_fc2,step={step},pattern=noise:3" for step in range(2, 8)]
     job = train(f"{PLAIN} {TP2} --global-batch-size 8 {protect(layer=1)}", ranks=4, steps=7, faults=faults)

@@ -13,6 +13,7 @@ KERNEL_CASES = SCRIPTS / "kernel_cases.py"
 
 
 @pytest.mark.parametrize("part", PARTS)
+@pytest.mark.thorough("huge")
 def test_kernel_in_the_interpreter_gives_the_cpu_bits(part):
     # Triton reads this switch when the kernel is defined, so it takes a process of its own.
     code, output = run_command(
