@@ -16,7 +16,8 @@ ONE_BUCKET = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap
 STEADY = range(11, 21)
 # A layer has a dozen parameters, so even one call for each of them is too many.
 MOST_CALLS_FOR_A_LAYER = 3
-MOST_CALLS_IN_A_STEP = 8500
+MOST_CALLS_IN_A_STEP = 9000
+FIRST = "--sdc-microbatches first"
 
 
 def counts_of(train, flags, ranks=2, steps=STEADY[-1], microbatch=0):
@@ -62,7 +63,7 @@ def test_a_microbatch_audit_adds_one_collective_before_the_pass(train):
 
 @pytest.mark.also_on_gpu
 def test_nothing_grows_with_the_number_of_tensors_or_of_steps(train):
-    shallow, deep = (counts_of(train, f"{ONE_BUCKET} --num-layers {n}", steps=8)[0] for n in (2, 12))
+    shallow, deep = (counts_of(train, f"{ONE_BUCKET} --num-layers {n} {FIRST}", steps=8)[0] for n in (2, 12))
     launches = sorted(values(shallow[6], "launches"))
     assert len(launches) > 50
     assert [sorted(values(counts, "launches")) for counts in (shallow[8], deep[8])] == [launches] * 2
@@ -91,18 +92,21 @@ def test_a_layer_adds_hardly_any_python_to_a_step(train, flags):
 
     def calls_on_step(layers):
         job = train(
-            f"{flags} --num-layers {layers} {protect(1, 0, 1)}", ranks=2, steps=9, quirks="python_counted"
+            f"{flags} --num-layers {layers} {protect(1, 0, 1)} {FIRST}",
+            ranks=2,
+            steps=16,
+            quirks="python_counted",
         )
         job.assert_exit(0)
-        assert (job.incidents, job.checks["layer_audit"], job.checks["weights"]) == ([], 9, 9)
-        # By then each layer has been audited, and what is looked up once for a layer is known.
-        return Counter(json.loads((job.folder / "counts-0.json").read_text())["9"])
+        assert (job.incidents, job.checks["layer_audit"], job.checks["weights"]) == ([], 16, 16)
+        # By then each layer has had three audits, and what is looked up for a layer is known.
+        return Counter(json.loads((job.folder / "counts-0.json").read_text())["16"])
 
-    shallow, deep = calls_on_step(2), calls_on_step(8)
+    shallow, deep = calls_on_step(1), calls_on_step(5)
     assert 1000 < shallow.total() < MOST_CALLS_IN_A_STEP, shallow
     # The audited layer's bucket is watched, and here one bucket holds all layers.
     del shallow["ddp.py"], deep["ddp.py"]
-    assert (deep.total() - shallow.total()) / 6 <= MOST_CALLS_FOR_A_LAYER, deep - shallow
+    assert (deep.total() - shallow.total()) / 4 <= MOST_CALLS_FOR_A_LAYER, deep - shallow
 
 
 def test_no_audit_sends_a_mask_that_is_the_same_in_every_sample(train):

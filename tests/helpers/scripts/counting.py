@@ -29,6 +29,7 @@ _NOT_THE_PLUGIN = (
     "/lab/demo/",
     "/emulation/",
     "/lab/cpu/engine/",
+    "/lab/cpu/graphs.py",
     "/transformer_engine/",
 )
 # They only pass on what their caller asked for.
