@@ -63,17 +63,18 @@ def test_a_microbatch_audit_adds_one_collective_before_the_pass(train):
 
 @pytest.mark.also_on_gpu
 def test_nothing_grows_with_the_number_of_tensors_or_of_steps(train):
-    shallow, deep = (counts_of(train, f"{ONE_BUCKET} --num-layers {n} {FIRST}", steps=8)[0] for n in (2, 12))
-    launches = sorted(values(shallow[6], "launches"))
+    # A layer's first three audits also test that a replay leaves no trace.
+    shallow, deep = (counts_of(train, f"{ONE_BUCKET} --num-layers {n} {FIRST}", steps=16)[0] for n in (2, 4))
+    launches = sorted(values(shallow[14], "launches"))
     assert len(launches) > 50
-    assert [sorted(values(counts, "launches")) for counts in (shallow[8], deep[8])] == [launches] * 2
+    assert [sorted(values(counts, "launches")) for counts in (shallow[16], deep[16])] == [launches] * 2
     # The largest is a parcel with one layer's input and output gradient. The cast check's batches are capped.
     largest = [
-        max(size for size, place in counts[8]["allocations"] if not place.startswith("transfers.py"))
+        max(size for size, place in counts[16]["allocations"] if not place.startswith("transfers.py"))
         for counts in (shallow, deep)
     ]
     assert largest[1] < 1.05 * largest[0]
-    assert values(deep[8], "copies").count("asynchronous") == 1
+    assert values(deep[16], "copies").count("asynchronous") == 1
 
 
 def test_the_collectives_do_not_grow_with_the_number_of_ranks(train):
