@@ -106,7 +106,10 @@ def test_a_layer_adds_hardly_any_python_to_a_step(train, flags):
     shallow, deep = calls_on_step(1), calls_on_step(5)
     assert 1000 < shallow.total() < MOST_CALLS_IN_A_STEP, shallow
     # The audited layer's bucket is watched, and here one bucket holds all layers.
-    del shallow["ddp.py"], deep["ddp.py"]
+    # A table of addresses is built anew when a CPU's allocator moves a tensor, and the status is written
+    # unless the last write is still under way.
+    for file in ("ddp.py", "fingerprint_triton.py", "monitoring.py"):
+        del shallow[file], deep[file]
     assert (deep.total() - shallow.total()) / 4 <= MOST_CALLS_FOR_A_LAYER, deep - shallow
 
 
