@@ -54,7 +54,9 @@ class Cell(NamedTuple):
 
 
 def cells(kernels):
-    return list(itertools.starmap(Cell, itertools.product(LAYOUTS, kernels, PRECISIONS)))
+    every = itertools.starmap(Cell, itertools.product(LAYOUTS, kernels, PRECISIONS))
+    # The engine has no attention for these packs in FP32, and their lengths do not fit FP8.
+    return [cell for cell in every if "packed" not in cell.layout or cell.precision in ("BF16", "FP16")]
 
 
 def support_table(marks):

@@ -21,19 +21,21 @@ def share(cell):
     return kernels / LAYOUTS[cell.layout].ranks ** 2 / (2 if "FP8" in cell.precision else 1)
 
 
-def smallest_job(layout):
+def smallest_job(layout, precision):
     """One layer for each model chunk, and two microbatches."""
     chunks = 4 if "virtual" in layout.options else 2 if "pipeline" in layout.options else 1
+    # FP8 needs each shard's sizes to be multiples of 32.
+    hidden = 128 if "FP8" in precision and "tensor" in layout.options else 32
     return (
         f"--num-layers {chunks} --global-batch-size {layout.replicas * 4} "
-        "--hidden-size 32 --ddp-bucket-size 1000000 --log-interval 100 "
+        f"--hidden-size {hidden} --ddp-bucket-size 1000000 --log-interval 100 "
         "--sdc-microbatch-audit-interval 10 --sdc-weight-check-interval 10"
     )
 
 
 def soak(cell, steps, folder, totals):
     train = functools.partial(jobs.launch, folder, time_limit=processes.TIME_LIMIT + 5 * steps)
-    job = cell.run(train, steps, smallest_job(LAYOUTS[cell.layout]))
+    job = cell.run(train, steps, smallest_job(LAYOUTS[cell.layout], cell.precision))
     job.assert_exit(86)
     totals[f"healthy steps with {cell.kernels} kernels"] += min(steps, job.verdict["step"] - 1)
     totals["incidents in them"] += sum(incident["step"] <= steps for incident in job.incidents)
