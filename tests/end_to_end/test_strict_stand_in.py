@@ -21,6 +21,7 @@ PROGRAMS = {
     "strided_collective": "nccl: a strided tensor",
     "dtype_in_a_collective": "nccl: torch.int16",
     "asynchronous_collective": "race: a read on the default stream beside a write on the stream of group",
+    "gather_beside_a_read": "race: a write on the stream of group",
     "side_stream_starts_early": "race: a read on a side stream beside a write on the default stream",
     "streams_share_bytes": "race: a write on the default stream beside a write on a side stream",
     "event_is_recorded_early": "race: a read on the default stream beside a write on a side stream",
@@ -31,6 +32,7 @@ PROGRAMS = {
     "joined_thread_has_not_waited": "race: a write on the default stream beside a read on a side stream",
     "future_has_not_waited": "race: a write on the default stream beside a read on a side stream",
     "signalling_thread_has_not_waited": "race: a write on the default stream beside a read on a side stream",
+    "device_wait_misses_a_late_thread": "race: a write on the default stream beside a read on a side stream",
     "thread_has_its_own_stream": "race: a read on a side stream beside a write on the default stream",
     "hook_shares_memory": "race: a write on the default stream beside a write on the stream of the param",
 }

@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import queue
 import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -67,6 +68,14 @@ def asynchronous_collective(is_wrong):
     if not is_wrong:
         work.wait()
     values.sum()
+
+
+def gather_beside_a_read(is_wrong):
+    values, stream = _on_device(), _side_stream()
+    with torch.cuda.stream(stream):
+        values.sum()
+    dist.all_gather_into_tensor(values, _on_device() if is_wrong else values)
+    stream.synchronize()
 
 
 def side_stream_starts_early(is_wrong):
@@ -165,6 +174,26 @@ def signalling_thread_has_not_waited(is_wrong):
     tasks, is_done = queue.Queue(), threading.Event()
     threading.Thread(target=lambda: (tasks.get()(), is_done.set())).start()
     _copy_in_a_thread(lambda work: (tasks.put(work), is_done.wait()), is_wrong)
+
+
+def device_wait_misses_a_late_thread(is_wrong):
+    values, copy, stream = _on_device(), _pinned(), _side_stream()
+    # Unlike an event, a list puts nothing in order.
+    finished = []
+
+    def work():
+        with torch.cuda.stream(stream):
+            finished.append(copy.copy_(values))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    while not finished:
+        time.sleep(0.001)
+    if not is_wrong:
+        thread.join()
+    torch.cuda.synchronize()
+    values.zero_()
+    thread.join()
 
 
 def thread_has_its_own_stream(is_wrong):

@@ -56,6 +56,12 @@ def _check(name, tensor):
         report.violation("nccl", f"a strided tensor in {name}")
 
 
+def _own_part(group, output, inputs):
+    """Returns the input that is already in its place in a gather's output, which NCCL does not change."""
+    place = output.data_ptr() + group.rank() * output.nbytes // group.size()
+    return next((one for one in operators.tensors_in([inputs]) if one.data_ptr() == place), None)
+
+
 def _collective(name):
     method = getattr(dist.ProcessGroup, name)
 
@@ -71,7 +77,9 @@ def _collective(name):
             for tensor in operators.tensors_in([argument]):
                 _check(name, tensor)
                 if memory.side_of(tensor) != memory.HOST:
-                    memory.use(tensor, stream, writes=position == 0 and name in _WRITING)
+                    writes = position == 0 and name in _WRITING
+                    own = _own_part(group, tensor, args[1]) if writes and "gather" in name else None
+                    memory.use(tensor, stream, writes=writes, but_for=own)
         # Gloo's threads would inherit the dispatch mode.
         with torch._C._DisableTorchDispatch():
             return _Work(method(group, *args, **kwargs), dict(stream.clock))

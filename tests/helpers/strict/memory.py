@@ -99,7 +99,8 @@ def _check_reuse(stream, size):
                 )
 
 
-def use(tensor, timeline, *, writes):
+def use(tensor, timeline, *, writes, but_for=None):
+    """Records a use of a tensor's bytes. `but_for` is a contiguous part of it that is left alone."""
     if has_data(tensor) and tensor.numel():
         if tensor.is_contiguous():
             length = tensor.nbytes
@@ -109,7 +110,13 @@ def use(tensor, timeline, *, writes):
             )
             length = (last + 1) * tensor.element_size()
         start = tensor.storage_offset() * tensor.element_size()
-        block_of(tensor).use(start, start + length, timeline, writes=writes)
+        edges = [start, start + length]
+        if but_for is not None:
+            gap = but_for.storage_offset() * but_for.element_size()
+            edges[1:1] = gap, gap + but_for.nbytes
+        for first, end in zip(edges[::2], edges[1::2], strict=True):
+            if first < end:
+                block_of(tensor).use(first, end, timeline, writes=writes)
 
 
 def read_at(address, length, side, timeline):

@@ -70,12 +70,14 @@ class Stream(Timeline):
     def __init__(self, device=None, priority=0, *, name="a side stream"):
         super().__init__(name)
         self.cuda_stream = len(_streams)
+        self.last_queued_by = thread.host
         self._outer = []
         _streams.append(self)
 
     def start_work(self):
         # Work cannot start before the host has queued it.
         self.follow(thread.host.clock)
+        self.last_queued_by = thread.host
         self.clock[self] += 1
 
     def wait_stream(self, other):
@@ -155,4 +157,6 @@ def implied_stream():
 
 def synchronize(device=None):
     for stream in _streams:
-        stream.synchronize()
+        # With other timing, another thread would have queued its work only after this call.
+        if stream.last_queued_by is thread.host:
+            stream.synchronize()
