@@ -53,6 +53,7 @@ class AttentionAudit(LayerAudit):
     purpose = "a data-parallel peer replays one layer's attention"
     requires = Capability.RERUN_STEP
     budget_lead = LayerAudit.name
+    host_time = LayerAudit.host_time
     tracer_class = _WithoutResidual
 
     def __init__(self, context: CheckContext, interval: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from torch import Tensor
 
+from megatron_sdc.checks.costs import HostTime
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig
 from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, ReplayableStep, Update, Workload
@@ -178,6 +179,8 @@ class Check(ABC):
     most_share_for_every_step: ClassVar[float] = 0.0
     """It may exceed its share up to this one, if it can then run on every step."""
     takes_rest_of_budget: ClassVar[bool] = False
+    host_time: ClassVar[HostTime] = HostTime()
+    """What a run adds to `cost` and to the host's time of every step."""
     uses_snapshot: ClassVar[bool] = False
     """Whether it finds faults in an update, so that a snapshot to undo one is worth its memory."""
 

@@ -5,12 +5,24 @@ from typing import NamedTuple
 from megatron_sdc.interfaces import Workload
 
 _FLOPS_PER_TOKEN_AND_PARAMETER = 6
-# The plugin's Python on a GPU's host, with the two all-reduces. The GPU is taken to be idle for all of it.
-HOST_SECONDS_PER_STEP = 0.003
-HOST_SECONDS_PER_LAYER = 0.00006
-_HOST_SECONDS_PER_REPLAY = 0.002
 HOST_LINK_BYTES_PER_SECOND = 20e9
 """The rate of a paced copy from a GPU to its host, while the node's other GPUs copy too."""
+
+
+class HostTime(NamedTuple):
+    """Seconds of the plugin's Python, from `bench.host_time`. The device is taken to be idle meanwhile."""
+
+    fixed: float = 0.0
+    per_layer: float = 0.0
+    per_microbatch: float = 0.0
+
+
+EVERY_STEP = HostTime(0.005, 0.00027, 0.0007)
+"""The checks that always run, the bookkeeping and the two all-reduces."""
+REPLAY_OF_A_LAYER = HostTime(0.0063, 0.00007, 0.00034)
+REPLAY_OF_A_MICROBATCH = HostTime(0.0053, 0.0033)
+READING_OF_WEIGHTS = HostTime(0.0004, 0.00007)
+_REPLAY_WITHOUT_TRANSFERS = HostTime(0.002)
 
 
 class Hardware(NamedTuple):
@@ -21,17 +33,13 @@ class Hardware(NamedTuple):
     """The further time in each layer. On a CPU, softmax, dropout and norms take as long as the matmuls."""
     bytes_per_second: float
     """The rate at which the checks read memory."""
-    seconds_per_step: float
-    """The time of the host's bookkeeping and of the two all-reduces, whatever the model's size."""
-    seconds_per_layer: float
-    """The host's further time in a step, for each of the rank's layers."""
     snapshot_reads: float
     """What a copy of the state within the device's memory takes, in readings of the state."""
 
 
-_H100 = Hardware("an H100", 400e12, 0, 2.5e12, HOST_SECONDS_PER_STEP, HOST_SECONDS_PER_LAYER, 2)
+_H100 = Hardware("an H100", 400e12, 0, 2.5e12, 2)
 # These are fitted to the first two shapes of `bench --suite budget`.
-_CPU = Hardware("a CPU core", 60e9, 34e-6, 4e9, 0.014, 0, 1)
+_CPU = Hardware("a CPU core", 60e9, 34e-6, 4e9, 1)
 
 
 def hardware_of(workload: Workload) -> Hardware:
@@ -50,15 +58,15 @@ def cost_of_reading(bytes_per_parameter: float, workload: Workload) -> float:
     return seconds / step_seconds(workload)
 
 
-def cost_of_host(workload: Workload) -> float:
-    """Returns the time of the host's bookkeeping, which belongs to no check, as a share of a step."""
-    hardware = hardware_of(workload)
-    return (hardware.seconds_per_step + workload.layers * hardware.seconds_per_layer) / step_seconds(workload)
+def cost_of_host(time: HostTime, workload: Workload) -> float:
+    """Returns this time of the host as a share of a step."""
+    seconds = time.fixed + workload.layers * time.per_layer + workload.microbatches * time.per_microbatch
+    return seconds / step_seconds(workload)
 
 
 def least_cost_of_replay(workload: Workload) -> float:
     """Returns the host's time for one replay, however small its kernels are, as a share of a step."""
-    return _HOST_SECONDS_PER_REPLAY / step_seconds(workload)
+    return cost_of_host(_REPLAY_WITHOUT_TRANSFERS, workload)
 
 
 def cost_of_copy_on_device(workload: Workload) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Measurement, Planning
+from megatron_sdc.checks.costs import REPLAY_OF_A_LAYER
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.calls import watching_calls
@@ -72,7 +73,8 @@ class LayerAudit(Audit):
     alternates = True
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
-    most_share_for_every_step = 0.8
+    most_share_for_every_step = 0.85
+    host_time = REPLAY_OF_A_LAYER
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

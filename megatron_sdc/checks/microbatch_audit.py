@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Measurement
+from megatron_sdc.checks.costs import REPLAY_OF_A_MICROBATCH
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.group import count_collectives_beyond, timed_barrier
@@ -29,6 +30,7 @@ class MicrobatchAudit(Audit):
     alternates = True
     budget_share = 0.3
     takes_rest_of_budget = True
+    host_time = REPLAY_OF_A_MICROBATCH
 
     def __init__(self, context: CheckContext, interval: int) -> None:
         super().__init__(context, interval)

@@ -31,6 +31,7 @@ class ShardAudit(Audit):
     purpose = "a neighbour runs one layer's linears on this rank's weights and operands"
     budget_share = LayerAudit.budget_share
     budget_lead = LayerAudit.name
+    host_time = LayerAudit.host_time
     requires = Capability(0)
 
     def __init__(self, context: CheckContext, interval: int) -> None:

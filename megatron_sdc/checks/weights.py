@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Inspection, Planning
-from megatron_sdc.checks.costs import cost_of_reading
+from megatron_sdc.checks.costs import READING_OF_WEIGHTS, cost_of_reading
 from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
@@ -30,6 +30,7 @@ class WeightsCheck(Check):
     purpose = "all copies of each weight are compared, and of each master that is not sharded"
     requires = Capability.REPLICATED_WEIGHTS
     budget_share = 0.1
+    host_time = READING_OF_WEIGHTS
     checks_forward_backward = False
 
     def __init__(self, context: CheckContext, interval: int) -> None:

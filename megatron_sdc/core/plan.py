@@ -14,7 +14,7 @@ from megatron_sdc.interfaces import Capability, Workload
 
 # These are shares of what the budget leaves for sampling. A snapshot of every step may take the larger one.
 _SNAPSHOT_SHARE, _MOST_SHARE_FOR_EVERY_SNAPSHOT = 0.25, 0.5
-# Where the budget is out of reach anyway, no undo is given up to save this share of the other costs.
+# Where the budget is out of reach anyway, no undo or audit is given up to save this share of the other costs.
 _NEGLIGIBLE = 0.1
 
 
@@ -43,7 +43,7 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     is_published = config.update_rule == "published" and any(check.name == "update" for check in running)
     if is_published and config.mode == "protect" and why_no_snapshot:
         raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why_no_snapshot}")
-    budget, host_cost = config.budget / 100, costs.cost_of_host(workload)
+    budget, host_cost = config.budget / 100, costs.cost_of_host(costs.EVERY_STEP, workload)
     fixed_cost = host_cost + sum(check.cost(workload) for check in running if not check.budget_share)
     snapshots = _Snapshots("off")
     if not why_no_snapshot:
@@ -51,9 +51,9 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     fixed_cost += snapshots.cost - snapshots.sampled_cost
     intervals = {check.name: int(check in running) for check in checks}
     left = _left_for_sampling(budget, fixed_cost) - snapshots.sampled_cost
-    intervals |= _sampling_intervals(running, planning, left)
+    intervals |= _sampling_intervals(running, planning, left, fixed_cost)
     blind_spots = [spot for c in checks for spot in c.blind_spots(planning, intervals, why_no_snapshot)]
-    cost_of_checks = sum(check.cost(workload) / intervals[check.name] for check in running)
+    cost_of_checks = sum(_whole_cost(check, workload) / intervals[check.name] for check in running)
     return Plan(
         planning=planning,
         audited_share=audited_share(workload, intervals),
@@ -150,19 +150,28 @@ def _left_for_sampling(budget: float, fixed_cost: float) -> float:
     return max(budget - fixed_cost, least)
 
 
-def _sampling_intervals(running: Sequence[type[Check]], planning: Planning, budget: float) -> dict[str, int]:
+def _whole_cost(check: type[Check], workload: Workload) -> float:
+    return check.cost(workload) + costs.cost_of_host(check.host_time, workload)
+
+
+def _sampling_intervals(
+    running: Sequence[type[Check]], planning: Planning, budget: float, fixed_cost: float
+) -> dict[str, int]:
     """Returns the intervals of the checks that have a share of the budget."""
     workload, intervals, left = planning.workload, {}, budget
     leads = [check for check in CHECKS if check.budget_share and not check.budget_lead]
     # Intervals are whole numbers, which leaves some of the budget for the last check.
     for lead in sorted(leads, key=lambda check: check.takes_rest_of_budget):
         checks = [check for check in running if lead.name in (check.name, check.goes_with(workload))]
-        cost = sum(check.cost(workload) for check in checks)
+        cost = sum(_whole_cost(check, workload) for check in checks)
+        on_device = sum(check.cost(workload) for check in checks)
         allowed = left if lead.takes_rest_of_budget else budget * lead.budget_share
         if cost <= budget * lead.most_share_for_every_step:
             allowed = max(allowed, cost)
+        negligible = _NEGLIGIBLE * fixed_cost if fixed_cost > planning.config.budget / 100 else 0
+        interval = math.ceil(max(cost / max(allowed, negligible), on_device / allowed, 1))
         for check in checks:
             given = planning.given_interval(check.name) or planning.given_interval(lead.name)
-            intervals[check.name] = given or max(math.ceil(cost / allowed), 1)
-        left -= min(allowed, sum(check.cost(workload) / intervals[check.name] for check in checks))
+            intervals[check.name] = given or interval
+        left -= min(allowed, sum(_whole_cost(check, workload) / intervals[check.name] for check in checks))
     return intervals

@@ -6,6 +6,7 @@ import pytest
 
 from megatron_sdc import SDCConfig
 from megatron_sdc.checks import CHECKS, costs
+from megatron_sdc.checks.layer_audit import cost_of_one_layer
 from megatron_sdc.config import CHECK_NAMES
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.interfaces import Capability, Workload
@@ -150,7 +151,16 @@ def test_the_hosts_time_grows_with_the_layers():
         workload = dataclasses.replace(LARGE, layers=layers)
         return plan(workload=workload, checks=["gradient"]).estimated_cost * costs.step_seconds(workload)
 
-    assert seconds(80) - seconds(16) == pytest.approx(64 * costs.HOST_SECONDS_PER_LAYER)
+    assert seconds(80) - seconds(16) == pytest.approx(64 * costs.EVERY_STEP.per_layer)
+
+
+def test_an_audits_time_on_the_host_is_counted():
+    def cost(interval):
+        options = {"checks": ["layer_audit"], "layer_audit_interval": interval, "snapshot": "off"}
+        return plan(workload=LARGE, **options).estimated_cost
+
+    on_host = costs.cost_of_host(costs.REPLAY_OF_A_LAYER, LARGE)
+    assert 2 * (cost(1) - cost(2)) == pytest.approx(cost_of_one_layer(LARGE) + on_host)
 
 
 @pytest.mark.parametrize("snapshot", ["auto", "device"])
