@@ -6,6 +6,7 @@ metadata:
   namespace: megatron-sdc
 spec:
   accessModes: [ReadWriteOnce]
+  storageClassName: BLOCK_STORAGE_CLASS # EKS has no default one
   resources:
     requests:
       storage: 1Gi

@@ -1,6 +1,17 @@
 # GPT pretraining with --sdc on three nodes of eight GPUs, on mock data. Fill in the words in capitals.
 # After a verdict all pods end, and the Job starts them again. A node that is cordoned by then is left out.
 apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: shared
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: SHARED_STORAGE_CLASS # such as that of FSx for Lustre
+  resources:
+    requests:
+      storage: 1200Gi
+---
+apiVersion: v1
 kind: Service
 metadata:
   name: gpt
@@ -21,16 +32,26 @@ spec:
   # A stop fails all three pods, so this allows two restarts.
   backoffLimit: 6
   podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      # No restart cures this verdict, or this mistake in the set-up.
+      - action: FailJob
+        onExitCodes: {containerName: train, operator: In, values: [2, 86]}
+      # A pod was told to end, and training has saved.
+      - action: Ignore
+        onExitCodes: {containerName: train, operator: In, values: [75]}
   template:
     spec:
+      # This is the time for the rest of a step and for a save.
+      terminationGracePeriodSeconds: 600
       subdomain: gpt
       # A container that restarted in place would stay on the bad node.
       restartPolicy: Never
       automountServiceAccountToken: false
       containers:
         - name: train
-          image: IMAGE # with Megatron-LM and megatron-sdc
-          workingDir: /workspace/Megatron-LM
+          image: IMAGE # from Dockerfile
+          workingDir: MEGATRON_LM_FOLDER
           env:
             # Without this, a verdict names the pod, and the controller refuses it.
             - name: K8S_NODE_NAME
@@ -41,6 +62,11 @@ spec:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
           command:
+            - megatron-sdc
+            - supervise-pod
+            - --dir=/shared/runs/gpt/sdc
+            - --checkpoints=/shared/runs/gpt/checkpoints
+            - --
             - torchrun
             - --nnodes=3
             - --nproc-per-node=8
@@ -80,6 +106,6 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: shared
-          persistentVolumeClaim: {claimName: SHARED_CLAIM}
+          persistentVolumeClaim: {claimName: shared}
         - name: shm
           emptyDir: {medium: Memory}

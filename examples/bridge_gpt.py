@@ -73,5 +73,7 @@ def configure(options: argparse.Namespace) -> config.ConfigContainer:
 
 if __name__ == "__main__":
     options = parse()
-    protection = SDCConfig(ledger=os.environ.get("SDC_LEDGER"), on_quarantined="stop", inject=options.inject)
+    protection = SDCConfig(
+        dir=os.environ.get("SDC_DIR"), ledger=os.environ.get("SDC_LEDGER"), inject=options.inject
+    )
     pretrain(configure(options), forward_step, callbacks=[SDCCallback(protection)])

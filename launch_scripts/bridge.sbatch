@@ -3,10 +3,12 @@
 #   CHECKPOINT_DIR=... TRAIN_SCRIPT=... sbatch [OPTIONS] bridge.sbatch [THE SCRIPT'S ARGUMENTS]
 #SBATCH --job-name=bridge
 #SBATCH --nodes=3
+#SBATCH --gpus-per-node=8
+#SBATCH --mem=0
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:TERM@300
+#SBATCH --signal=B:USR1@600
 set -euo pipefail
 
 # Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.

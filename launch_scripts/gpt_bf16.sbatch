@@ -3,10 +3,12 @@
 #   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_bf16.sbatch [MEGATRON ARGUMENTS]
 #SBATCH --job-name=gpt-bf16
 #SBATCH --nodes=3
+#SBATCH --gpus-per-node=8
+#SBATCH --mem=0
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:TERM@300
+#SBATCH --signal=B:USR1@600
 set -euo pipefail
 
 # Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
@@ -17,5 +19,5 @@ core=${SDC_SCRIPTS:-$(dirname "${original%" $*"}")}/core.sh
 # shellcheck source=launch_scripts/core.sh
 source "$core"
 
-PRECISION=bf16
+export PRECISION=bf16
 train_under_slurm "$@"

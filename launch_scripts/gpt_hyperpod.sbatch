@@ -1,12 +1,14 @@
 #!/bin/bash
-# GPT pretraining on SageMaker HyperPod, in any PRECISION. docs/cluster.md lists the settings.
+# GPT pretraining on SageMaker HyperPod, in any PRECISION or with SDC_RECIPE=own. See docs/cluster.md.
 #   CHECKPOINT_DIR=... sbatch [OPTIONS] gpt_hyperpod.sbatch [MEGATRON ARGUMENTS]
 #SBATCH --job-name=gpt-hyperpod
 #SBATCH --nodes=3
+#SBATCH --gpus-per-node=8
+#SBATCH --mem=0
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:TERM@300
+#SBATCH --signal=B:USR1@600
 set -euo pipefail
 
 # Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
@@ -19,5 +21,4 @@ source "$core"
 
 # HyperPod repeats the step after a fault that its own checks find. The supervisor acts on silent ones.
 srun_options=(--auto-resume=1)
-[[ ${SDC_SPARE_NODES:-0} == 0 ]] || fail "SDC_SPARE_NODES must be 0 here: auto-resume changes the nodes that srun would have to name"
 train_under_slurm "$@"

@@ -6,16 +6,20 @@ The imports of `mcore` are inside the methods, so that importing the package nee
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from megatron_sdc.config import SDCConfig
 from megatron_sdc.errors import SDCError, exit_with
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from megatron_sdc.mcore.callbacks import RunCallbacks
     from megatron_sdc.mcore.trainers.base import Trainer
     from megatron_sdc.mcore.trainers.bridge import Bridge, BridgeProtection
     from megatron_sdc.mcore.trainers.own_loop import LoopDriver
+
+Protection = TypeVar("Protection")
 
 
 class SDCCallback:
@@ -89,7 +93,7 @@ class SDCCallback:
     def _around_bridge_train(self, train: Callable[[], Any]) -> Any:
         return self._bridge_protection.around_train(train) if self._bridge_protection else train()
 
-    def _begin_run[Protection](
+    def _begin_run(
         self, run: object, trainer: "Trainer", make_protection: Callable[[], Protection]
     ) -> Protection | None:
         """Makes the callbacks of the run that `run` identifies, and returns its protection if it has any."""
@@ -161,7 +165,7 @@ class SDCLoop:
             self._driver = None
             driver.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:

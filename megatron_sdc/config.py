@@ -1,6 +1,7 @@
 """The settings of a run. Each field is also a flag: `budget` is `--sdc-budget`, `enabled` is `--sdc`."""
 
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -59,6 +60,17 @@ def _interval(help: str) -> Any:
 def flag_of(name: str) -> str:
     """Returns the command-line flag of one of `SDCConfig`'s fields."""
     return "--sdc" if name == "enabled" else "--sdc-" + name.replace("_", "-")
+
+
+def split_command(text: str, flag: str) -> list[str]:
+    """Returns the words of a command that is quoted as for a shell, or raises SDCError."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise SDCError(f"{flag} cannot be split into words: {error}") from None
+    if not words:
+        raise SDCError(f"{flag} names no command")
+    return words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +170,12 @@ class SDCConfig:
     evidence: bool = _flag(
         False, "Save disputed work, with its weights and activations. See docs/on-call.md."
     )
+    hook: str | None = _flag(
+        None,
+        "A command that rank 0 runs for each incident, with the event as JSON on its standard input. "
+        "See docs/cluster.md.",
+        metavar="COMMAND",
+    )
 
     def __post_init__(self) -> None:
         for name in ("enabled", "deterministic", "evidence"):
@@ -175,6 +193,9 @@ class SDCConfig:
         if self.update_rule == "published" and self.snapshot == "off" and self.mode == "protect":
             raise SDCError("--sdc-update-rule published judges a finished update, so it needs --sdc-snapshot")
         self._check_snapshot_interval()
+        if self.hook is not None:
+            self._require("hook", isinstance(self.hook, str), "a command, as one string")
+            split_command(self.hook, flag_of("hook"))
         is_percentage = type(self.budget) in (int, float) and 0.001 <= self.budget <= 100
         self._require("budget", is_percentage, "a percentage from 0.001 to 100")
         is_time = type(self.follow_up) in (int, float) and 0 <= self.follow_up <= 10_000

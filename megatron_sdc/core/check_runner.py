@@ -35,6 +35,7 @@ class CheckRunner:
         self._memory = context.memory = AuditMemory(checks, context)
         self._piggybacks = *piggybacks, self._memory.shortages
         self.runs: Counter[str] = Counter()
+        self.before_attribution: Callable[[], None] = lambda: None
         self.after_attribution: Callable[[Check, Attempt, Sequence[Attribution]], None] = lambda *_: None
         """Gets each attributed finding on a pass, while the check still holds the disputed work."""
         self._counted: dict[Check, int] = {}
@@ -80,6 +81,7 @@ class CheckRunner:
         findings = self._findings(attempt, *self.agree(measurements))
         findings = [check for check in findings if check.gather_finding(attempt)]
         if findings:
+            self.before_attribution()
             _release_cache()
             self._verify_state(findings, attempt)
             if not self._resolution.explains_others:
@@ -104,6 +106,7 @@ class CheckRunner:
         )
         self._memory.after_update()
         for check in self._findings(attempt, flags, failed):
+            self.before_attribution()
             _release_cache()
             self._attribute(check, attempt)
             if self._resolution.attributions and not self._resolution.can_commit:
@@ -124,6 +127,7 @@ class CheckRunner:
             measurements = {check: check.before_save(inspection) for check in self.checks}
             flags, _ = self.agree({check: own for check, own in measurements.items() if own is not None})
             if findings := [check for check, has_found in flags.items() if has_found]:
+                self.before_attribution()
                 resolution = self._verifier.compare(findings, inspection)
         if resolution.can_commit:
             resolution += self._verifier.look_for_non_finite()

@@ -1,23 +1,19 @@
-"""Publishes the checks' metrics to the log line, TensorBoard, W&B and files, and obeys the pause file.
-
-The files are written and watched in threads, so that slow storage holds up no step.
-"""
+"""Publishes the checks' metrics to the log line, TensorBoard, W&B and files, and hears of requests."""
 
 import math
-import os
-import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.core.manager import SDCManager
-from megatron_sdc.core.reporter import Reporter, say
-from megatron_sdc.formats.io import UnreadableError
+from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.run_files import Publisher, Requests
+from megatron_sdc.formats.io import UnreadableError, parse, to_json
 from megatron_sdc.formats.status import (
     FINISHED,
-    METRICS_FILE,
+    INTERRUPTED,
     PAUSE_FILE,
     PAUSED,
     RUNNING,
@@ -25,54 +21,73 @@ from megatron_sdc.formats.status import (
     STOPPED,
     Metrics,
     read_metrics,
-    write_metrics,
-    write_status,
 )
 
-_SECONDS_BETWEEN_WRITES = 10
-_SECONDS_FOR_THE_LAST_WRITE = 30
-_SECONDS_BETWEEN_POLLS = 1
 _MOST_CRASHES = 8
+
+type Figures = tuple[SupportsFloat | None, SupportsFloat | None]
+"""A step's loss and gradient norm."""
 
 
 class Monitoring:
-    """Every rank has one, and only rank 0 touches the files."""
+    """Every rank has one, and only rank 0 touches the files. `can_exit` is whether the trainer saves."""
 
     def __init__(
-        self, manager: SDCManager, world: Group, reporter: Reporter, folder: Path, step: int
+        self,
+        manager: SDCManager,
+        world: Group,
+        reporter: Reporter,
+        folder: Path,
+        step: int,
+        *,
+        can_exit: bool,
     ) -> None:
         self._manager = manager
         self._reporter = reporter
         self._step = step
         self._path = folder / PAUSE_FILE
-        self._pause_file = PauseFile(self._path) if world.rank == 0 else None
-        self._publisher = Publisher(folder) if world.rank == 0 else None
-        self._overhead = 0.0
-        self._crashes: list[int] = world.broadcast_json(_crashes(folder, step) if world.rank == 0 else None)
+        self._requests = Requests(folder, can_exit=can_exit) if world.rank == 0 else None
+        self._publisher = Publisher(folder, reporter.run) if world.rank == 0 else None
+        self._has_losses = world.rank == len(world) - 1
+        self._latest: tuple[int, Figures] = 0, (None, None)
+        self._began_at = self._step_seconds = self._overhead = 0.0
+        self._has_heard = self._must_pause = False
+        self.must_exit = False
+        """Whether the trainer is to save and exit after this step."""
+        earlier = world.broadcast_json(_earlier_metrics(folder, step) if world.rank == 0 else None)
+        self._earlier = parse(Metrics, earlier, STATUS_FILE) if earlier else None
+        self._crashes = _crashes(self._earlier, step)
         manager.audit_in_full(self._crashes)
         manager.piggybacked.source = self._news
-        self._publish(self._metrics())
+        self._publish()
 
     def begin_step(self, step: int) -> None:
         """Pauses or resumes the checks, as rank 0 has said. All ranks call it together."""
-        self._step = step
-        is_paused, self._overhead = self._manager.piggybacked.read()
-        if bool(is_paused) != self._manager.is_paused:
-            self._manager.set_paused(bool(is_paused))
-            text = (
-                f"ALL CHECKS ARE PAUSED, until {self._path} is removed." if is_paused else "The checks go on."
-            )
-            self._reporter.notice(step, PAUSE_FILE, text)
+        self._step, self._began_at = step, time.monotonic()
+        if not self._has_heard:
+            self._hear()
+        self._has_heard = False
+        if self._must_pause != self._manager.is_paused:
+            self._manager.set_paused(self._must_pause)
+            paused = f"ALL CHECKS ARE PAUSED, until {self._path} is removed."
+            self._reporter.notice(step, PAUSE_FILE, paused if self._must_pause else "The checks go on.")
 
-    def end_step(self) -> None:
+    def end_step(self, figures: Figures) -> None:
         self._manager.stopwatch.settle()
-        if self._publisher:
-            self._publish(self._metrics())
+        if self._manager.piggybacked.has_arrived:
+            self._hear()
+        self._latest = self._step, figures
+        self._step_seconds = time.monotonic() - self._began_at
+        self._publish()
 
-    def end(self) -> None:
-        self._publish(self._metrics(STOPPED if self._reporter.has_stopped else FINISHED))
-        if self._publisher and self._pause_file:
-            self._pause_file.close()
+    def note_save(self, step: int) -> None:
+        if self._publisher:
+            self._publisher.stretch.saves.append(step)
+
+    def end(self, *, is_interrupted: bool) -> None:
+        self._publish(STOPPED if self._reporter.has_stopped else INTERRUPTED if is_interrupted else FINISHED)
+        if self._publisher and self._requests:
+            self._requests.close()
             self._publisher.wait()
 
     def log_fragment(self) -> str:
@@ -81,34 +96,47 @@ class Monitoring:
         parts.append("PAUSED" if metrics.state == PAUSED else f"overhead: {metrics.overhead:.1%}")
         return "".join(f" sdc {part} |" for part in parts)
 
-    def log_to_boards(self, writer: Any, wandb: Any) -> None:
+    def scalars(self) -> dict[str, float]:
+        """Returns the values for TensorBoard and W&B."""
         metrics = self._metrics()
         totals = {**metrics.totals(), "overhead": metrics.overhead, "paused": int(metrics.state == PAUSED)}
-        scalars = {f"sdc/{name.replace(' ', '-')}": value for name, value in totals.items()}
-        if writer:
-            for name, value in scalars.items():
-                writer.add_scalar(name, value, self._step)
-        if wandb:
-            wandb.log(scalars, self._step)
+        return {f"sdc/{name.replace(' ', '-')}": value for name, value in totals.items()}
 
-    def _news(self) -> tuple[float, float]:
-        """Returns rank 0's view of the pause file, and its overhead, for which later stages wait too."""
-        return (self._pause_file.is_on, self._manager.stopwatch.overhead) if self._pause_file else (0, 0)
+    def _news(self) -> list[float]:
+        """Returns rank 0's requests and overhead, and the last rank's figures of the step before."""
+        requests, news = self._requests, [0.0] * 6
+        if requests:
+            news[:3] = requests.pause, requests.exit, self._manager.stopwatch.overhead
+        if self._has_losses:
+            step, figures = self._latest
+            news[3:] = step, *(math.nan if value is None else float(value) for value in figures)
+        return news
 
-    def _publish(self, metrics: Metrics) -> None:
+    def _hear(self) -> None:
+        must_pause, must_exit, self._overhead, step, *figures = self._manager.piggybacked.read()
+        self._must_pause, self.must_exit, self._has_heard = bool(must_pause), bool(must_exit), True
+        if self._publisher and step:
+            stretch = self._publisher.stretch
+            loss, norm = (float(f"{value:.6g}") if math.isfinite(value) else None for value in figures)
+            stretch.steps.append(int(step))
+            stretch.losses.append(loss)
+            stretch.gradient_norms.append(norm)
+            stretch.step_seconds = min(stretch.step_seconds or math.inf, round(self._step_seconds, 4))
+
+    def _publish(self, state: str = "") -> None:
         if self._publisher:
-            self._publisher.publish(metrics)
+            self._publisher.publish(self._metrics(state))
 
     def _metrics(self, state: str = "") -> Metrics:
-        manager = self._manager
+        manager, earlier = self._manager, self._earlier
         return Metrics(
             state=state or (PAUSED if manager.is_paused else RUNNING),
             step=self._step,
-            checks=manager.runs,
-            incidents=self._reporter.verdicts,
+            checks=_added(manager.runs, earlier.checks if earlier else {}),
+            incidents=_added(self._reporter.verdicts, earlier.incidents if earlier else {}),
             strikes=manager.strikes_by_device(),
             steps_since_clean_audit=self._step - manager.last_clean_audit(),
-            recomputes=manager.recomputes,
+            recomputes=manager.recomputes + (earlier.recomputes if earlier else 0),
             overhead=self._overhead,
             watched=manager.watched_devices(),
             follow_up_left=round(manager.watch.time_left, 1),
@@ -116,72 +144,40 @@ class Monitoring:
         )
 
 
-def _crashes(folder: Path, steps_done: int) -> list[int]:
-    """Returns the steps, yet to come, in which earlier launches died. A bad device can cause that too."""
+def log_to_boards(writer: Any, wandb: Any, step: int, scalars: dict[str, float], stop: str = "") -> None:
+    """Logs to those boards that this rank has. `stop` describes a verdict that ends the job."""
+    scalars = scalars | {"sdc/stopped": int(bool(stop))}
+    if writer:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, step)
+        if stop:
+            writer.add_text("sdc/verdict", stop, step)
+            writer.flush()
+    if wandb and stop:
+        wandb.log({**scalars, "sdc/verdict": stop}, step, commit=True)
+    elif wandb:
+        wandb.log(scalars, step)
+
+
+def _added(own: dict[str, int], earlier: dict[str, int]) -> dict[str, int]:
+    total = Counter(own)
+    total.update(earlier)
+    return dict(total)
+
+
+def _earlier_metrics(folder: Path, steps_done: int) -> dict[str, Any] | None:
+    """Returns what the last launch wrote, unless this one starts another run in the same folder."""
     try:
         earlier, _ = read_metrics(folder)
     except UnreadableError:
+        return None
+    return None if earlier.state == FINISHED and not steps_done else to_json(earlier)
+
+
+def _crashes(earlier: Metrics | None, steps_done: int) -> list[int]:
+    """Returns the steps, yet to come, in which earlier launches died. A bad device can cause that too."""
+    if not earlier:
         return []
     # A step is audited in full only once, in case that is what the launch has died of.
     steps = {*earlier.crashes} ^ ({earlier.step + 1} if earlier.state == RUNNING else set())
     return sorted(step for step in steps if step > steps_done)[-_MOST_CRASHES:]
-
-
-class Publisher:
-    """Writes status.json and metrics.prom in a thread. A write that fails is reported, and raises nothing."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="megatron_sdc")
-        self._writing: Future[None] | None = None
-        self._written_at = -math.inf
-        self._news: object = None
-        self._is_failing = False
-
-    def publish(self, metrics: Metrics) -> None:
-        """Starts a write if the state or the incidents have changed, or if the last write is done.
-
-        status.json gets every step, since it tells the next launch where this one died.
-        """
-        news = metrics.state, metrics.incidents
-        if news != self._news or (self._writing and self._writing.done()):
-            is_due = news != self._news or time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
-            if is_due:
-                self._news, self._written_at = news, time.monotonic()
-            self._writing = self._writer.submit(self._write, metrics, is_due)
-
-    def wait(self) -> None:
-        """Waits for the last write, since a launcher may kill this rank as soon as another has ended."""
-        if self._writing:
-            wait([self._writing], _SECONDS_FOR_THE_LAST_WRITE)
-
-    def _write(self, metrics: Metrics, is_for_prometheus: bool) -> None:
-        try:
-            if is_for_prometheus:
-                write_metrics(self._folder, metrics, round(time.time()))
-            else:
-                write_status(self._folder, metrics)
-        except OSError as error:
-            if not self._is_failing:
-                say(f"cannot write {STATUS_FILE} and {METRICS_FILE} ({error.strerror}). The checks go on.")
-            self._is_failing = True
-        else:
-            self._is_failing = False
-
-
-class PauseFile:
-    """Polls for the pause file in a thread, and keeps in `is_on` whether it exists."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._is_closed = threading.Event()
-        # Unlike Path.exists, this never raises.
-        self.is_on = os.path.lexists(path)
-        threading.Thread(target=self._watch, name="megatron_sdc switch", daemon=True).start()
-
-    def close(self) -> None:
-        self._is_closed.set()
-
-    def _watch(self) -> None:
-        while not self._is_closed.wait(_SECONDS_BETWEEN_POLLS):
-            self.is_on = os.path.lexists(self._path)

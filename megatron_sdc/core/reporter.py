@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from megatron_sdc import __version__
-from megatron_sdc.config import SDCConfig
+from megatron_sdc.config import SDCConfig, split_command
 from megatron_sdc.core.startup_block import Plan, count, startup_block
+from megatron_sdc.core.user_hook import UserHook
 from megatron_sdc.errors import EXIT_STOPPED
 from megatron_sdc.formats.events import (
     EventFiles,
@@ -52,6 +53,10 @@ class Reporter:
         self._log_is_failing = False
         self.has_stopped = False
         self._verdict: tuple[int, JsonObject] | None = None
+        self.run = files.run
+        self._hook = None
+        if speaks and config.hook:
+            self._hook = UserHook(split_command(config.hook, "--sdc-hook"), files.folder, say)
 
     @property
     def verdicts(self) -> dict[str, int]:
@@ -129,18 +134,27 @@ class Reporter:
                 fields |= job_fields(self._devices)
                 self._write_verdict(self._files, incident.step, fields)
             self._log("incident", incident.step, fields)
+            if self._hook:
+                self._hook.send(self._files.record("incident", incident.step, fields))
 
-    def summary(self, step: int, runs: Mapping[str, int]) -> None:
+    def summary(self, step: int, runs: Mapping[str, int], *, is_interrupted: bool = False) -> None:
         """Reports the end of training. `runs` holds how often each check ran."""
         if self._files:
             checks = ", ".join(f"{name} {times}" for name, times in runs.items())
             incidents = count(self._verdicts.total(), "incident")
-            outcome = "stopped at" if self.has_stopped else "finished"
+            outcome = (
+                "stopped at" if self.has_stopped else "interrupted after" if is_interrupted else "finished"
+            )
             say(f"{outcome} step {step} with {incidents}. Checks run: {checks or 'none'}.")
             summary = SummaryFields(
-                checks=dict(runs), incidents=dict(self._verdicts), stopped=self.has_stopped
+                checks=dict(runs),
+                incidents=dict(self._verdicts),
+                stopped=self.has_stopped,
+                interrupted=is_interrupted,
             )
             self._log("summary", step, to_json(summary))
+        if self._hook:
+            self._hook.wait()
 
     def _print(self, incident: Incident) -> None:
         lines = incident_message(incident, self._devices, observe=self._observe, stops=self.has_stopped)

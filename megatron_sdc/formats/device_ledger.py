@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +22,7 @@ from megatron_sdc.formats.io import (
     to_json,
     write_record,
 )
+from megatron_sdc.python310 import UTC
 
 SCHEMA = 1
 STRIKE, QUARANTINE = "strike", "quarantine"

@@ -73,6 +73,8 @@ class SummaryFields:
     incidents: dict[str, int]
     """How many incidents had each verdict."""
     stopped: bool
+    interrupted: bool = False
+    """Whether the job has saved and ended for lack of time, and is to go on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,13 +171,13 @@ class EventFiles:
     def __init__(self, folder: Path, *, is_drill: bool = False) -> None:
         self.folder = folder
         self._is_drill = is_drill
-        self._run = uuid.uuid4().hex
+        self.run = uuid.uuid4().hex
         self._events = folder / EVENTS_FILE
         self._verdict = folder / VERDICT_FILE
 
     def open(self) -> None:
         """Prepares the folder for a launch, or raises SDCError if it cannot be written."""
-        probe = self.folder / f".probe-{self._run}"
+        probe = self.folder / f".probe-{self.run}"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(probe, b"probe")
@@ -190,7 +192,7 @@ class EventFiles:
 
     def record(self, kind: str, step: int, fields: JsonObject) -> JsonObject:
         """Returns the fields behind this launch's header, ready for `append` or `write_verdict`."""
-        header = to_json(Header(time=now(), kind=kind, step=step, run=self._run, is_drill=self._is_drill))
+        header = to_json(Header(time=now(), kind=kind, step=step, run=self.run, is_drill=self._is_drill))
         if not self._is_drill:
             del header["is_drill"]
         return {"schema": SCHEMA, **header, **fields}

@@ -15,12 +15,14 @@ import typing
 import uuid
 from collections.abc import Container, Mapping
 from dataclasses import MISSING, dataclass
-from datetime import UTC, datetime
-from enum import StrEnum
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-type JsonObject = dict[str, Any]
+from megatron_sdc.python310 import UTC, StrEnum
+
+JsonObject = dict[str, Any]
+T = TypeVar("T")
 
 _MOST_BYTES = 256 << 20
 # Standard JSON has no such numbers, so a format may store them as text.
@@ -51,7 +53,7 @@ class OneOf:
 
 @dataclass(frozen=True)
 class Lenient:
-    """Makes an invalid value count as the field's default, so that it does not cost the whole record."""
+    """Makes a missing or invalid value count as the field's default, so that the record stands."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +133,7 @@ def read_json(path: Path, schema: int) -> JsonObject:
     return found
 
 
-def read_record[T](path: Path, schema: int, cls: type[T], *, require_all: bool = False) -> T:
+def read_record(path: Path, schema: int, cls: type[T], *, require_all: bool = False) -> T:
     """Reads a JSON file of this version into the dataclass `cls`, or raises UnreadableError."""
     return parse(cls, read_json(path, schema), path.name, require_all=require_all)
 
@@ -141,7 +143,7 @@ def to_json(record: Any) -> JsonObject:
     return {_key(field): _dump(getattr(record, field.name)) for field in dataclasses.fields(record)}
 
 
-def parse[T](cls: type[T], fields: object, file: str, *, require_all: bool = False) -> T:
+def parse(cls: type[T], fields: object, file: str, *, require_all: bool = False) -> T:
     """Builds a `cls` from JSON values, or raises a FieldError that names `file` and the field.
 
     Unknown keys are ignored, since a later release may add some. A field that has a default may be
@@ -150,7 +152,7 @@ def parse[T](cls: type[T], fields: object, file: str, *, require_all: bool = Fal
     return typing.cast(T, _Loader(file, require_all=require_all).load(cls, fields, ()))
 
 
-def parse_leniently[T](cls: type[T], fields: JsonObject) -> T:
+def parse_leniently(cls: type[T], fields: JsonObject) -> T:
     """Builds the dataclass `cls` for display. A missing or invalid field gets its default, or is empty."""
     return typing.cast(T, _Loader("", is_lenient=True).load(cls, fields, ()))
 
@@ -216,7 +218,7 @@ class _Loader:
             elif annotation is datetime and isinstance(value, str):
                 if (time := datetime.fromisoformat(value)).tzinfo:
                     return time
-            elif isinstance(annotation, type) and issubclass(annotation, StrEnum):
+            elif origin is None and isinstance(annotation, type) and issubclass(annotation, StrEnum):
                 return annotation(value)
             elif dataclasses.is_dataclass(annotation) and isinstance(value, dict):
                 return self._load_dataclass(annotation, value, path)
@@ -227,13 +229,14 @@ class _Loader:
         for field in dataclasses.fields(cls):
             key = _key(field)
             has_default = field.default is not MISSING or field.default_factory is not MISSING
+            is_lenient = self.is_lenient or Lenient() in typing.get_args(field.type)
             if key in found:
                 try:
                     values[field.name] = self.load(field.type, found[key], (*path, key))
                 except FieldError:
-                    if not (self.is_lenient or Lenient() in typing.get_args(field.type)):
+                    if not is_lenient:
                         raise
-            elif not self.is_lenient and (self.require_all or not has_default):
+            elif not is_lenient and (self.require_all or not has_default):
                 raise FieldError(self.file, (*path, key), MISSING)
             if field.name not in values and not has_default:
                 # Calling a type gives its empty value, such as "", 0 or [].

@@ -19,12 +19,14 @@ SCHEMA = 1
 STATUS_FILE = "status.json"
 METRICS_FILE = "metrics.prom"
 PAUSE_FILE = "pause"
-RUNNING, PAUSED, STOPPED, FINISHED = STATES = ("running", "paused", "stopped", "finished")
+EXIT_FILE = "save_and_exit"
+STATES = ("running", "paused", "stopped", "interrupted", "finished")
+RUNNING, PAUSED, STOPPED, INTERRUPTED, FINISHED = STATES
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
-    """How a job's checks stand. The counts begin at zero with each launch."""
+    """How a job's checks stand. The counts go on from launch to launch."""
 
     state: Annotated[str, OneOf(STATES)]
     step: int

@@ -10,6 +10,12 @@ from megatron_sdc.formats.io import UnreadableError, read_record
 # These checks stop a job before it trains. The supervisor and the controller treat them specially.
 LEDGER_CHECK = "ledger"
 PREFLIGHT_CHECK = "preflight"
+WHY_INCURABLE = {
+    "inconclusive": "it is not known which device is wrong, so training would go on with it",
+    "reproducible": "the same batches would fail again",
+    "software": "the same software would fail again",
+}
+"""The verdicts that no restart cures."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,28 @@ from megatron_sdc.comm.identity import identify
 from megatron_sdc.config import SDCConfig, flag_of
 from megatron_sdc.core.device_history import DeviceHistory
 from megatron_sdc.core.manager import SDCManager
-from megatron_sdc.core.monitoring import Monitoring
-from megatron_sdc.core.reporter import Reporter
+from megatron_sdc.core.monitoring import Monitoring, log_to_boards
+from megatron_sdc.core.reporter import Reporter, say
 from megatron_sdc.errors import EXIT_STOPPED, SDCError, exit_with
 from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.formats.identity import Identity
+from megatron_sdc.formats.verdict_file import WHY_INCURABLE
 from megatron_sdc.kernels.verification import verify_kernels
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.checkpoints.load import Loads
+from megatron_sdc.mcore.checkpoints.reject import RejectedCheckpoint
 from megatron_sdc.mcore.checkpoints.save import Saves, UnsafeStateError, Write
 from megatron_sdc.mcore.checkpoints.stop import Stopping
 from megatron_sdc.mcore.features import check_options
+from megatron_sdc.mcore.ft_launcher import FTLauncher
 from megatron_sdc.mcore.graphs import capturing_after_snapshots
 from megatron_sdc.mcore.launch import start_manager
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.startup import on_all_ranks_or_none, world_group
 from megatron_sdc.mcore.train_step import MegatronStep
-from megatron_sdc.mcore.trainers.base import Trainer, exclude_if_at_fault
-from megatron_sdc.verdict.types import Action, Incident
+from megatron_sdc.mcore.trainers.base import Trainer
+from megatron_sdc.verdict.types import Action, Incident, Verdict
 
 # Megatron's optimizer returns this for a step that overflows.
 _SKIPPED = (False, None, None)
@@ -60,11 +64,15 @@ class TrainerHooks:
         """Patches that outlast `end`, for the save that follows the end of training."""
         self._loads: Loads | None = None
         self._stopping: Stopping | None = None
+        self._stop = ""
+        """The verdict that ends the job, in words."""
+        self._is_interrupted = False
 
     def set_up(self) -> None:
         """Refuses what cannot work, before the model is built and a checkpoint is loaded."""
         settings, storage = self._trainer.settings, self._trainer.storage
         self._world = world = world_group()
+        self._launcher = FTLauncher(self._trainer, world.rank)
         self._require_same_flags()
         # The flag may be given on the faulty node alone.
         is_drill = any(world.gather(bool(self._config.inject)).values())
@@ -96,7 +104,13 @@ class TrainerHooks:
     def load(self, load: Callable[[], Any], *parts: Any, is_elsewhere: bool = False) -> Any:
         """Steers and verifies the trainer's `load`. `parts` are the chunks, optimizer and scheduler."""
         assert self._loads
-        return self._loads.load(load, *parts, is_elsewhere=is_elsewhere)
+        try:
+            return self._loads.load(load, *parts, is_elsewhere=is_elsewhere)
+        except RejectedCheckpoint as rejected:
+            self._stop = f"{Verdict.CHECKPOINT} verdict at the load"
+            self._launcher.before_exit(self._stop, is_at_fault=False, is_curable=rejected.is_curable)
+            self._log_stop({})
+            raise
 
     def start(self, chunks: Sequence[Any], optimizer: Any, scheduler: Any) -> None:
         """Starts the checks on the model as it has been built and loaded."""
@@ -121,7 +135,13 @@ class TrainerHooks:
                 model.data_parallel.watching_forced_gathers(committed.watching_forced_gather)
             )
         self.watches.enter_context(capturing_after_snapshots())
-        self.monitoring = Monitoring(manager, world, self._reporter, self._folder, self._step)
+        can_exit = bool(self._trainer.storage and self._trainer.storage.settings.save)
+        self.monitoring = Monitoring(
+            manager, world, self._reporter, self._folder, self._step, can_exit=can_exit
+        )
+        manager.runner.before_attribution = self._launcher.begin_incident
+        if notice := self._launcher.watch_sections():
+            self._reporter.notice(self._step, "ft_launcher", notice)
         if self._config.evidence:
             from megatron_sdc.ops.diagnosis.save import EvidenceSaver
 
@@ -143,8 +163,10 @@ class TrainerHooks:
             else:
                 result, is_stopped = self._checked_train_step(train_step, call)
         with self.manager.stopwatch.timing(is_ours=True):
-            self.monitoring.end_step()
+            self.monitoring.end_step((None, None) if is_stopped else self._trainer.figures(result))
+        self._launcher.end_incident()
         if is_stopped:
+            self._log_stop(self.monitoring.scalars())
             raise StopError
         return result
 
@@ -153,25 +175,48 @@ class TrainerHooks:
             exit_with("the step ran unchecked: this script replaces Megatron's train_step or its schedule")
 
     def log_to_boards(self) -> None:
-        self.monitoring.log_to_boards(*self._trainer.boards())
+        log_to_boards(*self._trainer.boards(), self._step, self.monitoring.scalars())
+
+    def decide_exit(self, decide: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+        """Runs the trainer's `checkpoint_and_decide_exit`, which takes a request to exit for a signal.
+
+        A real signal would also kill the loader's workers and the writer of an asynchronous save.
+        """
+        settings = self._trainer.loop_settings
+        if not self.monitoring.must_exit:
+            exits = decide(*args, **kwargs)
+            is_at_interval = settings.exit_interval and self._step % settings.exit_interval == 0
+            self._is_interrupted = bool(exits and settings.exit_duration_in_mins and not is_at_interval)
+            return exits
+        self._reporter.say(f"saving step {self._step} and exiting, on request.")
+        handler = types.SimpleNamespace(signals_received=lambda: [True])
+        with patched(settings, exit_signal_handler=True), self._trainer.receiving(handler):
+            self._is_interrupted = decide(*args, **kwargs)
+        return self._is_interrupted
 
     def save(self, step: int, write: Write, *, is_regular: bool) -> Any:
         """Checks the state and has the trainer `write` it. If it must not be saved, the job ends here."""
         assert self._trainer.storage
         try:
-            return self._saves.save(step, write, is_regular=is_regular)
+            result = self._saves.save(step, write, is_regular=is_regular)
         except UnsafeStateError:
+            self._log_stop(self.monitoring.scalars())
             self._trainer.storage.finish_saves()
             self.end()
             self._world.gather(None)
             raise SystemExit(EXIT_STOPPED) from None
+        self._launcher.end_incident()
+        self.monitoring.note_save(step)
+        return result
 
     def end(self) -> None:
         """Ends training. After a stop, it writes the rescue checkpoint and says where a restart resumes."""
-        if self._stopping:
+        if self._stopping and self._stop:
+            self._launcher.begin_incident()
             self._stopping.finish()
-        self._reporter.summary(self._step, self.manager.runs)
-        self.monitoring.end()
+            self._launcher.end_incident()
+        self._reporter.summary(self._step, self.manager.runs, is_interrupted=self._is_interrupted)
+        self.monitoring.end(is_interrupted=self._is_interrupted)
 
     def _checked_train_step(
         self, train_step: Callable[..., Any], call: inspect.BoundArguments
@@ -221,8 +266,25 @@ class TrainerHooks:
     def _before_stop(self, incident: Incident) -> Incident:
         if self._stopping:
             incident = self._stopping.mark_suspects(incident)
-        exclude_if_at_fault(incident, self._world.rank, self._trainer)
+        self._tell_launcher(incident)
         return incident
+
+    def _tell_launcher(self, incident: Incident) -> None:
+        nodes = ", ".join(dict.fromkeys(self._devices[rank].node for rank in incident.ranks))
+        self._stop = f"{incident.verdict} verdict at step {incident.step}{f', on {nodes}' if nodes else ''}"
+        self._launcher.before_exit(
+            self._stop,
+            is_at_fault=incident.verdict is Verdict.HARDWARE and self._world.rank in incident.ranks,
+            is_curable=incident.verdict not in WHY_INCURABLE,
+        )
+
+    def _log_stop(self, scalars: dict[str, float]) -> None:
+        """Shows the stop on the boards, since the trainer logs nothing of a step that is not finished."""
+        try:
+            log_to_boards(*self._trainer.boards(), self._step, scalars, self._stop)
+        except Exception as error:
+            # The rescue is still to be saved.
+            say(f"cannot log the stop to TensorBoard or W&B: {type(error).__name__}: {error}")
 
     def _stop_if_quarantined(self) -> None:
         with on_all_ranks_or_none(self._world):
@@ -230,7 +292,8 @@ class TrainerHooks:
         self._history.share()
         stops = self._config.on_quarantined == "stop" and self._config.mode == "protect"
         if incident := self._history.flag_quarantined(stops=stops):
-            exclude_if_at_fault(incident, self._world.rank, self._trainer)
+            self._tell_launcher(incident)
+            self._log_stop({})
             self._reporter.incidents([incident])
             self._reporter.summary(0, {})
             self._world.gather(None)
@@ -238,7 +301,7 @@ class TrainerHooks:
 
     def _require_same_flags(self) -> None:
         # Ranks that disagreed on when to check would wait for each other forever.
-        own = dataclasses.replace(self._config, dir=None, ledger=None, inject=())
+        own = dataclasses.replace(self._config, dir=None, ledger=None, inject=(), hook=None)
         by_rank = self._world.gather(dataclasses.asdict(own))
         with on_all_ranks_or_none(self._world):
             for rank, settings in by_rank.items():

@@ -74,6 +74,9 @@ TARGETS: tuple[Target, ...] = (
     # The flags.
     *_targets(Scope.MEGATRON_LM, "megatron.training.arguments", "add_megatron_arguments"),
     *_targets(Scope.TORCH, "argparse:ArgumentParser", "error", "parse_known_args"),
+    # A save and an exit on request.
+    *_targets(Scope.MEGATRON_LM, _TRAINING, "checkpoint_and_decide_exit", "get_signal_handler"),
+    *_targets(Scope.MEGATRON_LM, "megatron.training.config:TrainingConfig", "exit_signal_handler"),
     # The reduction of gradients and the gather of weights.
     *_targets(Scope.CORE, _DDP, "finish_grad_sync", "start_param_sync force_sync"),
     *_targets(Scope.CORE, _DDP, "no_sync", "zero_grad_buffer", use=Use.CALLED),
@@ -241,7 +244,9 @@ TARGETS: tuple[Target, ...] = (
         "train_step forward_backward_func",
         "training_log",
         "tensor_inspect_end_if_enabled",
+        "checkpoint_and_decide_exit",
     ),
+    *_targets(Scope.BRIDGE, f"{_BRIDGE}.state:GlobalState", "_signal_handler", use=_ON_INSTANCE),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.utils.train_utils", "print_rank_last"),
     *_targets(Scope.BRIDGE, f"{_BRIDGE}.callbacks:CallbackManager", "list_callbacks", use=Use.CALLED),
     *_targets(

@@ -6,7 +6,8 @@ started on the ranks whose results were already wrong before the first collectiv
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+
+from megatron_sdc.python310 import StrEnum
 
 
 class Severity(StrEnum):

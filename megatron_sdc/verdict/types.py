@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 
+from megatron_sdc.python310 import StrEnum
 from megatron_sdc.verdict.suspects import Severity
 
 

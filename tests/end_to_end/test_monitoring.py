@@ -1,16 +1,21 @@
 """The figures that a run publishes, `megatron-sdc status`, and the pause switch."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers import ROOT
 from helpers.jobs import EVERYTHING, PLAIN, SHARDED, launch, protect
 from helpers.outside import require
+from helpers.slurm_jobs import write_program
 from megatron_sdc import cli
 from megatron_sdc.formats.checkpoints.catalog import Catalog
+from megatron_sdc.formats.curve import read_stretches
 from megatron_sdc.formats.status import as_prometheus_text, read_metrics
 
 pytestmark = pytest.mark.slow
@@ -103,6 +108,54 @@ def test_status_of_a_stopped_job(train, tmp_path, capsys):
     assert found["figures"]["incidents"]["hardware"] == 1
     (tmp_path / "sdc" / "verdict.json").rename(tmp_path / "sdc" / "verdict.previous.json")
     assert status(tmp_path, capsys)["state"] == "restarting"
+
+
+def test_a_stop_reaches_tensorboard_and_the_hook_and_the_counters_go_on(train, tmp_path, capsys):
+    flags = f"{PLAIN} {protect(layer=1)} --tensorboard-dir board --save saved --load saved --save-interval 2"
+    flags += " --sdc-dir sdc --sdc-on-quarantined warn --sdc-hook=./hook"
+    write_program(tmp_path / "hook", "cat >>hooked.jsonl", "exit 3")
+    faults = ["rank=1,step=2,pattern=nan", "rank=2,step=4,mode=permanent,pattern=nan"]
+    first = train(flags, faults=faults)
+    first.assert_exit(86)
+    hooked = map(json.loads, (tmp_path / "hooked.jsonl").read_text().splitlines())
+    assert [(event["step"], event["action"]) for event in hooked] == [(2, "recompute"), (4, "stop")]
+    assert first.log.count("the hook failed with exit code 3") == 2
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    assert [(point.step, point.value) for point in board.Scalars("sdc/stopped")][-2:] == [(3, 0), (4, 1)]
+    (text,) = board.Tensors("sdc/verdict/text_summary")
+    assert text.tensor_proto.string_val == [b"hardware verdict at step 4, on node2"]
+    before = status(tmp_path, capsys, code=1)["figures"]
+
+    second = train(flags)
+    after = status(tmp_path, capsys)["figures"]
+    assert (after["incidents"], after["recomputes"]) == (before["incidents"], before["recomputes"])
+    assert (after["incidents"]["hardware"], after["incidents"]["transient"]) == (1, 1)
+    assert after["checks"]["layer_audit"] == before["checks"]["layer_audit"] + second.checks["layer_audit"]
+    points = [
+        pair for one in read_stretches(tmp_path / "sdc") for pair in zip(one.steps, one.losses, strict=True)
+    ]
+    logged = re.search(r"iteration +5/.*lm loss: (\S+)", second.log)[1]
+    assert points[-1] == (5, pytest.approx(float(logged)))
+
+
+def test_a_request_saves_and_exits_with_no_signal(train, clean, tmp_path, capsys):
+    flags = f"{SHARDED} {protect()} --save saved --load saved --save-interval 100 --sdc-dir sdc"
+    (tmp_path / "sdc").mkdir()
+    (tmp_path / "sdc" / "save_and_exit").touch()
+    train(flags).assert_exit(0)
+    assert (status(tmp_path, capsys)["state"], Catalog(tmp_path / "saved").steps) == ("interrupted", [1])
+    assert not (tmp_path / "sdc" / "save_and_exit").exists()
+    train(f"{flags} --exit-duration-in-mins -1").assert_exit(0)
+    assert (status(tmp_path, capsys)["state"], Catalog(tmp_path / "saved").steps) == ("interrupted", [1, 2])
+    train(flags).assert_same_as(clean(SHARDED), 6)
+    assert status(tmp_path, capsys)["state"] == "finished"
+
+
+def test_the_alerts_use_only_metrics_that_a_job_writes(job):
+    written = {sample.name for sample in samples((job.folder / "sdc" / "metrics.prom").read_text())}
+    (group,) = yaml.safe_load((ROOT / "deploy" / "alerts.yaml").read_text())["groups"]
+    used = {name for rule in group["rules"] for name in re.findall(r"megatron_sdc_\w+", rule["expr"])}
+    assert len(used) == 5 and used < written
 
 
 def test_a_job_that_has_crashed_does_not_look_as_if_it_ran(folder, capsys):

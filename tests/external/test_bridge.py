@@ -41,6 +41,16 @@ def test_a_healthy_run_is_checked_and_unchanged(bridge, twin, tmp_path):
     assert any(b"sdc/" in path.read_bytes() for path in (tmp_path / "board").glob("events.*"))
 
 
+def test_a_request_saves_and_exits_with_loader_workers(bridge, twin, tmp_path):
+    (tmp_path / "sdc").mkdir()
+    (tmp_path / "sdc" / "save_and_exit").touch()
+    cfg = {"dataset.num_workers": 1, "train.exit_signal_handler": False}
+    job = bridge(tmp_path, sdc={}, cfg=cfg)
+    job.assert_exit(0)
+    assert (statuses(tmp_path), job.events("summary")[0]["interrupted"]) == ({1: "safe"}, True)
+    bridge(tmp_path, sdc={}, cfg=cfg).assert_same_as(twin, 8)
+
+
 def test_one_off_faults_are_repaired(bridge, twin, tmp_path):
     faults = [
         "rank=1,layer=1,step=2,call=3,pattern=nan",

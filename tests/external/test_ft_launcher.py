@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from helpers import jobs
 from helpers.outside import installed
-from helpers.processes import ENVIRONMENT, TIME_LIMIT, python_path
+from helpers.processes import ENVIRONMENT, TIME_LIMIT, python_path, run_command
 from megatron_sdc.lab.demo import TINY_GPT
 from megatron_sdc.lab.launcher import held_port
 
@@ -15,6 +17,7 @@ from megatron_sdc.lab.launcher import held_port
 PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "psutil")
 
 
+@pytest.mark.thorough
 def test_the_bad_node_is_excluded_and_the_others_go_on(tmp_path, port):
     packages = installed(*PACKAGES)
     launcher = [sys.executable, packages / "bin" / "ft_launcher", "--nnodes=2:3"]
@@ -59,3 +62,24 @@ def test_the_bad_node_is_excluded_and_the_others_go_on(tmp_path, port):
     first, second = job.events("start")
     assert (len(first["job_nodes"]), sorted(second["job_nodes"]), second["step"]) == (3, ["n0", "n2"], 3)
     assert job.events("summary")[-1]["step"] == 7
+
+
+def test_a_verdict_that_no_restart_cures_ends_the_restarts(tmp_path, port):
+    packages = installed(*PACKAGES)
+    command = [sys.executable, packages / "bin" / "ft_launcher", "--nproc-per-node=2", "--max-restarts=2"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-conf=is_host=1"]
+    command += [
+        "--local-addr=127.0.0.1",
+        "--ignore-missing-fault-tol-cfg",
+        "-m",
+        "megatron_sdc",
+        "run",
+        "--cpu",
+    ]
+    fault = "rank=1,layer=all,step=2,mode=permanent,pattern=scale:9"
+    command += [jobs.SCRIPT, *jobs.arguments(jobs.protect(layer=1), 3, [fault], 2)]
+    variables = os.environ | ENVIRONMENT | {"PYTHONPATH": python_path(packages)}
+    code, log = run_command(command, cwd=tmp_path, env=variables)
+    job = jobs.Job(tmp_path, [code], [log])
+    assert (job.verdict["verdict"], len(job.events("start"))) == ("inconclusive", 1), log
+    assert "has asked ft_launcher not to restart" in log

@@ -7,13 +7,14 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from sysconfig import get_path
 
 import pytest
 
 from helpers import ROOT
 from helpers.outside import pip, require
 from helpers.processes import run_command
-from megatron_sdc.ops.unpack import FOLDERS
+from megatron_sdc.ops.unpack import ARCHIVE, FOLDERS
 
 require("build")
 
@@ -106,7 +107,7 @@ def test_the_demo_runs_outside_the_checkout(wheel, tmp_path):
     assert len(list(tmp_path.glob("a b/*/permanent/verdict.json"))) == 1
 
     run(*command, "unpack", "files", **there)
-    assert files_in(tmp_path / "files", *FOLDERS) == files_in(ROOT, *FOLDERS)
+    assert files_in(tmp_path / "files", *FOLDERS) == files_in(ROOT, *FOLDERS) | {ARCHIVE}
     assert os.access(tmp_path / "files" / "launch_scripts" / "gpt_torchrun.sh", os.X_OK)
 
 
@@ -128,3 +129,17 @@ def test_a_containers_own_builds_are_left_alone(wheel, tmp_path, megatron):
     )
     planned = json.loads((tmp_path / "report.json").read_text())["install"]
     assert {package["metadata"]["name"] for package in planned} <= {"megatron-sdc"}
+
+
+def test_the_dockerfile_installs_into_an_environment_without_pip(clone, tmp_path):
+    """No image is built. Its lines run here, with a folder in place of /opt."""
+    run(sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", tmp_path / "venv")
+    (tmp_path / "megatron_sdc").mkdir()
+    for line in (ROOT / "deploy" / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/").splitlines():
+        if line.startswith("COPY "):
+            run("cp", "-r", *line.split()[1:], cwd=clone)
+        elif line.startswith("RUN "):
+            # A venv made from a venv would not see this one's setuptools.
+            run(sys.executable, "-m", *line.split()[1:], env=os.environ | {"PYTHONPATH": get_path("purelib")})
+    run(tmp_path / "venv" / "bin" / "megatron-sdc", "unpack", "files", cwd=tmp_path)
+    assert "supervise" in run(sys.executable, "-IS", tmp_path / "files" / ARCHIVE, "--help")

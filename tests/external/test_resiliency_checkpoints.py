@@ -9,15 +9,13 @@ from helpers.checkpoints import saving, statuses
 from helpers.jobs import PLAIN, protect
 from megatron_sdc import cli
 
-# The release that Megatron asks for. Its checkpointing is plain Python, so it needs no newer C library.
-EXTENSION = ("--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1")
 LOCAL = "--non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local"
 AUDITED = f"{protect(microbatch=5)} --sdc-checks microbatch_audit,gradient"
 
 
 @pytest.fixture
 def train(train):
-    site = outside.installed(*EXTENSION)
+    site = outside.installed(*outside.RESILIENCY)
     return functools.partial(train, start=functools.partial(processes.fork, site=site))
 
 

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from helpers import outside
 from helpers.scripts import stand_in
 from helpers.slurm_cluster import running_cluster, wait_until
 from helpers.slurm_jobs import LAUNCH_SCRIPTS, STAND_IN, Training, write_program
+from megatron_sdc import cli
 
 FINISH = {}
 WITH_A_SPARE = {"SDC_SPARE_NODES": "1"}
@@ -40,7 +42,8 @@ def test_a_spare_takes_over_from_the_rendezvous_host(training):
     job = training.run("--nodes=4", code=0, PATH=path, **WITH_A_SPARE)
     assert (training.placements, job["Restarts"]) == (["n1 n2 n3", "n2 n3 n4"], "0")
     first, second = (launch["env"] for launch in training.launches)
-    assert (first["PET_RDZV_ENDPOINT"], second["PET_RDZV_ENDPOINT"]) == ("host-n1:29500", "host-n2:29500")
+    assert (first["PET_RDZV_ENDPOINT"], second["PET_RDZV_ENDPOINT"]) == ("host-n1:29500", "host-n4:29500")
+    assert [*map(training.by_rank, training.launches)] == ["n1 n2 n3", "n4 n2 n3"]
     assert first["PET_NNODES"] == second["PET_NNODES"] == "3"
     assert first["MEGATRON_SDC_LAUNCH"] != second["MEGATRON_SDC_LAUNCH"]
 
@@ -114,8 +117,52 @@ def test_another_failure_passes_through_an_old_verdict(training, old):
     if old == "cut short":
         (training.sdc / "verdict.json").write_text('{"schema": 1, "verd')
     training.follow({"code": 17})
-    training.run(code=17)
+    training.run(code=17, SDC_RETRIES="0")
     assert len(training.launches) == 1
+
+
+def test_crashes_share_the_retries_and_need_no_state_removed(training):
+    hooked = training.note_hooks()
+    crash = {"code": 17}
+    training.follow(crash, crash, crash | {"saves": 2}, stop("transport"), crash, FINISH)
+    training.run("--nodes=1", code=17)
+    assert len(training.launches) == 5
+    incident, waiting = hooked()
+    assert (incident["verdict"], incident["dir"], waiting["kind"]) == (
+        "transport",
+        str(training.sdc),
+        "waiting",
+    )
+    assert "stopped 3 times with no checkpoint beyond step 2" in waiting["text"] and "rm " not in training.log
+    training.run("--nodes=1", code=0)
+
+
+def test_the_spare_is_used_although_slurm_is_slow_to_answer(training):
+    training.follow(stop("hardware", "n2") | {"touches": "slow"}, FINISH)
+    failing = 'if rm slow 2>/dev/null; then echo "Socket timed out on send/recv operation" >&2; exit 1; fi'
+    scontrol = write_program(
+        training.folder / "bin" / "scontrol", failing, f'exec {shutil.which("scontrol")} "$@"'
+    )
+    training.run("--nodes=3", code=0, PATH=f"{scontrol.parent}:/usr/bin:/bin", **WITH_A_SPARE)
+    assert [*map(training.by_rank, training.launches)] == ["n1 n2", "n1 n3"]
+    assert not (training.folder / "slow").exists() and "as they were" not in training.log
+
+
+@pytest.mark.parametrize("python", ["checkout", "one file"])
+def test_the_supervisor_needs_no_install_and_only_python_3_10(training, python):
+    scripts = LAUNCH_SCRIPTS
+    if python == "one file":
+        assert cli.main(["unpack", str(training.folder / "files")]) == 0
+        scripts = training.folder / "files" / "launch_scripts"
+    stand_in.quarantine(training.ledger, "n1")
+    training.follow(stop("hardware", "n2") | {"saves": 3}, {"text": '{"schema": 1, "ranks": 7}'})
+    hooked = training.note_hooks()
+    host = write_program(training.folder / "host", f'exec {shlex.quote(outside.python_3_10())} -I "$@"')
+    training.run(
+        "--nodes=3", script=scripts / "gpt_bf16.sbatch", code=2, HOST_PYTHON=str(host), **WITH_A_SPARE
+    )
+    assert training.placements == ["n2 n3", "n1 n3"]
+    assert "verdict.json has no valid" in hooked()[-1]["text"]
 
 
 def test_the_verdict_of_another_launch_is_ignored(training):
@@ -172,7 +219,7 @@ def test_the_preflight_comes_before_each_launch_and_can_name_a_node(training):
     assert training.placements == ["n1 n2 n3", "n1 n2 n4", "n1 n2 n4"]
 
 
-@pytest.mark.parametrize("how", ["--batch --signal=TERM", "--batch --signal=USR1", ""])
+@pytest.mark.parametrize("how", ["--batch --signal=TERM", "--batch --signal=USR2", ""])
 def test_a_signal_reaches_training_and_causes_no_restart(training, how):
     training.follow(stop("hardware", "n1") | {"awaits_signal": True}, FINISH)
     training.submit("--nodes=1")
@@ -184,15 +231,40 @@ def test_a_signal_reaches_training_and_causes_no_restart(training, how):
     assert "no restart, since the job was told to end" in training.log
 
 
-def test_the_warning_of_the_time_limit_reaches_every_rank_through_torchrun(training):
+def test_training_that_cannot_be_asked_gets_the_signal_through_torchrun(training):
     supervise = [sys.executable, "-m", "megatron_sdc", "supervise", "--dir=sdc", "--checkpoints=saved", "--"]
     command = shlex.join([*supervise, sys.executable, "-m", "torch.distributed.run", str(STAND_IN)])
-    training.submit("--nodes=2", "--time=60", "--signal=B:USR1@1200", f"--wrap=exec {command}", script=None)
+    training.submit("--nodes=2", f"--wrap=exec {command}", script=None)
     wait_until(lambda: len([*training.folder.glob("ready-*")]) == 2, lambda: training.log)
-    training.cluster.run("scontrol", "update", f"JobId={training.job}", "TimeLimit=19")
-    assert training.cluster.wait(training.job)["JobState"] != "TIMEOUT"
+    training.cluster.run("scancel", "--batch", "--signal=TERM", training.job)
+    training.cluster.wait(training.job)
     assert sorted(path.name for path in training.folder.glob("signalled-*")) == ["signalled-0", "signalled-1"]
     assert training.log.count("supervisor: starting on") == 1
+
+
+def warn_of_the_limit(training):
+    wait_until((training.folder / "ready-0").exists, lambda: training.log)
+    (training.folder / "ready-0").unlink()
+    training.cluster.run("scancel", "--batch", "--signal=USR1", training.job)
+
+
+def test_time_limits_without_progress_are_not_requeued_for_ever(training):
+    training.follow({"asked": "exit", "saves": 4}, {"asked": "exit"})
+    training.submit("--nodes=1", SDC_RETRIES="0")
+    warn_of_the_limit(training)
+    warn_of_the_limit(training)
+    assert training.wait(86)["Restarts"] == "1"
+    assert (
+        "waiting for a person: training has stopped 1 times with no checkpoint beyond step 4" in training.log
+    )
+
+
+@pytest.mark.thorough
+def test_a_save_that_outlasts_the_limit_is_requeued_all_the_same(training):
+    training.follow({"asked": "hang"}, FINISH)
+    training.submit("--nodes=1", "--time=1", "--signal=B:USR1@40")
+    wait_until(lambda: len(training.launches) == 2, lambda: training.log)
+    assert training.wait(0)["Restarts"] == "1"
 
 
 def test_hyperpod_may_change_the_nodes_during_a_launch(training):

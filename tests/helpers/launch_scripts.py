@@ -11,7 +11,7 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        note = '[[ $1 == -c ]] || printf "%s\\0" "$@" "END" >>calls'
+        note = '[[ $4 == --version ]] || printf "%s\\0" "$@" "END" >>calls'
         python = write_program(folder / "python", note, '[[ " $* " != *" $FAILING "* ]]')
         self.settings = {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHON": str(python)}
         self.settings |= {"CHECKPOINT_DIR": "saved steps", "FAILING": "nothing"}

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,8 @@ from helpers import ROOT
 from helpers.processes import run_command
 
 DOWNLOADS = ROOT / ".pytest_cache" / "downloads"
+# The release that Megatron asks for. What the tests use of it is plain Python, and needs no newer C library.
+RESILIENCY = ("--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1")
 
 
 def give_up(reason):
@@ -29,6 +32,12 @@ def require(*modules):
     for name in modules:
         if importlib.util.find_spec(name) is None:
             give_up(f"needs the package {name}")
+
+
+def python_3_10():
+    """Returns the path of the Python that a stock DGX or HyperPod node has, or skips the test."""
+    of_pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob("versions/3.10.*/bin/python")
+    return str(next(of_pyenv, None) or shutil.which("python3.10") or pytest.skip("needs Python 3.10"))
 
 
 def pip(action, *arguments, with_dependencies=False):

@@ -44,7 +44,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MessageTimeout=60
 MinJobAge=3600
 ReturnToService=2
-NodeName=n[1-4] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7004] CPUs=2 RealMemory=1000
+NodeName=n[1-4] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7004] CPUs=2 RealMemory=1000 Gres=gpu:8
+GresTypes=gpu
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=other Nodes=ALL
 """
@@ -140,6 +141,10 @@ def running_cluster():
         folder = Path(name)
         folder.chmod(0o755)
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
+        # Slurm counts a GPU for each file.
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
+        for number in range(8):
+            (folder / f"gpu{number}").touch()
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         log = folder / "start.log"

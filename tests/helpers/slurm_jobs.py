@@ -63,6 +63,21 @@ class Training:
         path = self.folder / "launches.jsonl"
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
+    def by_rank(self, launch):
+        """The nodes of one of `launches`, in the order of their ranks."""
+        paths = sorted(self.folder.glob(f"rank-{launch['env']['MEGATRON_SDC_LAUNCH']}-*"))
+        return " ".join(path.read_text() for path in paths)
+
+    def note_hooks(self):
+        """Sets a hook, and returns a function that gives the events which it has got."""
+        path = self.folder / "hooked.jsonl"
+        self.settings["SDC_HOOK"] = shlex.join(["tee", "-a", str(path)])
+        return lambda: [json.loads(line) for line in path.read_text().splitlines()]
+
+    @property
+    def events(self):
+        return [json.loads(line) for line in (self.sdc / "events.jsonl").read_text().splitlines()]
+
     @property
     def placements(self):
         return [" ".join(launch["nodes"]) for launch in self.launches]

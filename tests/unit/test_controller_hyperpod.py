@@ -70,6 +70,25 @@ def test_a_dry_run_only_reads(site):
     assert REPLACE not in site.aws.calls
 
 
+def test_the_job_gets_its_node_back_only_when_the_successor_is_up(site):
+    site.stop("n3")
+    site.control(*AUTO)
+    with site.slurm() as cluster:
+        cluster["jobs"]["7"][0] |= {"state": "PENDING", "excluded": "n3,n4"}
+    del site.aws.instances[THIRD]
+    assert "for a successor to come up" in site.control(*AUTO)
+    site.aws.launch(9, "ip-10-0-0-3", time.time() - 60)
+    for status, state in (("Pending", "IDLE+DRAIN"), ("Running", "DOWN+DRAIN")):
+        site.aws.instances[instance_id(9)]["InstanceStatus"] = {"Status": status}
+        site.set_node("n3", state=state)
+        site.control(*AUTO)
+        assert ("replaced" in site.events(), site.updates()) == (False, [("n3", "DRAIN")])
+    site.set_node("n3", state="IDLE+DRAIN")
+    assert f"{instance_id(9)} is up" in site.control(*AUTO)
+    with site.slurm() as cluster:
+        assert (cluster["jobs"]["7"][0]["excluded"], cluster["nodes"]["n3"]["state"]) == ("n4", "IDLE")
+
+
 def test_an_approval_is_for_one_request(site):
     site.stop("n2", "n3")
     site.control(*APPLY)
@@ -126,7 +145,9 @@ def test_the_fresh_instance_with_the_same_name_is_left_alone(site, method, is_ol
         site.approve(site.request("n3"))
     give_name_to_a_fresh_instance(site, is_old_listed=is_old_listed)
     assert "n3: stale" in site.control(*AUTO, method)
-    assert (site.updates(), site.aws.replaced) == ([("n3", "DRAIN")] * was_approved, [])
+    # Our own drain is lifted, once the faulty machine is gone.
+    updates = [("n3", "DRAIN"), *[("n3", "RESUME")] * (not is_old_listed)]
+    assert (site.updates(), site.aws.replaced) == (updates * was_approved, [])
 
 
 def test_a_name_that_changes_hands_during_a_pass_is_not_marked(site, monkeypatch):

@@ -14,8 +14,11 @@ from helpers import ROOT
 from helpers.controller_servers import HEALTH, instance_id
 from helpers.controller_site import HYPERPOD
 from helpers.outside import require
+from megatron_sdc import cli
 from megatron_sdc.comm.identity import node_name
+from megatron_sdc.errors import EXIT_BAD_SETUP, EXIT_STOPPED
 from megatron_sdc.ops.controller import command
+from megatron_sdc.ops.supervisor import pod
 
 require("kubernetes", "boto3")
 
@@ -64,6 +67,9 @@ def test_the_label_follows_the_cordon_and_the_approval(eks):
     assert health(eks) == "UnschedulablePendingReplacement"
     assert (eks.kubernetes.calls.count(PATCH), eks.aws.replaced) == (2, [])
     del eks.kubernetes.nodes[BAD], eks.aws.instances[instance_id(3)]
+    eks.aws.launch(9, "ip-10-0-0-9", time.time())
+    assert "for a successor" in eks.control(*flags)
+    eks.kubernetes.join(f"hyperpod-{instance_id(9)}", time.time())
     assert f"{BAD}: replaced" in eks.control(*flags)
 
 
@@ -138,13 +144,27 @@ def test_the_examples_fit_together():
     fields = {entry["name"]: entry["valueFrom"]["fieldRef"]["fieldPath"] for entry in job["env"]}
     assert node_name(fields) == "spec.nodeName"
     assert "--sdc" in job["args"]
-    pod = manifests("controller.yaml")["Deployment"]["spec"]["template"]["spec"]
-    assert pod["serviceAccountName"] == manifests("rbac.yaml")["ClusterRoleBinding"]["subjects"][0]["name"]
+    spec = manifests("controller.yaml")["Deployment"]["spec"]["template"]["spec"]
+    assert spec["serviceAccountName"] == manifests("rbac.yaml")["ClusterRoleBinding"]["subjects"][0]["name"]
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
-    options = parser.parse_args(pod["containers"][0]["args"][1:])
+    options = parser.parse_args(spec["containers"][0]["args"][1:])
     (folder,) = [word.partition("=")[2] for word in job["args"] if word.startswith("--sdc-dir=")]
     assert Path(folder).match(options.dirs[0])
     assert not options.apply
     documented = re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs" / "cluster.md").read_text(), re.M)
     assert {flag[2:].replace("-", "_") for flag in documented} == set(vars(options)) - {"dirs"}
+
+
+def test_both_failure_policies_go_by_the_pods_exit_codes():
+    kubeflow = manifests("kubeflow.yaml")
+    (replicated,) = kubeflow["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"]
+    plain = manifests("training-job.yaml")["Job"]["spec"]
+    for job in (plain, replicated["template"]["spec"]):
+        model = kubernetes.client.V1JobSpec.from_dict(job)
+        assert kubernetes.client.ApiClient().sanitize_for_serialization(model) == job
+        actions = {rule["action"]: rule["onExitCodes"]["values"] for rule in job["podFailurePolicy"]["rules"]}
+        assert actions == {"FailJob": [EXIT_BAD_SETUP, EXIT_STOPPED], "Ignore": [pod.EXIT_INTERRUPTED]}
+    for container in (plain["template"]["spec"]["containers"][0], kubeflow["TrainJob"]["spec"]["trainer"]):
+        options = cli.parse(container["command"][1:])
+        assert {f"--sdc-dir={options.dir}", f"--save={options.checkpoints}"} < set(container["args"])

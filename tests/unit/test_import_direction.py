@@ -9,7 +9,7 @@ from helpers import ROOT
 PACKAGE = ROOT / "megatron_sdc"
 # Each layer may import those before it, and what is in its own row.
 LAYERS = [
-    {"errors"},
+    {"errors", "python310"},
     {"config", "interfaces", "verdict", "formats", "kernels"},
     {"comm"},
     {"state"},

@@ -10,12 +10,13 @@ import pytest
 from helpers.outside import require
 from helpers.processes import run_command
 from helpers.report_cases import incident, random_runs, report, start, study, write_campaign, write_events
+from megatron_sdc.formats.curve import Stretch, append_stretch
 from megatron_sdc.lab.campaign.summary import share
 
 require("matplotlib", "jinja2")
 
-from megatron_sdc.lab.campaign.plots import thinned
 from megatron_sdc.lab.campaign.tables import share_cell
+from megatron_sdc.ops.html.drawing import thinned
 from megatron_sdc.ops.html.output import as_csv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -35,6 +36,28 @@ def test_thinning_keeps_a_spike_a_dip_and_a_nan():
     kept = dict(thinned([(step, odd.get(step, 0.0)) for step in range(10_000)]))
     assert len(kept) <= 300
     assert (kept[777], kept[778], math.isnan(kept[779])) == (9, -9, True)
+
+
+def test_a_runs_page_has_its_curves_and_the_work_that_was_lost_and_saved(tmp_path):
+    nodes = ["n1", "n2"]
+    # Step 131 is repaired. The stop at step 290 leaves a rescue of step 280, and the next launch crashes.
+    events = [
+        start(nodes),
+        incident(131, "transient", "n1", attempts=2),
+        incident(290, "hardware", "n2", attempts=3),
+    ]
+    events += [start(nodes, 281, run="b"), start(nodes, 301, run="c")]
+    write_events(tmp_path, events)
+    for run, steps, saves in (("a", range(1, 290), [100, 200]), ("b", range(281, 308), [300])):
+        values = {"losses": [1 / step for step in steps], "gradient_norms": [None] * len(steps)}
+        append_stretch(tmp_path, Stretch(run=run, steps=[*steps], step_seconds=225, saves=saves, **values))
+    with (tmp_path / "curve.jsonl").open("a") as file:
+        file.write('{"schema": 1, "run": "a", "steps": [1], "losses": []}\n{"sche')
+    page = report(tmp_path).read_text()
+    # A step takes 16 GPUs a sixteenth of an hour.
+    assert f"<dd>{1 + 2 + 10 + 7} steps, about 20.00 GPU-hours: computed again" in page
+    assert f"<dd>{30 + 80} steps, about 110.00 GPU-hours: kept" in page
+    assert (page.count("The loss by step"), page.count("The gradient norm by step")) == (2, 0)
 
 
 def test_nearly_all_is_not_shown_as_all():

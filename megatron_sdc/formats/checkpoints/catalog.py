@@ -8,7 +8,6 @@ import time
 import zipfile
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
 
 from megatron_sdc.formats.checkpoints import marks
@@ -16,6 +15,7 @@ from megatron_sdc.formats.checkpoints.marks import Mark
 from megatron_sdc.formats.checkpoints.non_persistent import LATEST_RECORD, NonPersistent, latest_record
 from megatron_sdc.formats.checkpoints.records import RECORD, CheckpointRecord, write_caveat
 from megatron_sdc.formats.io import UnreadableError, write_atomically
+from megatron_sdc.python310 import StrEnum
 
 # Megatron's own files. Since 0.21 it reads the second, if that exists, and not the first.
 LATEST_STEP = "latest_checkpointed_iteration.txt"

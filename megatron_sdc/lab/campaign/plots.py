@@ -16,6 +16,7 @@ from megatron_sdc.ops.html.drawing import (
     BLUE,
     GREEN,
     GREY,
+    MOST_POINTS,
     NARROW,
     ORANGE,
     PALE,
@@ -23,8 +24,10 @@ from megatron_sdc.ops.html.drawing import (
     RED,
     SKY,
     YELLOW,
+    Points,
     as_svg,
     canvas,
+    thinned,
 )
 from megatron_sdc.ops.html.output import visible
 
@@ -37,11 +40,6 @@ _CURVES = {
     "weight_distance": "Weight distance",
 }
 _MOST_CHARACTERS = 22
-_MOST_POINTS = 300
-# This is beyond every float32. Matplotlib's own arithmetic overflows near the ends of float64.
-_LARGEST = 1e39
-
-type Points = list[tuple[int, float]]
 
 
 def _label(name: str) -> str:
@@ -80,7 +78,7 @@ def detection_curves(struck: Mapping[str, Sequence[Run]]) -> Markup:
     """Plots the share detected within each number of steps. An undetected fault stays in the denominator."""
     found = {name: delays(runs) for name, runs in struck.items()}
     end = max(itertools.chain([4], *found.values())) + 1
-    steps = range(0, end + 1, -(-end // _MOST_POINTS))
+    steps = range(0, end + 1, -(-end // MOST_POINTS))
     with canvas(NARROW, 2.1 + 0.17 * math.ceil(len(struck) / 2)) as axes:
         lines = []
         for (name, own), (colour, dashes) in zip(found.items(), itertools.cycle(_LINES)):
@@ -128,17 +126,6 @@ def _points(run: Run | None, name: str) -> Points:
         return []
     steps = enumerate(getattr(run.curves, name), run.curves.first_step)
     return [(step, value) for step, value in steps if value is not None]
-
-
-def thinned(points: Points) -> Points:
-    """Keeps the extremes of each stretch, so that no spike is lost, and one NaN or Inf as a NaN."""
-    kept = []
-    for stretch in itertools.batched(points, max(1, math.ceil(3 * len(points) / _MOST_POINTS))):
-        finite = sorted((min(max(v, -_LARGEST), _LARGEST), step) for step, v in stretch if math.isfinite(v))
-        own = {step: value for value, step in finite[:1] + finite[-1:]}
-        own |= dict.fromkeys([step for step, value in stretch if not math.isfinite(value)][:1], math.nan)
-        kept += sorted(own.items())
-    return kept
 
 
 def against_twin(run: Run, twin: Run | None) -> list[Markup]:

@@ -22,16 +22,25 @@ _SECONDS_TO_REPORT = 30
 _READERS = ("torch/serialization.py", "checkpoint/filesystem.py")
 
 
+class RejectedCheckpoint(SystemExit):
+    """Ends a launch whose checkpoint cannot be trained on."""
+
+    def __init__(self, *, is_curable: bool) -> None:
+        super().__init__(EXIT_STOPPED)
+        self.is_curable = is_curable
+        """Whether a restart would load an older one."""
+
+
 def reject(folders: Folders, source: Source, damage: str, *, observe: bool) -> Source:
     """Reports the damage, and exits on every rank. All ranks call it together.
 
     Observe mode trains on all the same, so there it returns the source with the damage as its doubt.
     """
-    if folders.world.rank == 0:
-        _report(folders, source, damage, folders.reporter, is_certain=True, observe=observe)
+    is_curable = folders.world.rank == 0 and _report(
+        folders, source, damage, folders.reporter, is_certain=True, observe=observe
+    )
     if not observe:
-        folders.world.gather(None)
-        raise SystemExit(EXIT_STOPPED)
+        raise RejectedCheckpoint(is_curable=folders.world.gather(is_curable)[0])
     return replace(source, choice=replace(source.choice, doubt=f"{DAMAGED}: {damage}"))
 
 
@@ -51,7 +60,7 @@ def reject_unreadable(folders: Folders, source: Source, error: BaseException) ->
             store.add("megatron_sdc/reported", 1)
         while not store.add("megatron_sdc/reported", 0) and time.monotonic() < deadline:
             time.sleep(0.05)
-    raise SystemExit(EXIT_STOPPED) from error
+    raise RejectedCheckpoint(is_curable=False) from error
 
 
 def comes_from_reading(error: BaseException) -> bool:
@@ -71,8 +80,11 @@ def comes_from_reading(error: BaseException) -> bool:
 
 def _report(
     folders: Folders, source: Source, damage: str, reporter: Reporter, *, is_certain: bool, observe: bool
-) -> None:
-    """Marks the checkpoint if it may, and reports the incident and where a restart resumes, on one rank."""
+) -> bool:
+    """Marks the checkpoint if it may, and reports the incident and where a restart resumes, on one rank.
+
+    Returns whether a restart would load an older one.
+    """
     step = source.choice.step
     folder = source.folder
     assert step and folder
@@ -101,7 +113,7 @@ def _report(
     )
     reporter.incidents([Incident.before_training(step, [attribution])])
     if observe:
-        return
+        return False
 
     if not older:
         how = "there is no checkpoint to resume from"
@@ -113,3 +125,4 @@ def _report(
         how = f"to resume from the older one, pass --ckpt-step {older.step}"
     reporter.resume_point(older.step if older else None, how)
     reporter.summary(step, {})
+    return bool(older and is_marked)

@@ -24,6 +24,11 @@ def checkpoint_settings() -> Any:
     return megatron.training.get_run_config().checkpoint if _IS_RECENT else get_args()
 
 
+def loop_settings() -> Any:
+    """Returns the trainer's own object that has the fields of `TrainingConfig`."""
+    return megatron.training.get_run_config().train if _IS_RECENT else get_args()
+
+
 def saves_optimizer() -> bool:
     return bool(checkpoint_settings().save_optim if _IS_RECENT else not get_args().no_save_optim)
 

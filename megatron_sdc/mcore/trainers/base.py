@@ -2,7 +2,6 @@
 
 import abc
 import math
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,11 +10,10 @@ from typing import Any
 
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size, get_num_microbatches
 
-from megatron_sdc.core.reporter import say
+from megatron_sdc.core.monitoring import Figures
 from megatron_sdc.formats.checkpoints.non_persistent import DEFAULT_FOLDER
 from megatron_sdc.mcore import compat
 from megatron_sdc.mcore.patch import patched
-from megatron_sdc.verdict.types import Incident, Verdict
 
 
 def local_folder(path: str | None) -> Path | None:
@@ -174,35 +172,16 @@ class Trainer(abc.ABC):
         """Returns the trainer's client of NVIDIA's Resiliency Extension, or None."""
         return None
 
+    def figures(self, result: Any) -> Figures:
+        """Returns the loss and the gradient norm in a result of `train_step`, where this rank has them."""
+        losses = result[0]
+        return losses.get("lm loss", next(iter(losses.values()), None)), result[5]
 
-def exclude_if_at_fault(incident: Incident, rank: int, trainer: Trainer) -> None:
-    """Asks ft_launcher to exclude this rank's node, if a hardware verdict names the rank.
+    @property
+    def loop_settings(self) -> Any:
+        """Returns the trainer's own object, with the fields of Megatron's `TrainingConfig`."""
+        return self.settings
 
-    Each rank calls it before any exits, since the launcher then kills the others.
-    """
-    is_at_fault = incident.verdict is Verdict.HARDWARE and rank in incident.ranks
-    if not (is_at_fault and os.environ.get("FT_LAUNCHER_IPC_SOCKET")):
-        return
-    try:
-        _ask_for_exclusion(trainer, f"megatron_sdc: hardware verdict on rank {rank} at step {incident.step}")
-    except Exception as error:
-        # The stop itself, with its verdict and rescue, matters more.
-        say(f"rank {rank} could not ask ft_launcher to exclude its node: {type(error).__name__}: {error}")
-    else:
-        say(f"rank {rank} has asked ft_launcher to exclude its node")
-
-
-def _ask_for_exclusion(trainer: Trainer, reason: str) -> None:
-    from nvidia_resiliency_ext import fault_tolerance as nvrx
-
-    request = nvrx.WorkloadControlRequest(nvrx.WorkloadAction.ExcludeThisNode, reason)
-    if client := trainer.monitor_client():
-        client.send_workload_control_request(request)
-        return
-    # Megatron has no client without --enable-ft-package.
-    client = nvrx.RankMonitorClient()
-    client.init_workload_monitoring()
-    try:
-        client.send_workload_control_request(request)
-    finally:
-        client.shutdown_workload_monitoring()
+    def receiving(self, handler: object) -> AbstractContextManager[None]:
+        """Returns a context inside which the loop asks this handler whether a signal has come."""
+        raise NotImplementedError

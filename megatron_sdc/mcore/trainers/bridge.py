@@ -142,6 +142,13 @@ class Bridge(Trainer):
     def monitor_client(self) -> Any:
         return self.state.rank_monitor_client
 
+    @property
+    def loop_settings(self) -> Any:
+        return self.state.cfg.train
+
+    def receiving(self, handler: object) -> AbstractContextManager[None]:
+        return patched(self.state, _signal_handler=handler)
+
 
 class BridgeProtection:
     """Calls `TrainerHooks` from Bridge's events, and from patches of its load, step and save."""
@@ -178,8 +185,12 @@ class BridgeProtection:
         step = functools.partial(self._protected_step, _train.train_step)
         log = functools.partial(self._log, _train.training_log)
         leave = functools.partial(self._leave_loop, _train.tensor_inspect_end_if_enabled)
+        decide = functools.partial(self.hooks.decide_exit, _train.checkpoint_and_decide_exit)
         try:
-            with patched(_train, train_step=step, training_log=log, tensor_inspect_end_if_enabled=leave):
+            with (
+                patched(_train, train_step=step, training_log=log, tensor_inspect_end_if_enabled=leave),
+                patched(_train, checkpoint_and_decide_exit=decide),
+            ):
                 return train()
         except SystemExit:
             # After an early exit, such as a stop, 0.6 fires no `on_train_end`.

@@ -117,6 +117,13 @@ class MegatronLM(Trainer):
     def monitor_client(self) -> Any:
         return ft_integration.get_rank_monitor_client()
 
+    @property
+    def loop_settings(self) -> Any:
+        return state.loop_settings()
+
+    def receiving(self, handler: object) -> AbstractContextManager[None]:
+        return patched(training, get_signal_handler=lambda: handler)
+
 
 class ProtectionCallback:
     """Calls `TrainerHooks` from Megatron-LM's events, and from patches of its load, step and save."""
@@ -125,6 +132,7 @@ class ProtectionCallback:
         self._trainer = MegatronLM()
         self.hooks = TrainerHooks(config, self._trainer)
         self._load_patch = contextlib.ExitStack()
+        self._loop_patch = contextlib.ExitStack()
 
     def on_setup_start(self, context: Any) -> None:
         self.hooks.set_up()
@@ -140,6 +148,8 @@ class ProtectionCallback:
         self._train_step = training.train_step
         # The patch of the save is never undone, because a save follows the end of training.
         patch_permanently(training, train_step=self._protected_step, save_checkpoint=self._protected_save)
+        decide = functools.partial(self.hooks.decide_exit, training.checkpoint_and_decide_exit)
+        self._loop_patch.enter_context(patched(training, checkpoint_and_decide_exit=decide))
         events.add_board_event(self.hooks.log_to_boards)
 
     def on_train_step_start(self, context: Any) -> None:
@@ -156,6 +166,7 @@ class ProtectionCallback:
 
     def on_train_end(self, context: Any) -> None:
         patch_permanently(training, train_step=self._train_step)
+        self._loop_patch.close()
         self.hooks.end()
 
     def _protected_load(

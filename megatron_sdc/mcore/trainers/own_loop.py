@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from megatron_sdc.config import SDCConfig
+from megatron_sdc.core.monitoring import Figures
 from megatron_sdc.errors import SDCError, SDCStop
 from megatron_sdc.mcore.callbacks import make_callbacks
 from megatron_sdc.mcore.data_parallel.base import unwrapped
@@ -49,6 +50,9 @@ class OwnLoop(Trainer):
 
     def warm_up_steps(self, scheduler: Any) -> int:
         return 0
+
+    def figures(self, result: StepValues) -> Figures:
+        return None, result[2]
 
     def count_step(self) -> None:
         replicas = groups_of(unwrapped(self.chunks[0])).dp.size()

@@ -18,6 +18,7 @@ _CLUSTER = re.compile(
 class Instance:
     id: str
     host: str
+    group: str
     launched: datetime
     status: str
 
@@ -63,6 +64,7 @@ class HyperPod:
                     summary["InstanceId"]: Instance(
                         id=summary["InstanceId"],
                         host=summary.get("PrivateDnsHostname", "").partition(".")[0],
+                        group=summary["InstanceGroupName"],
                         launched=summary["LaunchTime"],
                         status=summary["InstanceStatus"]["Status"],
                     )

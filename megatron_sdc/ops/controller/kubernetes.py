@@ -51,6 +51,9 @@ class KubernetesScheduler:
     def mark_for_replacement(self, node: Node) -> None:
         self._patch(node, {"labels": {_HEALTH_LABEL: _REPLACE}})
 
+    def readmit(self, name: str, reason: str, job: str) -> None:
+        """Does nothing, since a new machine is a new node."""
+
     def _patch(self, node: Node, metadata: dict[str, Any], **rest: Any) -> None:
         # A uid cannot be changed, so the server rejects this if another node has taken the name.
         if self._call("patch_node", node.name, {"metadata": {"uid": node.uid, **metadata}, **rest}) is None:

@@ -25,6 +25,7 @@ class Node:
     is_being_replaced: bool
     is_being_rebooted: bool
     has_jobs: bool = False
+    is_down: bool = False
     uid: str = ""
 
 
@@ -46,6 +47,9 @@ class Scheduler(Protocol):
 
     def mark_for_replacement(self, node: Node) -> None:
         """Sets the mark on which HyperPod replaces the node."""
+
+    def readmit(self, name: str, reason: str, job: str) -> None:
+        """Lifts what keeps work off a new machine with this name: `isolate`, and the job's exclusion."""
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -28,14 +28,8 @@ class SlurmScheduler:
         job = verdict.stop.slurm_job
         if job is None:
             return None
-        if not re.fullmatch(r"[0-9]{1,10}", job):
-            raise RefusedError(f"{job!r} is not the id of a Slurm job")
-        shown = _show("job", job, unknown=("Invalid job id", f"Job {job} not found"))
         nodes: list[str] = []
-        # The reply also has the other tasks of an array, and the other parts of a heterogeneous job.
-        for record in re.split(r"^(?=JobId=)", shown, flags=re.MULTILINE):
-            if job not in (_field(record, "JobId"), _field(record, "HetJobId")):
-                continue
+        for record in _records_of(job):
             node_list = _field(record, "NodeList")
             start = _time(record, "StartTime")
             has_run_then = node_list not in ("", "(null)") and start is not None and start <= verdict.time
@@ -71,6 +65,7 @@ class SlurmScheduler:
             is_being_replaced=reason == _REPLACE and bool(states & {"FAIL", "DOWN"}),
             is_being_rebooted=reason == _REBOOT,
             has_jobs=bool(states & {"ALLOCATED", "MIXED", "COMPLETING"}),
+            is_down=bool(states & {"DOWN", "FAIL", "NOT_RESPONDING"}),
         )
 
     def isolate(self, node: Node, reason: str) -> None:
@@ -78,6 +73,28 @@ class SlurmScheduler:
 
     def mark_for_replacement(self, node: Node) -> None:
         _update(node, "FAIL", _REPLACE)
+
+    def readmit(self, name: str, reason: str, job: str) -> None:
+        if f"Reason={reason}" in _show("node", one_node(name), unknown=()):
+            slurm("scontrol", "update", f"NodeName={name}", "State=RESUME")
+        for record in _records_of(job) if job else ():
+            excluded = _field(record, "ExcNodeList")
+            # Slurm takes such a change only for a waiting job.
+            if _field(record, "JobState") == "PENDING" and name in (nodes := host_names(excluded)):
+                task = _field(record, "ArrayTaskId")
+                own = f"{_field(record, 'ArrayJobId')}_{task}" if task else _field(record, "JobId")
+                rest = ",".join(node for node in nodes if node != name)
+                slurm("scontrol", "update", f"JobId={own}", f"ExcNodeList={rest}")
+
+
+def _records_of(job: str) -> list[str]:
+    """Returns what `scontrol` shows of each part of the job, or nothing if Slurm has forgotten it."""
+    if not re.fullmatch(r"[0-9]{1,10}", job):
+        raise RefusedError(f"{job!r} is not the id of a Slurm job")
+    shown = _show("job", job, unknown=("Invalid job id", f"Job {job} not found"))
+    # The reply also has the other tasks of an array, and the other parts of a heterogeneous job.
+    records = re.split(r"^(?=JobId=)", shown, flags=re.MULTILINE)
+    return [record for record in records if job in (_field(record, "JobId"), _field(record, "HetJobId"))]
 
 
 def _update(node: Node, state: str, reason: str) -> None:

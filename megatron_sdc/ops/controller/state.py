@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.io import (
+    Lenient,
     UnreadableError,
     append_line,
     now,
@@ -51,8 +53,12 @@ class Request:
     """The HyperPod cluster's ARN, or else the scheduler's name."""
     instance: str = ""
     """On HyperPod, the machine that had the node's name at the verdict. No other is ever replaced."""
+    group: Annotated[str, Lenient()] = ""
+    """That machine's instance group."""
     stage: Stage = Stage.NEW
     note: str = ""
+    job: Annotated[str, Lenient()] = ""
+    """The verdict's Slurm job, which may wait in the queue with the node excluded."""
     # Each is saved before its action is tried, so the cap also counts one that a crash cut short.
     isolation_time: datetime | None = None
     replacement_time: datetime | None = None

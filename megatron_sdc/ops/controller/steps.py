@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.ops.controller.hyperpod import HyperPod
+from megatron_sdc.ops.controller.hyperpod import HyperPod, Instance
 from megatron_sdc.ops.controller.scheduler import Node, RefusedError, Scheduler
 from megatron_sdc.ops.controller.state import Journal, Request, Stage
 from megatron_sdc.ops.controller.verdicts import HardwareVerdict
@@ -69,12 +69,13 @@ class Pass:
             devices=stop.devices,
             verdict_time=verdict.time,
             cluster=self._cluster,
+            job=(stop.slurm_job or "") if self._scheduler.name == "slurm" else "",
         )
         if request.id in self._requests:
             return
         try:
             self._vet_verdict(verdict)
-            request.instance = self._vet_node(request)
+            self._vet_node(request)
         except RefusedError as error:
             # The refusal is final: Slurm, which may have contradicted it, forgets the job within minutes.
             self._journal.record(request, "refused", f"in {request.folder!r}: {error}", Stage.CLOSED)
@@ -103,19 +104,19 @@ class Pass:
         if (allocated := self._scheduler.job_nodes(verdict)) is not None:
             _require_within(stop.nodes, allocated, f"Slurm job {stop.slurm_job}")
 
-    def _vet_node(self, request: Request) -> str:
-        """Checks that the node exists. Returns its instance's id on HyperPod, or an empty string."""
+    def _vet_node(self, request: Request) -> None:
+        """Checks that the node exists, and on HyperPod notes its instance."""
         node = self._scheduler.node(request.node)
         if node is None:
             raise RefusedError(f"{self._scheduler.name} has no node {request.node!r}")
         if not self._hyperpod:
-            return ""
+            return
         instance = self._hyperpod.instance_of(node)
         if instance is None:
             raise RefusedError(f"{request.node!r} is no instance of {self._cluster}")
         if instance.launched > request.verdict_time:
             raise _StaleError(f"it is now the instance {instance.id}, which was launched after the verdict")
-        return instance.id
+        request.instance, request.group = instance.id, instance.group
 
     def _advance(self, request: Request) -> None:
         if datetime.now(UTC) - request.verdict_time > _REQUESTS_LAST:
@@ -129,9 +130,7 @@ class Pass:
             return
         try:
             if self._hyperpod and request.instance not in self._hyperpod.instances():
-                was_asked_for = request.replacement_time or request.stage is Stage.REPLACING
-                event = "replaced" if was_asked_for else "stale"
-                self._journal.record(request, event, f"{request.instance} has left the cluster", Stage.CLOSED)
+                self._await_successor(request, self._hyperpod)
             elif self._hyperpod and request.stage is Stage.REPLACING:
                 self._follow(request, self._hyperpod)
             else:
@@ -175,7 +174,7 @@ class Pass:
         if self._journal.dry_run:
             request.stage = stage
         else:
-            self._scheduler.isolate(node, f"megatron-sdc: hardware verdict, request {request.id}")
+            self._scheduler.isolate(node, _reason_of(request))
             self._journal.record(request, "isolated", "it gets no new work", stage)
         return dataclasses.replace(node, is_isolated=True)
 
@@ -225,6 +224,30 @@ class Pass:
         else:
             self._journal.record(request, "waiting", f"for HyperPod to take {instance.id} away")
 
+    def _await_successor(self, request: Request, hyperpod: HyperPod) -> None:
+        """Closes a request whose instance is gone, once another can take work in its place."""
+        left = f"{request.instance} has left the cluster"
+        was_asked_for = request.replacement_time or request.stage is Stage.REPLACING
+        if not (successor := self._successor(request, hyperpod)):
+            if was_asked_for:
+                raise _WaitingError(f"for a successor to come up; {left}")
+            raise _StaleError(left)
+        if not self._journal.dry_run:
+            self._scheduler.readmit(request.node, _reason_of(request), request.job)
+        event = "replaced" if was_asked_for else "stale"
+        self._journal.record(request, event, f"{left}, and {successor.id} is up", Stage.CLOSED)
+
+    def _successor(self, request: Request, hyperpod: HyperPod) -> Instance | None:
+        for instance in hyperpod.instances().values():
+            is_new = instance.launched > request.verdict_time and request.group in ("", instance.group)
+            if is_new and instance.status == "Running":
+                # On Slurm it takes over the name, and on Kubernetes it brings its own.
+                name = request.node if self._scheduler.name == "slurm" else f"hyperpod-{instance.id}"
+                node = self._scheduler.node(name)
+                if node and not node.is_down and hyperpod.instance_of(node) == instance:
+                    return instance
+        return None
+
     def _authority(self, request: Request) -> str:
         """Returns what allows the replacement, for the log, or raises _WaitingError if nothing does yet."""
         if self._rules.auto_replace:
@@ -246,6 +269,10 @@ class Pass:
         machines = {other.instance or other.node for other in recent}
         if len(machines | {request.instance or request.node}) > cap:
             raise _WaitingError(f"to {action} it, since --daily-cap {cap} is reached for the last 24 hours")
+
+
+def _reason_of(request: Request) -> str:
+    return f"megatron-sdc: hardware verdict, request {request.id}"
 
 
 def _require_within(named: list[str], nodes: list[str], what: str) -> None:

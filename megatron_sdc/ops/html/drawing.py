@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -20,6 +22,9 @@ ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
 BLACK, GREY, PALE = "#1b1f24", "#6a737d", "#d5d9de"
 # These widths are in inches. Text in a narrow figure can still be read on a phone.
 WIDE, NARROW = 10.0, 3.4
+MOST_POINTS = 300
+# This is beyond every float32. Matplotlib's own arithmetic overflows near the ends of float64.
+_LARGEST = 1e39
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -33,6 +38,19 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#eceef0",
     "legend.frameon": False,
 }
+
+type Points = list[tuple[int, float]]
+
+
+def thinned(points: Points) -> Points:
+    """Keeps the extremes of each stretch, so that no spike is lost, and one NaN or Inf as a NaN."""
+    kept = []
+    for stretch in itertools.batched(points, max(1, math.ceil(3 * len(points) / MOST_POINTS))):
+        finite = sorted((min(max(v, -_LARGEST), _LARGEST), step) for step, v in stretch if math.isfinite(v))
+        own = {step: value for value, step in finite[:1] + finite[-1:]}
+        own |= dict.fromkeys([step for step, value in stretch if not math.isfinite(value)][:1], math.nan)
+        kept += sorted(own.items())
+    return kept
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Annotated
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.checkpoints.catalog import Catalog, Checkpoint
 from megatron_sdc.formats.checkpoints.choice import resume_point
+from megatron_sdc.formats.curve import CURVE_FILE, Stretch, read_stretches
 from megatron_sdc.formats.events import (
     EVENTS_FILE,
     SCHEMA,
@@ -21,7 +22,7 @@ from megatron_sdc.formats.events import (
     latest_events,
 )
 from megatron_sdc.formats.io import JsonObject, OneOf, UnreadableError, is_valid, parse_leniently, read_json
-from megatron_sdc.formats.status import FINISHED, STOPPED
+from megatron_sdc.formats.status import FINISHED, INTERRUPTED, STOPPED
 from megatron_sdc.ops.status import RESTARTING, UNKNOWN, RunStatus, read_status
 
 MOST_EVENTS = 100_000
@@ -33,6 +34,7 @@ _Step = Annotated[int, OneOf(range(2**53))]
 @dataclass(kw_only=True)
 class Launch:
     number: int
+    run: str
     time: str
     first_step: int
     last_step: int
@@ -42,7 +44,8 @@ class Launch:
     nodes: list[str] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
     end: str = ""
-    """`stopped` or `finished`. It is empty if the launch has recorded no end."""
+    """`stopped`, `interrupted` or `finished`. It is empty if the launch has recorded no end."""
+    curve: list[Stretch] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +86,7 @@ def read_history(folder: Path, checkpoints: Path | None) -> History:
     status = read_status(folder)
     history = History(status=status, problems=list(status.problems))
     _add_events(history, _read_events(folder, history.problems))
+    _add_curves(history, folder)
     _add_checkpoints(history, folder, checkpoints)
     if history.launches:
         latest = history.launches[-1]
@@ -120,7 +124,9 @@ def _add_events(history: History, events: list[JsonObject]) -> None:
         step = header.step
         if header.run not in launches:
             number = len(launches) + 1
-            launches[header.run] = Launch(number=number, time=header.time, first_step=step, last_step=step)
+            launches[header.run] = Launch(
+                number=number, run=header.run, time=header.time, first_step=step, last_step=step
+            )
         launch = launches[header.run]
         launch.last_step = max(launch.last_step, step)
         launch.nodes = parse_leniently(JobFields, event).job_nodes or launch.nodes
@@ -138,8 +144,21 @@ def _add_events(history: History, events: list[JsonObject]) -> None:
             if incident.action == "stop":
                 launch.end = STOPPED
         else:
-            launch.end = STOPPED if parse_leniently(SummaryFields, event).stopped else FINISHED
+            summary = parse_leniently(SummaryFields, event)
+            launch.end = STOPPED if summary.stopped else INTERRUPTED if summary.interrupted else FINISHED
     history.launches = list(launches.values())
+
+
+def _add_curves(history: History, folder: Path) -> None:
+    launches = {launch.run: launch for launch in history.launches}
+    try:
+        for stretch in read_stretches(folder):
+            steps = [*stretch.steps, *stretch.saves]
+            if (launch := launches.get(stretch.run)) and all(0 <= step < 2**53 for step in steps):
+                launch.curve.append(stretch)
+                launch.last_step = max([launch.last_step, *steps])
+    except OSError as error:
+        history.problems.append(f"Cannot read {CURVE_FILE}: {error.strerror}.")
 
 
 def _add_checkpoints(history: History, folder: Path, given: Path | None) -> None:

@@ -7,6 +7,7 @@ from megatron_sdc.core.startup_block import count
 from megatron_sdc.formats.checkpoints.catalog import Status
 from megatron_sdc.ops.html import drawing, run_plots
 from megatron_sdc.ops.html.output import PAGE_FILE, Report, as_csv, as_html, listed
+from megatron_sdc.ops.html.run_costs import lost, saved
 from megatron_sdc.ops.html.run_history import History, LoggedIncident, read_history
 from megatron_sdc.ops.html.run_plots import STANDINGS, map_nodes
 from megatron_sdc.verdict import messages
@@ -37,6 +38,7 @@ _STATES = {
     "running": "Running",
     "paused": "Running, with the checks paused",
     "finished": "Finished",
+    "interrupted": "Saved and ended, to go on in another launch",
     "stopped": "Stopped by a verdict",
     "restarting": "Restarting after a stop",
     "silent": "Silent: the job may have crashed or hung",
@@ -127,6 +129,9 @@ def report(folder: Path, checkpoints: Path | None) -> Report:
         newest_safe=next((c for c in reversed(history.checkpoints) if c.status is Status.SAFE), None),
         verdicts=Counter(incident.verdict for incident in history.incidents),
         timelines={name: run_plots.timeline(history, width) for name, width in widths.items()},
+        curves={name: run_plots.curves(history, width) for name, width in widths.items()},
+        lost=lost(history),
+        saved=saved(history),
         nodes=nodes,
         named=named,
         standings=STANDINGS,

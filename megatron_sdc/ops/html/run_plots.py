@@ -1,4 +1,4 @@
-"""The two pictures in a run's report: the timeline of its launches and checkpoints, and the map of nodes."""
+"""The pictures in a run's report: the timeline of its launches, its curves, and the map of nodes."""
 
 import math
 import re
@@ -64,18 +64,32 @@ def _mark(axes: Axes, places: list[tuple[int, int]], gap: float, label: str, loo
         axes.plot(*zip(*apart.values(), strict=True), linestyle="", label=label, **style)
 
 
+def _extent(history: History, width: float) -> tuple[int, int, float]:
+    """Returns the first and the last step that the plots show, and the steps that one mark covers."""
+    launches = history.launches[-MOST_LAUNCHES:]
+    doubts = (i.suspect_from for i in history.incidents if i.launch >= launches[0].number)
+    first = min([*(launch.first_step for launch in launches), *(d for d in doubts if d is not None)]) - 1
+    # Of the checkpoints from before the launches, only the newest matters.
+    first = max((c.step for c in history.checkpoints if c.step <= first and c.is_usable), default=first)
+    last = max([*(launch.last_step for launch in launches), *(c.step for c in history.checkpoints)])
+    return first, last, max(last - first, 1) / (width * _MARKS_PER_INCH)
+
+
+def _label_steps(axes: Axes, first: int, last: int, gap: float, width: float) -> None:
+    axes.set_xlim(first - gap, last + gap)
+    axes.xaxis.set_major_locator(MaxNLocator(round(width), integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.grid(axis="x")
+
+
 def timeline(history: History, width: float) -> Markup:
     """Draws the run over its steps, with a row for each launch and one for the checkpoints."""
     launches = history.launches[-MOST_LAUNCHES:]
     rows = {launch.number: row for row, launch in enumerate(launches)}
     incidents = [incident for incident in history.incidents if incident.launch in rows]
     windows = [(i.launch, i.suspect_from, i.step) for i in incidents if i.suspect_from is not None]
-    first = min([*(launch.first_step for launch in launches), *(start for _, start, _ in windows)]) - 1
-    # Of the checkpoints from before the launches, only the newest matters.
-    first = max((c.step for c in history.checkpoints if c.step <= first and c.is_usable), default=first)
+    first, last, gap = _extent(history, width)
     checkpoints = [checkpoint for checkpoint in history.checkpoints if checkpoint.step >= first]
-    last = max([*(launch.last_step for launch in launches), *(c.step for c in checkpoints)])
-    gap = max(last - first, 1) / (width * _MARKS_PER_INCH)
     labels = [f"launch {number}" for number in rows]
     if checkpoints:
         labels.append("checkpoints")
@@ -102,16 +116,44 @@ def timeline(history: History, width: float) -> Markup:
             places = [(c.step, len(rows)) for c in checkpoints if c.status == status]
             _mark(axes, places, gap, f"{status} checkpoint", look)
         axes.set_yticks(range(len(labels)), labels)
-        axes.set(xlabel="step", xlim=(first - gap, last + gap), ylim=(len(labels) - 0.5, -0.5))
-        axes.xaxis.set_major_locator(MaxNLocator(round(width), integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.grid(axis="x")
+        axes.set(xlabel="step", ylim=(len(labels) - 0.5, -0.5))
+        _label_steps(axes, first, last, gap, width)
         axes.figure.legend(loc="outside lower center", ncols=columns, columnspacing=1.2, handletextpad=0.4)
         return drawing.as_svg(
             axes,
             f"Timeline up to step {last}: {len(launches)} launch(es), {len(incidents)} incident(s) and "
             f"{len(checkpoints)} checkpoint(s). The tables below list them.",
         )
+
+
+def curves(history: History, width: float) -> list[Markup]:
+    """Draws the loss and the gradient norm over the timeline's steps, with a line at each incident."""
+    launches = history.launches[-MOST_LAUNCHES:]
+    first, last, gap = _extent(history, width)
+    marks = {i.step // gap: i.step for i in history.incidents if i.launch >= launches[0].number}
+    plots = []
+    for title, column in (("loss", "losses"), ("gradient norm", "gradient_norms")):
+        pairs = (
+            (pair for own in launch.curve for pair in zip(own.steps, getattr(own, column), strict=True))
+            for launch in launches
+        )
+        lines = [[(step, y) for step, y in own if y is not None] for own in pairs]
+        if not any(lines):
+            continue
+        with drawing.canvas(width, 1.7) as axes:
+            for launch, line in zip(launches, lines, strict=True):
+                if points := drawing.thinned(line):
+                    style = {
+                        "color": BLUE if launch.number % 2 else GREEN,
+                        "marker": "." * (len(points) == 1),
+                    }
+                    axes.plot(*zip(*points, strict=True), lw=1, **style)
+            axes.vlines([*marks.values()], 0, 1, colors=RED, lw=0.6, transform=axes.get_xaxis_transform())
+            axes.set(xlabel="step", ylabel=title)
+            _label_steps(axes, first, last, gap, width)
+            description = f"The {title} by step, with a line for each launch, and a red one at each incident."
+            plots.append(drawing.as_svg(axes, description))
+    return plots
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""The supervisor, which restarts training inside a Slurm job."""
+"""The supervisors, which keep training going inside a Slurm job or a Kubernetes pod."""

@@ -1,11 +1,12 @@
 """The Slurm job that this process runs in. Nothing here needs an administrator's rights."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.ops.slurm import host_names, one_node, slurm
+from megatron_sdc.ops.slurm import host_names, one_node, slurm_with_retries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class Allocation:
     required: list[str]
     excluded: list[str]
     is_running: bool
+    has_timed_out: bool
     may_requeue: bool
 
     def requeue_without(self, bad_nodes: list[str]) -> None:
@@ -28,8 +30,14 @@ class Allocation:
         changes = [f"ExcNodeList={_joined([*self.excluded, *bad_nodes])}"]
         if set(self.required) & set(bad_nodes):
             changes.append(f"ReqNodeList={_joined([n for n in self.required if n not in bad_nodes])}")
-        slurm("scontrol", "requeue", self.job)
-        slurm("scontrol", "update", f"JobId={self.job}", *changes)
+        try:
+            slurm_with_retries("scontrol", "requeue", self.job)
+        except SDCError as error:
+            # A try that got no answer may have had its effect.
+            if "pending execution" not in str(error):
+                raise
+        if bad_nodes:
+            slurm_with_retries("scontrol", "update", f"JobId={self.job}", *changes)
 
 
 def own_job() -> str:
@@ -50,26 +58,39 @@ def read_allocation(job: str) -> Allocation:
         required=_nodes(fields.get("ReqNodeList")),
         excluded=_nodes(fields.get("ExcNodeList")),
         is_running=fields.get("JobState") == "RUNNING",
+        has_timed_out=fields.get("Reason") == "TimeLimit",
         may_requeue=fields.get("Requeue") == "1" and fields.get("BatchFlag") != "0",
     )
 
 
+def read_domains() -> dict[str, str]:
+    """Returns each node's block in Slurm's topology, or its leaf switch, as its NVLink domain."""
+    shown = slurm_with_retries("scontrol", "show", "topology")
+    found = re.findall(r"^(BlockName=\S+|SwitchName=\S+ Level=0) .*?\bNodes=(\S+)", shown, re.MULTILINE)
+    if not found:
+        raise SDCError("segments need the NVLink domains, and `scontrol show topology` lists no blocks")
+    return {node: domain for domain, nodes in found for node in _nodes(nodes)}
+
+
+@functools.cache
 def host_of(node: str) -> str:
     return _show("node", one_node(node)).get("NodeHostName", node)
 
 
 def terminate_step(job: str, name: str) -> bool:
     """Sends SIGTERM to the tasks of the job's step of this name. Returns whether there is such a step."""
-    listed = slurm("squeue", "--steps", f"--jobs={job}", "--noheader", "--format=%i %j").splitlines()
+    listed = slurm_with_retries(
+        "squeue", "--steps", f"--jobs={job}", "--noheader", "--format=%i %j"
+    ).splitlines()
     steps = [line.split()[0] for line in listed if line.split()[1:] == [name]]
     if steps:
-        slurm("scancel", "--signal=TERM", *steps)
+        slurm_with_retries("scancel", "--signal=TERM", *steps)
     return bool(steps)
 
 
 def _show(kind: str, name: str) -> dict[str, str]:
     # Text that the user chose is on the first line, and after the fields that are read here.
-    rest = slurm("scontrol", "show", kind, name).partition("\n")[2]
+    rest = slurm_with_retries("scontrol", "show", kind, name).partition("\n")[2]
     return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", rest)))
 
 

@@ -2,22 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.checkpoints.catalog import Catalog
 from megatron_sdc.formats.checkpoints.choice import resume_point
 from megatron_sdc.formats.checkpoints.marks import SUSPECT, Mark
 from megatron_sdc.formats.io import UnreadableError, read_record, to_json, write_record
-from megatron_sdc.formats.verdict_file import LEDGER_CHECK, VerdictFile
+from megatron_sdc.formats.verdict_file import LEDGER_CHECK, WHY_INCURABLE, VerdictFile
 
 SCHEMA = 1
 STATE_FILE = "supervisor.json"
-_INCURABLE = {
-    "inconclusive": "it is not known which device is wrong, so training would go on with it",
-    "reproducible": "the same batches would fail again",
-    "software": "the same software would fail again",
-}
 
 
 @dataclass(kw_only=True)
@@ -35,7 +29,7 @@ class Restarts:
     """The number of stops since the last progress, in this job and the ones before it."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "Restarts":
         path = folder / STATE_FILE
         if not path.exists():
             return cls()
@@ -53,7 +47,7 @@ class Restarts:
 
     def begin(self, job: str, node_count: int, step: int) -> None:
         """Notes that the supervisor starts in this Slurm job, and that training resumes from `step`."""
-        self._note_progress(step)
+        self.note_progress(step)
         if job != self.job:
             # Someone may have set the checkpoints back, or put new machines under the old names.
             self.job = job
@@ -63,14 +57,19 @@ class Restarts:
 
     def count(self, stop: VerdictFile, step: int) -> None:
         """Counts a stop, after which training would resume from `step`."""
-        self._note_progress(step)
+        self.note_progress(step)
         new_nodes = [node for node in stop.bad_nodes if node not in self.bad_nodes]
         self.bad_nodes += new_nodes
         # Meeting a device that was known to be bad is no failure of training, and each is met only once.
         if not (stop.check == LEDGER_CHECK and new_nodes):
             self.stops += 1
 
-    def _note_progress(self, step: int) -> None:
+    def count_interruption(self, step: int) -> None:
+        """Counts an end at the time limit as a stop, unless it leaves a newer checkpoint."""
+        self.stops += 1
+        self.note_progress(step)
+
+    def note_progress(self, step: int) -> None:
         if step > self.best_step:
             self.best_step = step
             self.stops = 0
@@ -128,7 +127,7 @@ def why_incurable(stop: VerdictFile, checkpoints: Path, records: Path | None = N
         return "" if stop.resume_from else "there is no older checkpoint"
     if stop.verdict in ("transient", "transport"):
         return ""
-    return _INCURABLE.get(stop.verdict, "this release does not know that verdict")
+    return WHY_INCURABLE.get(stop.verdict, "this release does not know that verdict")
 
 
 def _is_marked(checkpoints: Path, records: Path | None, step: int) -> bool:

@@ -33,15 +33,24 @@ def show_job(cluster, job):
         print(f"   Requeue=1 Restarts={part.get('restarts', 0)} BatchFlag=1")
         print(f"   ResizeTime={when(part['start'])}\n" * part.get("is_resized", False), end="")
         print(f"   StartTime={when(part['start'])} EndTime=Unknown")
-        print(f"   ReqNodeList=(null) ExcNodeList=n4\n   NodeList={part['nodes']}\n")
+        print(
+            f"   ReqNodeList=(null) ExcNodeList={part.get('excluded', 'n4')}\n   NodeList={part['nodes']}\n"
+        )
 
 
 def update(cluster, settings):
-    if settings["NodeName"] in cluster["denied"]:
+    if "JobId" in settings:
+        cluster["jobs"][settings["JobId"]][0]["excluded"] = settings["ExcNodeList"]
+    elif settings["NodeName"] in cluster["denied"]:
         fail("slurm_update error: Invalid user id")
-    node = cluster["nodes"][settings["NodeName"]]
-    node.update(state=f"{node['state'].split('+')[0]}+{settings['State']}", reason=settings["Reason"])
-    cluster["updates"].append([settings["NodeName"], settings["State"], settings["Reason"]])
+    else:
+        node, state, reason = (
+            cluster["nodes"][settings["NodeName"]],
+            settings["State"],
+            settings.get("Reason"),
+        )
+        node.update(state=f"{node['state'].split('+')[0]}+{state}".removesuffix("+RESUME"), reason=reason)
+        cluster["updates"].append([settings["NodeName"], state, reason])
     with open(os.environ["STAND_IN_SLURM"], "w") as file:  # noqa: PTH123
         json.dump(cluster, file)
 

@@ -33,7 +33,7 @@ def paused_for_steps_3_and_4(context):
     def switch(done):
         if dist.get_rank() == 0 and done in (1, 4):
             cli.main(["pause", "sdc", *["--end"] * (done == 4)])
-            while training.train_step.__self__.hooks.monitoring._pause_file.is_on != (done == 1):
+            while training.train_step.__self__.hooks.monitoring._requests.pause != (done == 1):
                 time.sleep(0.05)
 
     after_step(context, switch)

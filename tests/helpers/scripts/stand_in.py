@@ -14,6 +14,7 @@ from pathlib import Path
 from megatron_sdc.formats.checkpoints.catalog import Catalog, path_of
 from megatron_sdc.formats.checkpoints.marks import DAMAGED, Mark
 from megatron_sdc.formats.device_ledger import QUARANTINE, Entry, add_entry
+from megatron_sdc.formats.events import EventFiles
 from megatron_sdc.formats.io import write_record
 from megatron_sdc.ops.slurm import host_names
 
@@ -46,14 +47,44 @@ def await_signal(name):
     Path(f"signalled-{name}").touch()
 
 
-def act(*, saves=None, marks=None, verdict=None, text=None, touches=None, awaits_signal=False, code=None):
+def record(folder, kind, **fields):
+    files = EventFiles(folder)
+    files.append(files.record(kind, 5, fields))
+
+
+def await_request(folder, *, then):
+    """Trains until it is asked to exit. `then` is `exit` or `hang`."""
+    record(folder, "start")
+    Path("ready-0").touch()
+    while not (folder / "save_and_exit").exists():
+        time.sleep(0.1)
+    (folder / "save_and_exit").unlink()
+    if then == "hang":
+        signal.pause()
+    record(folder, "summary", interrupted=True)
+
+
+def act(
+    *,
+    saves=None,
+    marks=None,
+    verdict=None,
+    text=None,
+    touches=None,
+    awaits_signal=False,
+    asked=None,
+    code=None,
+):
     checkpoints = Path(os.environ["CHECKPOINT_DIR"])
+    if asked:
+        await_request(checkpoints / "sdc", then=asked)
     if saves:
         save(checkpoints, saves)
     if marks:
         Catalog(checkpoints).mark({marks: Mark(DAMAGED, "a file is missing")})
     if verdict:
         write_verdict(checkpoints / "sdc", **verdict)
+        record(checkpoints / "sdc", "incident", **verdict, action="stop")
     if text is not None:
         (checkpoints / "sdc" / "verdict.json").write_text(text)
     if touches:
@@ -67,6 +98,8 @@ def act(*, saves=None, marks=None, verdict=None, text=None, touches=None, awaits
 def main():
     if "RANK" in os.environ:
         return await_signal(os.environ["RANK"])
+    launch, rank = os.environ["MEGATRON_SDC_LAUNCH"], os.environ.get("PET_NODE_RANK")
+    Path(f"rank-{launch}-{rank}").write_text(os.environ["SLURMD_NODENAME"])
     if os.environ["SLURM_PROCID"] != "0":
         return 0
     log, nodes = Path("launches.jsonl"), host_names(os.environ["SLURM_STEP_NODELIST"])

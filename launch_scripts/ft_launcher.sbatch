@@ -1,0 +1,24 @@
+#!/bin/bash
+# Your own Megatron recipe under NVIDIA's ft_launcher, which also ends hangs. See docs/cluster.md.
+#   CHECKPOINT_DIR=... sbatch [OPTIONS] ft_launcher.sbatch MEGATRON ARGUMENTS
+#SBATCH --job-name=ft-launcher
+#SBATCH --nodes=3
+#SBATCH --gpus-per-node=8
+#SBATCH --mem=0
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+set -euo pipefail
+
+# Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
+original=${BASH_SOURCE[0]}
+[[ -f $(dirname "$original")/core.sh ]] || original=$(scontrol show job "$SLURM_JOB_ID" | sed -n '0,/^ *Command=/s///p')
+core=${SDC_SCRIPTS:-$(dirname "${original%" $*"}")}/core.sh
+[[ -f $core ]] || { echo "error: there is no ${core@Q}; set SDC_SCRIPTS to the folder of core.sh" >&2; exit 2; }
+# shellcheck source=launch_scripts/core.sh
+source "$core"
+
+SDC_RECIPE=${SDC_RECIPE:-own}
+SDC_LAUNCHER=ft_launcher
+train_under_slurm "$@"

@@ -1,0 +1,23 @@
+#!/bin/bash
+# Your own Megatron recipe, kept going until training ends. docs/cluster.md lists the settings.
+#   CHECKPOINT_DIR=... sbatch [OPTIONS] recipe.sbatch MEGATRON ARGUMENTS
+#SBATCH --job-name=recipe
+#SBATCH --nodes=3
+#SBATCH --gpus-per-node=8
+#SBATCH --mem=0
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+set -euo pipefail
+
+# Slurm runs a copy of this file. It knows the original's path, and shows the arguments after it.
+original=${BASH_SOURCE[0]}
+[[ -f $(dirname "$original")/core.sh ]] || original=$(scontrol show job "$SLURM_JOB_ID" | sed -n '0,/^ *Command=/s///p')
+core=${SDC_SCRIPTS:-$(dirname "${original%" $*"}")}/core.sh
+[[ -f $core ]] || { echo "error: there is no ${core@Q}; set SDC_SCRIPTS to the folder of core.sh" >&2; exit 2; }
+# shellcheck source=launch_scripts/core.sh
+source "$core"
+
+SDC_RECIPE=own
+train_under_slurm "$@"
