@@ -131,7 +131,11 @@ class FollowUp:
     ) -> RateTest:
         def burst(runs: int) -> dict[int, int | None]:
             wrong = count_wrong_runs(work, attempt, runs)
-            return self._context.peers.world.gather(None if wrong is None else int(wrong))
+            counts = self._context.peers.world.gather(None if wrong is None else int(wrong))
+            if failed := [rank for rank in (suspect, *work.peers) if counts[rank] is None]:
+                text = f"The follow-up of rank {suspect} ends early: rank {failed[0]} cannot redo the work."
+                self._context.reporter.notice(attempt.step, work.audit.name, text)
+            return counts
 
         watch = self._context.watch
         return rules.redo_in_bursts(suspect, work.peers, burst, watch, time, is_second_sign=is_second_sign)

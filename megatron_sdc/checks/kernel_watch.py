@@ -58,6 +58,8 @@ class KernelWatch(Check):
                 buffer = pack([linear.recording], self.model.device)
             runs = int(self._time / time_of_linear(linear.subject, self.context.workload))
             wrong = count_wrong_runs(Work(linear, buffer, ()), attempt, runs)
+            if wrong is None and runs > 1:
+                self.fail(RuntimeError(f"it cannot run {linear.subject} again"))
         # A recompute does not pay for it again.
         self._time = 0
         self._has_differed = torch.zeros_like(self._has_differed) if wrong is None else wrong > 0

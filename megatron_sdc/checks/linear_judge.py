@@ -40,7 +40,9 @@ def judge_linear(
     is_recorded = record_part(disputed_work(audit, vote, suspect), attempt, alone, alone.recording_operands())
     work, results, buffer = share(alone, suspect, suspect), {}, None
     alone.release()
+    gap = f"The values of {name} on rank {suspect} could not be compared with a peer's."
     if not is_recorded:
+        context.reporter.notice(attempt.step, audit.name, gap)
         return list(found)
     with alone.failing_softly():
         if work.buffer is not None and world.rank in (suspect, *work.peers):
@@ -53,7 +55,9 @@ def judge_linear(
             if world.rank == suspect and received is not None:
                 excess.append(worst_excess(results, unpack(received), rounding_of(linears[name])))
     # It must be as far from every peer.
-    times, result = world.gather(min(excess, default=(0, "")))[suspect]
+    if not (least := world.gather(min(excess, default=None))[suspect]):
+        context.reporter.notice(attempt.step, audit.name, gap)
+    times, result = least or (0, "")
     if times <= 1:
         return list(found)
     proof = f"a value of {name}.{result} is off by {times:.3g} times what rounding explains"

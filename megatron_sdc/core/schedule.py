@@ -53,7 +53,7 @@ class Schedule:
             context.rollback.set_interval(plan.snapshot_interval)
             for check in self._checks:
                 check.on_new_plan()
-            context.rollback.commit()
+            context.rollback.update_stats.commit(is_stale=True)
         intervals = [
             (new.name, new.interval)
             for new, before in zip(plan.checks, old.checks, strict=True)

@@ -69,9 +69,14 @@ class StateRollback:
         return self._place == "device" or (self._place == "host" and self._interval == 1)
 
     def set_interval(self, interval: int) -> None:
-        """Changes the steps between two snapshots on the host. A `commit` must follow."""
+        """Changes the steps between two snapshots on the host, and takes one if this state has none.
+
+        The fingerprints stay, so that damage since the commit is still found.
+        """
         self._interval = interval
-        self.can_undo = self.has_snapshots
+        if self.has_snapshots and not self.can_undo:
+            self.can_undo = True
+            self._take_snapshot()
 
     def before_step(self, step: int) -> None:
         """Takes the snapshot that is due before this step, unless the commit has."""

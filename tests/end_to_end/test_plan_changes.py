@@ -50,3 +50,11 @@ def test_audits_come_more_often_as_the_batch_grows(train):
     )
     assert later < first
     assert job.checks["layer_audit"] >= 1 + 6 // later > 1 + 12 // first
+
+
+def test_a_new_interval_of_the_snapshots_seals_no_damage(train, clean):
+    flags = [*PLAIN.split(), "--step-batch-size-schedule", "0:6 512:24"]
+    job = train([*flags, "--sdc"], quirks="snapshots_follow_the_batch_size damaged_before_the_new_plan")
+    assert job.notices[0].endswith("the snapshot 1.")
+    assert [outcome[1:] for outcome in job.outcomes] == [("transient", [1], "repair")]
+    job.assert_same_as(clean(flags), 6)

@@ -9,6 +9,7 @@ from helpers import jobs, processes, strict
 from helpers.jobs import ENGINE, EVERYTHING, PLAIN, SHARDED, protect
 from helpers.layouts import DELAYED, INTERLEAVED, LAYOUTS, PP2, PRECISIONS
 from megatron_sdc import cli
+from megatron_sdc.formats.status import read_metrics
 from megatron_sdc.lab import launcher
 
 pytestmark = pytest.mark.slow
@@ -127,6 +128,15 @@ def test_a_spike_is_undone_from_a_snapshot_on_the_device(train):
     assert job.first_strikes == [(1, 14)]
     assert actions(job) == [(14, "update", "recompute")]
     assert_kept_the_rules(job, snapshot="device")
+
+
+def test_a_sign_is_followed_up_and_its_linear_watched(train):
+    flags = f"{PLAIN} {protect(layer=1)} --sdc-follow-up 300"
+    job = train(flags, steps=8, faults=[f"rank=1,step=3,layer=all,{QKV},pattern=noise:4"])
+    assert job.outcomes == [(3, "transient", [1], "recompute")]
+    figures = read_metrics(job.folder / "sdc")[0]
+    assert (list(figures.watched), figures.follow_up_left < 280) == (["node1/cpu:1"], True)
+    assert_kept_the_rules(job)
 
 
 def test_observe_mode_reports_each_incident(train):

@@ -87,13 +87,13 @@ def test_one_sbatch_survives_a_bad_node_a_killed_rank_and_a_time_limit(cluster, 
     hooked = training.note_hooks()
     arguments = [*ARGUMENTS, *OWN_RECIPE.split(), "--num-workers", "1"]
     arguments += ["--async-save", "--use-persistent-ckpt-worker"]
-    arguments += ["--sdc-inject", "node=n2,layer=all,step=3,mode=permanent,pattern=nan"]
+    arguments += ["--sdc-inject", "node=n2,layer=all,step=6,mode=permanent,pattern=nan"]
     settings = EVENTFUL | {"PYTHONPATH": f"{ROOT}:{outside.installed(*outside.RESILIENCY)}"}
-    settings |= {"SDC_SPARE_NODES": "1", "MISHAPS": "5:kill 7:wait"}
+    settings |= {"SDC_SPARE_NODES": "1", "MISHAPS": "8:kill 9:wait"}
     script = LAUNCH_SCRIPTS / "recipe.sbatch"
     training.submit("--nodes=4", "--time=60", script=script, arguments=arguments, **settings)
     is_over = lambda: cluster.show("job", training.job)["JobState"] not in ("PENDING", "RUNNING")  # noqa: E731
-    wait_until(lambda: (training.folder / "7:wait").exists() or is_over(), lambda: training.log)
+    wait_until(lambda: (training.folder / "9:wait").exists() or is_over(), lambda: training.log)
     # The script's warning is now due. The requeued job is to have time again.
     cluster.run("scontrol", "update", f"JobId={training.job}", "TimeLimit=10")
     wait_until(lambda: "asking training to save" in training.log, lambda: training.log)
@@ -101,9 +101,9 @@ def test_one_sbatch_survives_a_bad_node_a_killed_rank_and_a_time_limit(cluster, 
     wait_until(lambda: len(starts(training)) == 4 or "waiting for" in training.log, lambda: training.log)
     assert training.wait(0)["Restarts"] == "1"
 
-    assert [(e["step"], e["verdict"], e["nodes"]) for e in hooked()] == [(3, "hardware", ["n2"])]
+    assert [(e["step"], e["verdict"], e["nodes"]) for e in hooked()] == [(6, "hardware", ["n2"])]
     steps, *_ = zip(*starts(training), strict=True)
-    assert (steps[0], steps[-1]) == (1, 8), "the save at the limit is lost"
+    assert (steps[0], steps[-1]) == (1, 10), "the save at the limit is lost"
     assert [nodes for _, *nodes in starts(training)[:3]] == [["n1", "n2", "n3"], *[["n1", "n4", "n3"]] * 2]
     assert "exit code 1 and no verdict" in training.log
     assert final_weights(training.log) == clean_weights
@@ -117,28 +117,25 @@ def test_ft_launcher_ends_a_hang_and_takes_a_spare(cluster, clean_weights, tmp_p
     training = Training(cluster, tmp_path)
     site = outside.installed(*outside.RESILIENCY)
     needs = outside.installed(with_dependencies=("defusedxml", "grpcio", "httpx", "nvidia-ml-py"))
-    # All nodes are one machine here, so each would take itself for the host.
+    # All nodes are one machine here, so each needs to be told its address, and whether it is the host.
     launcher = write_program(
         training.folder / "ft_launcher",
         "PET_RDZV_CONF+=,is_host=$((SLURM_PROCID == 0))",
-        f"exec {sys.executable} {site}/bin/ft_launcher --local-addr=127.0.0.1 "
+        f"exec {sys.executable} {site}/bin/ft_launcher --local-addr=127.0.0.$((SLURM_PROCID + 1)) "
         '--ft-workload-check-interval=1 "$@"',
     )
     arguments = [*ARGUMENTS, *OWN_RECIPE.split(), "--ft-num-warmup-iters", "1"]
-    arguments += ["--sdc-inject", f"node={bad_node},layer=all,step=3,mode=permanent,pattern=nan"]
+    arguments += ["--sdc-inject", f"node={bad_node},layer=all,step=6,mode=permanent,pattern=nan"]
     settings = EVENTFUL | {"PYTHONPATH": f"{ROOT}:{site}:{needs}", "FT_LAUNCHER": str(launcher)}
-    settings |= {"SDC_SPARE_NODES": "1", "MISHAPS": "3:slow_attribution 7:hang"}
-    settings |= {"FT_TIMEOUTS": "setup:900,step:15,checkpointing:300,sdc:300"}
+    settings |= {"SDC_SPARE_NODES": "1", "MISHAPS": "6:slow_attribution 9:hang"}
+    settings |= {"FT_TIMEOUTS": "setup:900,step:20,checkpointing:300,sdc:300"}
     training.run(
         "--nodes=4", script=LAUNCH_SCRIPTS / "ft_launcher.sbatch", arguments=arguments, code=0, **settings
     )
     incidents = [(e["step"], e["verdict"], e["nodes"]) for e in training.events if e["kind"] == "incident"]
-    assert incidents == [(3, "hardware", [bad_node])]
-    assert [(step, bad_node in nodes) for step, *nodes in starts(training)] == [
-        (1, True),
-        (3, False),
-        (7, False),
-    ]
+    assert incidents == [(6, "hardware", [bad_node])]
+    assert [bad_node in nodes for _, *nodes in starts(training)] == [True, False, False]
+    assert starts(training)[-1][0] == 9
     assert training.log.count("supervisor: starting on") == (2 if bad_node == "n1" else 1)
     assert "Section 'step'" in training.log
     assert final_weights(training.log) == clean_weights

@@ -205,6 +205,7 @@ def test_a_crash_on_either_side_of_an_action_repeats_nothing(site, monkeypatch, 
     expected = ([("n3", "FAIL")], []) if method == BY_REASON else ([], [THIRD])
     assert (site.updates()[1:], site.aws.replaced) == expected
     give_name_to_a_fresh_instance(site)
+    site.set_node("n3", state="IDLE", reason="")
     assert "n3: replaced" in site.control(*AUTO, method, "--daily-cap=1")
     assert [site.events().count(action) for action in ("drain", "replace")] == [1, 1]
 

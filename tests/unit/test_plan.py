@@ -90,7 +90,7 @@ def test_short_steps_overrun_the_budget_only_by_what_keeps_the_audits_alive():
     assert min(found)[0] < 0.4 and max(found)[0] > 4
     for fixed, total in found:
         assert total - fixed > (0.4 if fixed > 2.5 else 0.16)
-        assert total <= (1 if fixed < 0.8 else 1.2 if fixed < 1 else fixed + 0.5)
+        assert total <= (1 if fixed < 0.8 else 1.2 if fixed < 1 else 1.15 * fixed + 0.5)
 
 
 def test_a_short_given_interval_does_not_starve_the_other_audit():

@@ -140,6 +140,7 @@ def test_events_and_the_verdict_are_written_with_the_same_keys_and_types(sdc, tm
     reporter.summary(5, {})
     start, _, stop, summary = json_lines(sdc / "events.jsonl")
     written = json_lines(tmp_path / "events.jsonl")
+    assert written[2].pop("interrupted") is False
     assert list(map(types, written)) == list(map(types, [start, stop, summary]))
     assert types(written[1]["evidence"][0]) == types(stop["evidence"][0])
     assert types(stored(tmp_path / "verdict.json")) == types(stored(sdc / "verdict.json"))

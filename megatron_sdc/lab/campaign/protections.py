@@ -24,7 +24,7 @@ BUILT_IN = {
 }
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 # The campaign sets these itself, for each run.
-_NOT_FOR_USERS = ("dir", "ledger", "inject", "deterministic", "snapshot_interval")
+_NOT_FOR_USERS = ("dir", "ledger", "inject", "deterministic", "snapshot_interval", "hook")
 _NUMBERS: dict[str, type] = {
     "budget": float,
     "follow_up": float,

@@ -22,8 +22,8 @@ def lost(history: History) -> Work:
     """Returns the steps that were computed again: within a launch, and by the launch after it."""
     again = {launch.number: 0 for launch in history.launches}
     # A step's incidents share its attempts.
-    for (launch, _), attempts in {(i.launch, i.step): i.attempts for i in history.incidents}.items():
-        again[launch] += max(attempts - 1, 0)
+    for (number, _), attempts in {(i.launch, i.step): i.attempts for i in history.incidents}.items():
+        again[number] += max(attempts - 1, 0)
     for launch, following in _restarts(history):
         again[launch.number] += max(launch.last_step - following.first_step + 1, 0)
     return _total((launch, again[launch.number]) for launch in history.launches)

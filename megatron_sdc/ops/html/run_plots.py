@@ -143,11 +143,8 @@ def curves(history: History, width: float) -> list[Markup]:
         with drawing.canvas(width, 1.7) as axes:
             for launch, line in zip(launches, lines, strict=True):
                 if points := drawing.thinned(line):
-                    style = {
-                        "color": BLUE if launch.number % 2 else GREEN,
-                        "marker": "." * (len(points) == 1),
-                    }
-                    axes.plot(*zip(*points, strict=True), lw=1, **style)
+                    color, marker = BLUE if launch.number % 2 else GREEN, "." * (len(points) == 1)
+                    axes.plot(*zip(*points, strict=True), lw=1, color=color, marker=marker)
             axes.vlines([*marks.values()], 0, 1, colors=RED, lw=0.6, transform=axes.get_xaxis_transform())
             axes.set(xlabel="step", ylabel=title)
             _label_steps(axes, first, last, gap, width)

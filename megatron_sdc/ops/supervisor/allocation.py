@@ -21,13 +21,16 @@ class Allocation:
     has_timed_out: bool
     may_requeue: bool
 
-    def requeue_without(self, bad_nodes: list[str]) -> None:
+    def requeue_without(self, bad_nodes: list[str], least: int, most: int) -> None:
         """Requeues the job without these nodes. It keeps its id, options, script and environment.
 
         Slurm takes exclusions only for a waiting job. So they follow the requeue, in the time between its
         SIGTERM, which the caller must ignore, and its SIGKILL. The job cannot start again before that.
         """
         changes = [f"ExcNodeList={_joined([*self.excluded, *bad_nodes])}"]
+        if least < most:
+            # The cluster may have no other node for the spare's place.
+            changes.append(f"NumNodes={least}-{most}")
         if set(self.required) & set(bad_nodes):
             changes.append(f"ReqNodeList={_joined([n for n in self.required if n not in bad_nodes])}")
         try:

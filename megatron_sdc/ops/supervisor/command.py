@@ -118,7 +118,7 @@ class _Supervisor:
     def _begin(self, allocation: Allocation) -> None:
         self._restarts = Restarts.read(self._options.dir)
         size, spares, segment = len(allocation.nodes), self._options.spare_nodes, self._options.segment
-        if spares >= size:
+        if spares >= size and self._restarts.job != self._job:
             raise SDCError(f"{spares} spare nodes leave none of the job's {size} to train on")
         self._restarts.begin(self._job, size - spares, self._saved_step())
         count = self._restarts.node_count
@@ -239,7 +239,8 @@ class _Supervisor:
         say(f"{why}, so job {self._job} goes back to the queue{f' with {names} excluded' if names else ''}")
         self.signals.ignore()
         try:
-            allocation.requeue_without(self._left_out)
+            count = self._restarts.node_count
+            allocation.requeue_without(self._left_out, count, count + self._options.spare_nodes)
         except SDCError as error:
             raise SDCError(f"{error}. Unless the job is queued, submit it {how}") from error
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron.training import training
 
+from megatron_sdc.lab.cpu import mode as cpu_mode
 from megatron_sdc.lab.demo import train_gpt
 from megatron_sdc.mcore.compat.state import steps_done
 
@@ -32,7 +33,7 @@ def slow_attribution():
     def slowly():
         runner.before_attribution = begin
         begin()
-        time.sleep(20)
+        time.sleep(25)
 
     runner.before_attribution = slowly
 
@@ -45,6 +46,10 @@ class Mishaps:
                 Path(mishap).touch()
                 globals()[what]()
 
+
+# The worker for asynchronous saves is spawned, so it imports this file and has no CPU mode yet.
+if __name__ == "__mp_main__":
+    cpu_mode.enable()
 
 if __name__ == "__main__":
     train_gpt.main([train_gpt.WeightDigest(), Mishaps()])

@@ -11,6 +11,8 @@ from megatron.core.utils import unwrap_model
 from update_quirks import step
 
 from megatron_sdc.checks import layer_audit
+from megatron_sdc.core import plan
+from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict import watch
 
 
@@ -21,6 +23,27 @@ def _layers(context):
 def small_windows(context):
     """As in a large model, a peer gets only a part of the accumulated gradients."""
     layer_audit.MOST_ACCUMULATED = 2048
+
+
+def snapshots_follow_the_batch_size(context):
+    """As on a GPU, where the copy fits into longer steps."""
+    plan_snapshots = plan._plan_snapshots
+    plan._plan_snapshots = lambda planning, *args, **options: plan_snapshots(
+        planning, *args, **options
+    )._replace(interval=1 if planning.workload.microbatches > 2 else 100)
+
+
+def damaged_before_the_new_plan(context):
+    """Rank 1's first moments change between the commit and the change of the snapshots' interval."""
+    set_interval = StateRollback.set_interval
+
+    def damaged(rollback, interval):
+        if dist.get_rank() == 1:
+            tensors = rollback._model.optimizer.tensors()
+            next(tensor for name, tensor in tensors.items() if name.endswith("exp_avg")).add_(1)
+        set_interval(rollback, interval)
+
+    StateRollback.set_interval = damaged
 
 
 def short_watch(context):
