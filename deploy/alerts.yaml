@@ -15,6 +15,13 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "The training in {{ $labels.dir }} has made no step for 30 minutes."
+      # A launch that fails before it trains writes no metrics.
+      - alert: TrainingNotResumed
+        expr: megatron_sdc_state{state="interrupted"} == 1
+        for: 4h
+        labels: {severity: ticket}
+        annotations:
+          summary: "The training in {{ $labels.dir }} saved at its time limit, and has not resumed."
       - alert: FaultyDevice
         expr: increase(megatron_sdc_incidents_total{verdict="hardware"}[1h]) > 0
         labels: {severity: ticket}

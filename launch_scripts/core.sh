@@ -166,7 +166,8 @@ train_under_slurm() {
   prepare "$@"
   setting CONTAINER_IMAGE ""
   setting SDC_LAUNCHER torchrun '^(torchrun|ft_launcher)$' "torchrun or ft_launcher"
-  if [[ $CONTAINER_IMAGE ]]; then setting HOST_PYTHON python3; else setting HOST_PYTHON "$PYTHON"; fi
+  # PYTHON may exist only in the container.
+  setting HOST_PYTHON "$(command -v "$PYTHON" || echo python3)"
   number SDC_SPARE_NODES 0
   number SDC_SEGMENT 1
   number SDC_RETRIES 2

@@ -48,7 +48,7 @@ add_example_recipe() {
 
   if [[ $SDC_DETERMINISTIC ]]; then
     return
-  elif is_given --tp-comm-overlap --cross-entropy-loss-fusion --moe-router-fusion; then
+  elif is_given --tp-comm-overlap --cross-entropy-loss-fusion --moe-router-fusion --moe-router-aux-loss-fusion; then
     note "deterministic kernels are off, since they exclude one of your speed-ups"
   else
     SDC_DETERMINISTIC=1

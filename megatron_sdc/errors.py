@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 EXIT_BAD_SETUP = 2
+EXIT_INTERRUPTED = 75
 # Megatron and its launcher give 16, 17 and 93 meanings of their own.
 EXIT_STOPPED = 86
 

@@ -63,7 +63,7 @@ def equality_test_terms(digest: Tensor, group: ProcessGroup, period: int = 1) ->
 class PiggybackedValues:
     """Brings a few numbers to all ranks in the step's fused all-reduce, so they need no collective."""
 
-    def __init__(self, world: Group, source: Callable[[], Sequence[float]] = tuple) -> None:
+    def __init__(self, world: Group, source: Callable[[], Tensor | Sequence[float]] = tuple) -> None:
         self._world = world
         self.source = source
         """Returns this rank's numbers, as many on every rank. Each must be zero on all ranks but one."""

@@ -4,7 +4,10 @@ import math
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.core.manager import SDCManager
@@ -22,10 +25,11 @@ from megatron_sdc.formats.status import (
     Metrics,
     read_metrics,
 )
+from megatron_sdc.kernels.transfers import upload
 
 _MOST_CRASHES = 8
 
-type Figures = tuple[SupportsFloat | None, SupportsFloat | None]
+type Figures = tuple[Tensor | float | None, Tensor | float | None]
 """A step's loss and gradient norm."""
 
 
@@ -48,15 +52,18 @@ class Monitoring:
         self._path = folder / PAUSE_FILE
         self._requests = Requests(folder, can_exit=can_exit) if world.rank == 0 else None
         self._publisher = Publisher(folder, reporter.run) if world.rank == 0 else None
+        self._device = world.device
         self._has_losses = world.rank == len(world) - 1
         self._latest: tuple[int, Figures] = 0, (None, None)
         self._began_at = self._step_seconds = self._overhead = 0.0
         self._has_heard = self._must_pause = False
         self.must_exit = False
         """Whether the trainer is to save and exit after this step."""
-        earlier = world.broadcast_json(_earlier_metrics(folder, step) if world.rank == 0 else None)
-        self._earlier = parse(Metrics, earlier, STATUS_FILE) if earlier else None
-        self._crashes = _crashes(self._earlier, step)
+        earlier = world.broadcast_json(_earlier_metrics(folder) if world.rank == 0 else None)
+        earlier = parse(Metrics, earlier, STATUS_FILE) if earlier else None
+        self._crashes = _crashes(earlier, step)
+        # A finished run's folder may be used for another.
+        self._earlier = earlier if earlier and (step or earlier.state != FINISHED) else None
         manager.audit_in_full(self._crashes)
         manager.piggybacked.source = self._news
         self._publish()
@@ -102,14 +109,19 @@ class Monitoring:
         totals = {**metrics.totals(), "overhead": metrics.overhead, "paused": int(metrics.state == PAUSED)}
         return {f"sdc/{name.replace(' ', '-')}": value for name, value in totals.items()}
 
-    def _news(self) -> list[float]:
+    def _news(self) -> Tensor:
         """Returns rank 0's requests and overhead, and the last rank's figures of the step before."""
-        requests, news = self._requests, [0.0] * 6
+        requests, numbers = self._requests, [0.0] * 6
         if requests:
-            news[:3] = requests.pause, requests.exit, self._manager.stopwatch.overhead
+            numbers[:3] = requests.pause, requests.exit, self._manager.stopwatch.overhead
+        step, figures = self._latest
         if self._has_losses:
-            step, figures = self._latest
-            news[3:] = step, *(math.nan if value is None else float(value) for value in figures)
+            numbers[3:] = step, *(value if isinstance(value, int | float) else math.nan for value in figures)
+        news = upload(numbers, self._device, torch.float64)
+        for place, value in enumerate(figures if self._has_losses else (), 4):
+            # To read it here would make the host wait for the device.
+            if isinstance(value, Tensor):
+                news[place].copy_(value.detach().reshape(()), non_blocking=True)
         return news
 
     def _hear(self) -> None:
@@ -165,13 +177,11 @@ def _added(own: dict[str, int], earlier: dict[str, int]) -> dict[str, int]:
     return dict(total)
 
 
-def _earlier_metrics(folder: Path, steps_done: int) -> dict[str, Any] | None:
-    """Returns what the last launch wrote, unless this one starts another run in the same folder."""
+def _earlier_metrics(folder: Path) -> dict[str, Any] | None:
     try:
-        earlier, _ = read_metrics(folder)
+        return to_json(read_metrics(folder)[0])
     except UnreadableError:
         return None
-    return None if earlier.state == FINISHED and not steps_done else to_json(earlier)
 
 
 def _crashes(earlier: Metrics | None, steps_done: int) -> list[int]:

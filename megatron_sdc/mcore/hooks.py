@@ -185,8 +185,9 @@ class TrainerHooks:
         settings = self._trainer.loop_settings
         if not self.monitoring.must_exit:
             exits = decide(*args, **kwargs)
+            # Only an exit at this interval is meant to end the run.
             is_at_interval = settings.exit_interval and self._step % settings.exit_interval == 0
-            self._is_interrupted = bool(exits and settings.exit_duration_in_mins and not is_at_interval)
+            self._is_interrupted = bool(exits and not is_at_interval)
             return exits
         self._reporter.say(f"saving step {self._step} and exiting, on request.")
         handler = types.SimpleNamespace(signals_received=lambda: [True])

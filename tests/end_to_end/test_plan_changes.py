@@ -41,7 +41,7 @@ def test_a_healthy_job_is_unchanged_by_that_and_does_it_once(train, clean):
 
 
 def test_audits_come_more_often_as_the_batch_grows(train):
-    flags = [*f"{PLAIN} --sdc --sdc-budget 20".split(), "--step-batch-size-schedule", "0:4 512:32"]
+    flags = [*f"{PLAIN} --sdc --sdc-budget 50".split(), "--step-batch-size-schedule", "0:4 512:32"]
     job = train(flags, ranks=2, steps=12)
     first = job.events("start")[0]["intervals"]["layer_audit"]
     (notice,) = job.notices
@@ -52,9 +52,10 @@ def test_audits_come_more_often_as_the_batch_grows(train):
     assert job.checks["layer_audit"] >= 1 + 6 // later > 1 + 12 // first
 
 
+@pytest.mark.slow
 def test_a_new_interval_of_the_snapshots_seals_no_damage(train, clean):
-    flags = [*PLAIN.split(), "--step-batch-size-schedule", "0:6 512:24"]
+    flags = [*PLAIN.split(), "--step-batch-size-schedule", "0:6 192:12 960:24"]
     job = train([*flags, "--sdc"], quirks="snapshots_follow_the_batch_size damaged_before_the_new_plan")
-    assert job.notices[0].endswith("the snapshot 1.")
+    assert [text.rpartition(", ")[2] for text in job.notices] == ["the snapshot 100.", "the snapshot 1."]
     assert [outcome[1:] for outcome in job.outcomes] == [("transient", [1], "repair")]
     job.assert_same_as(clean(flags), 6)

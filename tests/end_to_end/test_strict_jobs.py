@@ -131,11 +131,13 @@ def test_a_spike_is_undone_from_a_snapshot_on_the_device(train):
 
 
 def test_a_sign_is_followed_up_and_its_linear_watched(train):
-    flags = f"{PLAIN} {protect(layer=1)} --sdc-follow-up 300"
-    job = train(flags, steps=8, faults=[f"rank=1,step=3,layer=all,{QKV},pattern=noise:4"])
+    flags = f"{PLAIN} {protect(layer=1)}"
+    job = train(
+        flags, steps=12, faults=[f"rank=1,step=3,layer=all,{QKV},pattern=noise:4"], quirks="free_replays"
+    )
     assert job.outcomes == [(3, "transient", [1], "recompute")]
     figures = read_metrics(job.folder / "sdc")[0]
-    assert (list(figures.watched), figures.follow_up_left < 280) == (["node1/cpu:1"], True)
+    assert (list(figures.watched), figures.follow_up_left < 95) == (["GPU-stand-in-1"], True)
     assert_kept_the_rules(job)
 
 

@@ -97,6 +97,7 @@ def test_the_other_tests_run_on_the_newest_releases():
 
 # NeMo's image has the first pair.
 @pytest.mark.parametrize(("release", "its_engine"), [*zip(TESTED[:-1], TESTED_ENGINES, strict=True)])
+@pytest.mark.thorough("0.20.1-2.21.0")
 def test_the_core_scenarios_pass_on_older_releases(release, its_engine, tmp_path):
     site = installed(f"megatron-core=={release}")
     environment = with_sites(site)

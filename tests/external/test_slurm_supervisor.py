@@ -202,6 +202,24 @@ def test_a_job_that_no_longer_fits_goes_on_when_its_exclusion_is_lifted(training
     assert training.placements == ["n1 n2 n3 n4"] * 2
 
 
+def test_a_replaced_node_is_let_in_again_at_the_next_requeue(training):
+    training.follow(stop("hardware", "n1"), stop("hardware", "n2") | {"touches": "replaced"}, FINISH)
+    booted = "[[ -e replaced ]] && edit=s/BootTime=[0-9]*/BootTime=2999/"
+    scontrol = write_program(
+        training.folder / "bin" / "scontrol", booted, f'{shutil.which("scontrol")} "$@" | sed "$edit"'
+    )
+    job = training.run("--nodes=3", code=0, PATH=f"{scontrol.parent}:/usr/bin:/bin")
+    assert (training.placements, job["ExcNodeList"]) == (["n1 n2 n3", "n2 n3 n4", "n1 n3 n4"], "n2")
+
+
+def test_a_save_on_sigterm_is_no_success(training):
+    training.follow({"asked": "exit"})
+    training.submit("--nodes=1")
+    wait_until((training.folder / "ready-0").exists, lambda: training.log)
+    training.cluster.run("scancel", "--batch", "--signal=TERM", training.job)
+    assert training.wait(75)["Restarts"] == "0"
+
+
 def test_a_node_in_the_ledger_is_used_last(training):
     stand_in.quarantine(training.ledger, "n2")
     training.follow(stop("hardware", "n1"), FINISH)
@@ -253,7 +271,7 @@ def test_time_limits_without_progress_are_not_requeued_for_ever(training):
     training.submit("--nodes=1", SDC_RETRIES="0")
     warn_of_the_limit(training)
     warn_of_the_limit(training)
-    assert training.wait(86)["Restarts"] == "1"
+    assert training.wait(75)["Restarts"] == "1"
     assert (
         "waiting for a person: training has stopped 1 times with no checkpoint beyond step 4" in training.log
     )

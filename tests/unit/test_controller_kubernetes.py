@@ -16,9 +16,8 @@ from helpers.controller_site import HYPERPOD
 from helpers.outside import require
 from megatron_sdc import cli
 from megatron_sdc.comm.identity import node_name
-from megatron_sdc.errors import EXIT_BAD_SETUP, EXIT_STOPPED
+from megatron_sdc.errors import EXIT_BAD_SETUP, EXIT_INTERRUPTED, EXIT_STOPPED
 from megatron_sdc.ops.controller import command
-from megatron_sdc.ops.supervisor import pod
 
 require("kubernetes", "boto3")
 
@@ -164,7 +163,7 @@ def test_both_failure_policies_go_by_the_pods_exit_codes():
         model = kubernetes.client.V1JobSpec.from_dict(job)
         assert kubernetes.client.ApiClient().sanitize_for_serialization(model) == job
         actions = {rule["action"]: rule["onExitCodes"]["values"] for rule in job["podFailurePolicy"]["rules"]}
-        assert actions == {"FailJob": [EXIT_BAD_SETUP, EXIT_STOPPED], "Ignore": [pod.EXIT_INTERRUPTED]}
+        assert actions == {"FailJob": [EXIT_BAD_SETUP, EXIT_STOPPED], "Ignore": [EXIT_INTERRUPTED]}
     for container in (plain["template"]["spec"]["containers"][0], kubeflow["TrainJob"]["spec"]["trainer"]):
         options = cli.parse(container["command"][1:])
         assert {f"--sdc-dir={options.dir}", f"--save={options.checkpoints}"} < set(container["args"])

@@ -17,17 +17,20 @@ class Allocation:
     nodes: list[str]
     required: list[str]
     excluded: list[str]
+    queued_at: str
+    """When it was submitted or last requeued, in a form that sorts."""
     is_running: bool
     has_timed_out: bool
     may_requeue: bool
 
-    def requeue_without(self, bad_nodes: list[str], least: int, most: int) -> None:
-        """Requeues the job without these nodes. It keeps its id, options, script and environment.
+    def requeue(self, bad_nodes: list[str], readmitted: list[str], least: int, most: int) -> None:
+        """Requeues the job without the bad nodes. It keeps its id, options, script and environment.
 
         Slurm takes exclusions only for a waiting job. So they follow the requeue, in the time between its
         SIGTERM, which the caller must ignore, and its SIGKILL. The job cannot start again before that.
         """
-        changes = [f"ExcNodeList={_joined([*self.excluded, *bad_nodes])}"]
+        excluded = [node for node in self.excluded if node not in readmitted]
+        changes = [f"ExcNodeList={_joined([*excluded, *bad_nodes])}"]
         if least < most:
             # The cluster may have no other node for the spare's place.
             changes.append(f"NumNodes={least}-{most}")
@@ -39,7 +42,7 @@ class Allocation:
             # A try that got no answer may have had its effect.
             if "pending execution" not in str(error):
                 raise
-        if bad_nodes:
+        if bad_nodes or readmitted:
             slurm_with_retries("scontrol", "update", f"JobId={self.job}", *changes)
 
 
@@ -60,6 +63,7 @@ def read_allocation(job: str) -> Allocation:
         nodes=_nodes(fields.get("NodeList")),
         required=_nodes(fields.get("ReqNodeList")),
         excluded=_nodes(fields.get("ExcNodeList")),
+        queued_at=fields.get("SubmitTime", ""),
         is_running=fields.get("JobState") == "RUNNING",
         has_timed_out=fields.get("Reason") == "TimeLimit",
         may_requeue=fields.get("Requeue") == "1" and fields.get("BatchFlag") != "0",
@@ -78,6 +82,12 @@ def read_domains() -> dict[str, str]:
 @functools.cache
 def host_of(node: str) -> str:
     return _show("node", one_node(node)).get("NodeHostName", node)
+
+
+def boot_time(node: str) -> str:
+    """Returns the time in the form of `queued_at`, or an empty string if it is not known."""
+    time = _show("node", one_node(node)).get("BootTime", "")
+    return time if re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]+", time) else ""
 
 
 def terminate_step(job: str, name: str) -> bool:

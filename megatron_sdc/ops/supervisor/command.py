@@ -7,12 +7,18 @@ from pathlib import Path
 
 from megatron_sdc.config import split_command
 from megatron_sdc.core.user_hook import UserHook
-from megatron_sdc.errors import EXIT_STOPPED, SDCError
+from megatron_sdc.errors import EXIT_INTERRUPTED, EXIT_STOPPED, SDCError
 from megatron_sdc.formats.device_ledger import DeviceLedger
 from megatron_sdc.formats.events import SCHEMA, VERDICT_FILE
 from megatron_sdc.formats.io import JsonObject, now
 from megatron_sdc.formats.verdict_file import PREFLIGHT_CHECK, VerdictFile
-from megatron_sdc.ops.supervisor.allocation import Allocation, own_job, read_allocation, read_domains
+from megatron_sdc.ops.supervisor.allocation import (
+    Allocation,
+    boot_time,
+    own_job,
+    read_allocation,
+    read_domains,
+)
 from megatron_sdc.ops.supervisor.launch import Launch, say
 from megatron_sdc.ops.supervisor.placement import place
 from megatron_sdc.ops.supervisor.restarts import (
@@ -95,7 +101,7 @@ class _Supervisor:
             launch, stop = self._launch(allocation)
             if not stop and self._has_finished(launch):
                 return 0
-            code = EXIT_STOPPED if stop else launch.code
+            code = EXIT_STOPPED if stop else launch.code or EXIT_INTERRUPTED
             allocation = self._record(launch, stop, allocation)
             is_at_limit = self.signals.is_time_up and allocation.has_timed_out
             if (self.signals.must_end or not allocation.is_running) and not is_at_limit:
@@ -106,7 +112,7 @@ class _Supervisor:
             if self._options.ft_launcher and code == _EXIT_NO_PROGRESS:
                 return self._give_up("ft_launcher's restarts have brought no progress. See the log", code)
             needs_time = self.signals.is_time_up or launch.is_interrupted
-        return self._give_up(self._why_out_of_retries(), code or EXIT_STOPPED)
+        return self._give_up(self._why_out_of_retries(), code)
 
     def call_for_a_person(self, why: str) -> None:
         self._tell({"schema": SCHEMA, "time": now(), "kind": "waiting", "slurm_job": self._job, "text": why})
@@ -142,9 +148,13 @@ class _Supervisor:
         return bool(self._placement)
 
     def _usable(self, allocation: Allocation) -> list[str]:
+        return sorted(
+            (n for n in allocation.nodes if n not in self._left_out), key=self._doubted().__contains__
+        )
+
+    def _doubted(self) -> set[str]:
         ledger = DeviceLedger(self._options.ledger or self._options.dir / "ledger")
-        doubted = {*ledger.quarantined_nodes(), *self._restarts.bad_nodes}
-        return sorted((n for n in allocation.nodes if n not in self._left_out), key=doubted.__contains__)
+        return {*ledger.quarantined_nodes(), *self._restarts.bad_nodes}
 
     def _launch(self, allocation: Allocation) -> tuple[Launch, VerdictFile | None]:
         """Runs the commands in turn until one fails or leaves a verdict. Returns that one, or the last."""
@@ -155,7 +165,9 @@ class _Supervisor:
         say(text)
         for command in self._commands:
             is_elastic = self._options.ft_launcher and command is self._commands[-1]
-            spares = [node for node in self._usable(allocation) if is_elastic and node not in nodes]
+            # ft_launcher would not use a doubted node last.
+            unused = {*nodes, *self._doubted()}
+            spares = [node for node in self._usable(allocation) if is_elastic and node not in unused]
             step = SrunStep(allocation, [*nodes, *spares], len(nodes), is_elastic=is_elastic)
             launch = Launch(self._options.dir, self.signals, self._tell)
             launch.run(step.command(self._options.srun, command), step.environment(), step.terminate)
@@ -169,7 +181,7 @@ class _Supervisor:
     def _has_finished(self, launch: Launch) -> bool:
         # ft_launcher fails on a node that it has excluded, and so does srun.
         is_saved = self._options.ft_launcher and launch.last_step == self._saved_step()
-        return is_saved or not (launch.code or launch.is_interrupted)
+        return (is_saved or not launch.code) and not launch.is_interrupted
 
     def _record(self, launch: Launch, stop: VerdictFile | None, before: Allocation) -> Allocation:
         """Counts a launch that has not finished. Returns the job as it is now."""
@@ -218,11 +230,10 @@ class _Supervisor:
     def _why_out_of_retries(self) -> str:
         state = shlex.quote(str(self._options.dir.absolute() / STATE_FILE))
         removal = f" run `rm {state}`," if self._restarts.stops > self._options.retries else ""
-        where = "the log" if self._crashes else self._options.dir / VERDICT_FILE
         return (
             f"training has stopped {self._restarts.stops + self._crashes} times with no checkpoint beyond "
-            f"step {self._restarts.best_step}. See {where}. To go on, cure the cause,{removal} and submit "
-            "the job again"
+            f"step {self._restarts.best_step}, by verdicts, crashes or time limits. See the log. To go on, "
+            f"cure the cause,{removal} and submit the job again"
         )
 
     def _give_up(self, why: str, code: int) -> int:
@@ -240,7 +251,10 @@ class _Supervisor:
         self.signals.ignore()
         try:
             count = self._restarts.node_count
-            allocation.requeue_without(self._left_out, count, count + self._options.spare_nodes)
+            # A node that has booted since its exclusion may be a new machine, as on HyperPod.
+            earlier = [node for node in self._restarts.bad_nodes if node in allocation.excluded]
+            readmitted = [node for node in earlier if boot_time(node) > allocation.queued_at]
+            allocation.requeue(self._left_out, readmitted, count, count + self._options.spare_nodes)
         except SDCError as error:
             raise SDCError(f"{error}. Unless the job is queued, submit it {how}") from error
 

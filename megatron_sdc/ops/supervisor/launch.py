@@ -97,7 +97,7 @@ class Launch:
 
         def is_taken() -> bool:
             # After the last step, only the last save and evaluation are left.
-            return self._summary is not None or not self._stamp(EXIT_FILE)
+            return self.last_step is not None or not self._stamp(EXIT_FILE)
 
         deadline = time.monotonic() + _SECONDS_TO_TAKE_THE_REQUEST
         signals = self._signals
@@ -132,6 +132,10 @@ class Launch:
     def _note(self, event: JsonObject) -> None:
         if event.get("kind") == "start":
             self._has_started, self._summary, self.last_step = True, None, None
+            if self._signals.received:
+                # ft_launcher has restarted training, which knows nothing of the earlier request.
+                with contextlib.suppress(OSError):
+                    (self._folder / EXIT_FILE).touch()
         elif event.get("kind") == "summary":
             self._summary = summary = parse_leniently(SummaryFields, event)
             self.last_step = None if summary.stopped or summary.interrupted else event.get("step")

@@ -5,14 +5,13 @@ import os
 import subprocess
 from pathlib import Path
 
-from megatron_sdc.errors import EXIT_STOPPED, SDCError
+from megatron_sdc.errors import EXIT_INTERRUPTED, EXIT_STOPPED, SDCError
 from megatron_sdc.formats.events import VERDICT_FILE
 from megatron_sdc.ops.supervisor.launch import Launch, say
 from megatron_sdc.ops.supervisor.restarts import why_incurable
 from megatron_sdc.ops.supervisor.signals import Signals
 
-EXIT_FAILED = 1
-EXIT_INTERRUPTED = 75
+_EXIT_FAILED = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +29,8 @@ def main(options: argparse.Namespace) -> int:
     with signals.noted():
         launch.run(command, os.environ, subprocess.Popen.terminate)
     if not (stop := launch.verdict()):
-        return EXIT_INTERRUPTED if launch.is_interrupted else EXIT_FAILED if launch.code else 0
+        return EXIT_INTERRUPTED if launch.is_interrupted else _EXIT_FAILED if launch.code else 0
     if why := why_incurable(stop, options.checkpoints, options.dir):
         say(f"no restart: {why}. See {options.dir / VERDICT_FILE}")
         return EXIT_STOPPED
-    return EXIT_FAILED
+    return _EXIT_FAILED

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import multiprocessing
 import runpy
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ quirk = asked.get("quirk")
 too_early = SDCCallback() if quirk == "made before the import" else None
 example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "bridge_gpt.py"))
 MockGPTLowLevelDataset.size = 2000
+# As under torchrun, and unlike in a rank that comes from a fork server.
+multiprocessing.set_start_method("fork", force=True)
 
 options = {"save": "saved", "steps": 8, "save_interval": 4, "global_batch_size": 12, "tiny": True}
 if recipe := asked.get("recipe"):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core.utils import unwrap_model
 from update_quirks import step
 
-from megatron_sdc.checks import layer_audit
+from megatron_sdc.checks import costs, layer_audit
 from megatron_sdc.core import plan
 from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict import watch
@@ -26,11 +26,11 @@ def small_windows(context):
 
 
 def snapshots_follow_the_batch_size(context):
-    """As on a GPU, where the copy fits into longer steps."""
+    """On a GPU, the interval changes with the length of a step."""
     plan_snapshots = plan._plan_snapshots
     plan._plan_snapshots = lambda planning, *args, **options: plan_snapshots(
         planning, *args, **options
-    )._replace(interval=1 if planning.workload.microbatches > 2 else 100)
+    )._replace(interval=100 if planning.workload.microbatches == 2 else 1)
 
 
 def damaged_before_the_new_plan(context):
@@ -38,12 +38,17 @@ def damaged_before_the_new_plan(context):
     set_interval = StateRollback.set_interval
 
     def damaged(rollback, interval):
-        if dist.get_rank() == 1:
+        if dist.get_rank() == interval == 1:
             tensors = rollback._model.optimizer.tensors()
             next(tensor for name, tensor in tensors.items() if name.endswith("exp_avg")).add_(1)
         set_interval(rollback, interval)
 
     StateRollback.set_interval = damaged
+
+
+def free_replays(context):
+    """By the cost model, a GPU's tiny steps would pay for no follow-up."""
+    costs._REPLAY_WITHOUT_TRANSFERS = costs.HostTime()
 
 
 def short_watch(context):
