@@ -38,8 +38,8 @@ class Hardware(NamedTuple):
 
 
 _H100 = Hardware("an H100", 400e12, 0, 2.5e12, 2)
-# These are fitted to the main shape of `bench`.
-_CPU = Hardware("a CPU core", 60e9, 52e-6, 4e9, 1)
+# These are fitted to `bench.side_by_side`. A step leaves none of the state in a cache, so reading is slow.
+_CPU = Hardware("a CPU core", 60e9, 52e-6, 2.2e9, 1)
 
 
 def hardware_of(workload: Workload) -> Hardware:

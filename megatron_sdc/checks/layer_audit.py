@@ -73,7 +73,7 @@ class LayerAudit(Audit):
     alternates = True
     budget_share = 0.6
     # To audit a layer on every step is worth some of the microbatch audit's share.
-    most_share_for_every_step = 0.85
+    most_share_for_every_step = 0.8
     host_time = REPLAY_OF_A_LAYER
 
     def __init__(self, context: CheckContext, interval: int) -> None:

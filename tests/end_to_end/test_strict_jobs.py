@@ -74,7 +74,9 @@ def suffer_everything(train, flags, ranks, replicas, **options):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.thorough("DP2", "TP2", "TP4", "TP2 x DP2", "TP2 x DP3", "PP2 x DP3", "TP2 x PP2 x DP2")
+@pytest.mark.thorough(
+    "DP2", "TP2", "TP4", "TP2 x DP2", "TP2 x DP3", "PP2 x DP3", "TP2 x PP2 x DP2", "CP2 x DP2, packed"
+)
 def test_every_kind_of_incident_in_each_layout(train, name):
     layout = LAYOUTS[name]
     suffer_everything(train, f"{SHARDED} {layout.flags}", layout.ranks, layout.replicas, hook_stream=True)

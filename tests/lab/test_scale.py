@@ -178,6 +178,7 @@ def test_a_healthy_step_does_not_grow_with_the_strikes():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_healthy_step_does_not_grow_with_the_run():
     young, old = HealthySteps(cluster(64, 1, 1)), HealthySteps(cluster(64, 1, 1))
 

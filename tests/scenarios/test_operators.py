@@ -23,7 +23,7 @@ def test_one_wrong_value_is_judged_at_its_operator(train, operator, file):
 
 
 @pytest.mark.parametrize(("name", "count"), [("local", 8), ("engine", 4), ("expert", 4)])
-@pytest.mark.thorough("expert-4")
+@pytest.mark.thorough("local-8", "expert-4")
 def test_a_sample_of_the_sweep_keeps_no_bad_step(pools, tmp_path, name, count):
     sweep = Sweep(pools, tmp_path, name)
     assert len(sweep.operators) > 40

@@ -41,6 +41,7 @@ def test_an_error_that_no_cast_explains_is_named(train, flags, ranks, quirks, te
     ],
     ids=["norm", "bf16-layer", "sequence-parallel", "tp2", "experts"],
 )
+@pytest.mark.thorough("sequence-parallel", "experts")
 def test_rounding_before_a_cast_is_no_fault(train, megatron, ranks, quirk):
     job = train(f"{megatron} {protect(1, 1)}", ranks=ranks, steps=5, quirks=quirk)
     job.assert_exit(0)

@@ -119,6 +119,7 @@ def test_jitter_through_fp8_is_no_incident(train):
     ids=["rank", "two-replicas-mid-run", "shard-mid-run", "group", "group-mid-run"],
 )
 @pytest.mark.also_on_gpu
+@pytest.mark.thorough("group-mid-run", "shard-mid-run")
 def test_another_order_of_sums_is_said_once_and_the_run_goes_on(
     train, megatron, ranks, quirk, since, candidates
 ):

@@ -47,6 +47,7 @@ def values(counts, kind):
     ],
     ids=["sharded", "fp16", "tensor parallel", "experts", "pipeline with rescue", "no snapshot"],
 )
+@pytest.mark.thorough("tensor parallel", "experts")
 def test_a_healthy_step_has_two_waits_and_two_small_collectives(train, flags, ranks):
     for of_rank in counts_of(train, flags, ranks):
         for step in STEADY:
@@ -88,6 +89,7 @@ def test_the_collectives_do_not_grow_with_the_number_of_ranks(train):
     [ONE_BUCKET, PLAIN, f"{ONE_BUCKET} {ENGINE}"],
     ids=["sharded", "plain", "fused optimizer"],
 )
+@pytest.mark.thorough("plain")
 def test_a_layer_adds_hardly_any_python_to_a_step(train, flags):
     require("triton")
 

@@ -9,12 +9,15 @@ import argparse
 import dataclasses
 import json
 import os
+import resource
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megatron_sdc.errors import SDCError, exit_with
 from megatron_sdc.lab import launcher
@@ -25,6 +28,7 @@ from megatron_sdc.lab.cpu import engine, mode
 
 _RANKS = 2
 _SECONDS_FOR_THE_JOBS = 7200
+_TIMES = ("all", "other threads", "system")
 
 
 def _run_rank(spec: suites.ArmSpec, flags: Sequence[str], rounds: int, folder: Path) -> None:
@@ -43,15 +47,21 @@ def _run_rank(spec: suites.ArmSpec, flags: Sequence[str], rounds: int, folder: P
         for round_ in range(rounds):
             number = arm.steps.sample(round_)
             _meet(folder, f"{round_}-", f"{spec.name}-{rank}")
-            start = time.process_time()
+            start = _clocks()
             arm.step(number)
-            steps.append([number, time.process_time() - start])
+            steps.append([number, *(_clocks() - start).tolist()])
     if problems := arm.finish()[1]:
         exit_with(f"these were not healthy steps: {'; '.join(problems)}")
     if not arm.steps.is_sampled():
         exit_with("these are too few --rounds to time each check three times")
     plan = arm.plan and [arm.plan.estimated_cost, {check.name: check.interval for check in arm.plan.checks}]
     (folder / f"{spec.name}-{rank}.json").write_text(json.dumps({"steps": steps, "plan": plan}))
+
+
+def _clocks() -> NDArray[np.float64]:
+    """Returns the seconds so far for each of `_TIMES`."""
+    whole, main = time.process_time(), time.thread_time()
+    return np.array([whole, whole - main, resource.getrusage(resource.RUSAGE_THREAD).ru_stime])
 
 
 def _meet(folder: Path, round_: str, name: str) -> None:
@@ -85,19 +95,24 @@ def _measure(trial: suites.Trial, options: argparse.Namespace) -> list[dict[str,
 
 
 def _report(records: Sequence[dict[str, Any]]) -> list[str]:
-    samples = []
-    for round_, steps in enumerate(zip(*(record["steps"] for record in records), strict=True)):
-        plain, protected = (sum(s for _, s in own) / _RANKS for own in (steps[:_RANKS], steps[_RANKS:]))
-        samples.append(Sample(round_, steps[-1][0], protected - plain, plain))
+    plain, protected = np.array([record["steps"] for record in records]).reshape(2, _RANKS, -1, 4).mean(1)
     estimated, intervals = records[-1]["plan"] or (0, {})
-    found = estimate(samples, sorted({1, *filter(None, intervals.values())}))
-    lines = [
-        f"A plain step takes {fmean(sample.plain for sample in samples):.2f} s of processor time.",
-        f"Overhead: {found.share:.2%} +- {found.margin:.2%}. The plan's estimate is {estimated:.2%}.",
+    kinds = sorted({1, *filter(None, intervals.values())})
+    rounds = [*enumerate(zip(plain, protected, strict=True))]
+    found = [
+        estimate(
+            [Sample(n, int(ours[0]), ours[i] - theirs[i], theirs[1]) for n, (theirs, ours) in rounds], kinds
+        )
+        for i in range(1, len(_TIMES) + 1)
     ]
-    for interval, share in found.by_interval.items():
-        names = ", ".join(name for name, own in intervals.items() if own == interval)
-        lines.append(f"{share:8.2%} every {interval} step(s): {names}")
+    lines = [
+        f"A plain step takes {plain[:, 1].mean():.2f} s of processor time.",
+        f"Overhead: {found[0].share:.2%} +- {found[0].margin:.2%}. The plan's estimate is {estimated:.2%}.",
+        "".join(f"{name:>15}" for name in _TIMES) + "  interval",
+    ]
+    for kind in kinds:
+        names = ", ".join(name for name, interval in intervals.items() if interval == kind)
+        lines.append("".join(f"{one.by_interval[kind]:15.2%}" for one in found) + f"  {kind}: {names}")
     return lines
 
 
