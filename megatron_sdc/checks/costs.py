@@ -17,7 +17,7 @@ class HostTime(NamedTuple):
     per_microbatch: float = 0.0
 
 
-EVERY_STEP = HostTime(0.005, 0.00027, 0.0007)
+_EVERY_STEP = HostTime(0.005, 0.00027, 0.0007)
 """The checks that always run, the bookkeeping and the two all-reduces."""
 REPLAY_OF_A_LAYER = HostTime(0.0063, 0.00007, 0.00034)
 REPLAY_OF_A_MICROBATCH = HostTime(0.0053, 0.0033)
@@ -35,11 +35,13 @@ class Hardware(NamedTuple):
     """The rate at which the checks read memory."""
     snapshot_reads: float
     """What a copy of the state within the device's memory takes, in readings of the state."""
+    indirect_share: float
+    """The share by which the passes themselves are slower. On a CPU they share caches and heap with us."""
 
 
-_H100 = Hardware("an H100", 400e12, 0, 2.5e12, 2)
+_H100 = Hardware("an H100", 400e12, 0, 2.5e12, 2, 0)
 # These are fitted to `bench.side_by_side`. A step leaves none of the state in a cache, so reading is slow.
-_CPU = Hardware("a CPU core", 60e9, 52e-6, 2.2e9, 1)
+_CPU = Hardware("a CPU core", 60e9, 52e-6, 2.2e9, 1, 0.008)
 
 
 def hardware_of(workload: Workload) -> Hardware:
@@ -62,6 +64,11 @@ def cost_of_host(time: HostTime, workload: Workload) -> float:
     """Returns this time of the host as a share of a step."""
     seconds = time.fixed + workload.layers * time.per_layer + workload.microbatches * time.per_microbatch
     return seconds / step_seconds(workload)
+
+
+def cost_of_every_step(workload: Workload) -> float:
+    """Returns the share of a step that belongs to no check."""
+    return cost_of_host(_EVERY_STEP, workload) + hardware_of(workload).indirect_share
 
 
 def least_cost_of_replay(workload: Workload) -> float:

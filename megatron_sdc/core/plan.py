@@ -43,7 +43,7 @@ def make_plan(config: SDCConfig, workload: Workload, replicas: int, device_kinds
     is_published = config.update_rule == "published" and any(check.name == "update" for check in running)
     if is_published and config.mode == "protect" and why_no_snapshot:
         raise SDCError(f"--sdc-update-rule published needs a snapshot, but {why_no_snapshot}")
-    budget, host_cost = config.budget / 100, costs.cost_of_host(costs.EVERY_STEP, workload)
+    budget, host_cost = config.budget / 100, costs.cost_of_every_step(workload)
     fixed_cost = host_cost + sum(check.cost(workload) for check in running if not check.budget_share)
     snapshots = _Snapshots("off")
     if not why_no_snapshot:
