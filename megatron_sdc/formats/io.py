@@ -53,7 +53,7 @@ class OneOf:
 
 @dataclass(frozen=True)
 class Lenient:
-    """Makes a missing or invalid value count as the field's default, so that the record stands."""
+    """Makes an invalid value count as the field's default. With a default, the field is never required."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +236,7 @@ class _Loader:
                 except FieldError:
                     if not is_lenient:
                         raise
-            elif not is_lenient and (self.require_all or not has_default):
+            elif not self.is_lenient and ((self.require_all and not is_lenient) or not has_default):
                 raise FieldError(self.file, (*path, key), MISSING)
             if field.name not in values and not has_default:
                 # Calling a type gives its empty value, such as "", 0 or [].

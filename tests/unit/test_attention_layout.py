@@ -90,10 +90,10 @@ def plan(attention_replicas, **fields):
 
 
 def test_it_shares_the_layer_audits_budget_and_interval():
-    (_, before), (made, after) = plan(0, budget=0.3), plan(16, budget=0.3)
+    (_, before), (made, after) = plan(0, budget=1.5), plan(16, budget=1.5)
     assert "attention_audit" not in before
     assert after["attention_audit"] == after["layer_audit"] > before["layer_audit"]
-    assert made.estimated_cost <= 0.003
+    assert made.estimated_cost <= 0.015
     assert plan(16, layer_audit_interval=7)[1]["attention_audit"] == 7
     assert plan(16, layer_audit_interval=0)[1]["attention_audit"] == 0
 
