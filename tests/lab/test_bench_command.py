@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -45,6 +46,13 @@ def bench(folder, options, *launcher):
     assert record["schema"] == 1
     assert list(folder.iterdir()) == [folder / "figures.json"]
     return record["trials"], output
+
+
+def test_side_by_side_reports_each_interval():
+    flags = "--layers 1 --micro-batch 1 --rounds 6 -- --sdc-checks layer_audit --sdc-layer-audit-interval 2"
+    code, output = run_command([sys.executable, "-m", "megatron_sdc.lab.bench.side_by_side", *flags.split()])
+    assert code == 0, output
+    assert re.search(r"Overhead: -?[\d.]+% \+- .*\n.*\n.*  1: \n.*  2: layer_audit", output)
 
 
 def test_the_command_measures_real_training(tmp_path):
