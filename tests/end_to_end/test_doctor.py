@@ -21,6 +21,7 @@ LLAMA = (
     "--bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
     "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"
 )
+COST = re.compile(r"cost: +([\d.]+)%")
 
 
 @pytest.fixture
@@ -80,7 +81,10 @@ def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     job.assert_exit(0)
     told = doctor(f"--ranks={ranks}", "--", *TINY_GPT, f"--global-batch-size={4 * ranks}", *flags.split())
     told.assert_exit(0)
-    assert block(told.log) == block(job.logs[0])
+    foretold, printed = ("\n".join(block(log)) for log in (told.log, job.logs[0]))
+    assert COST.sub("", foretold) == COST.sub("", printed)
+    # Without a model, it takes all weights for FP8 ones.
+    assert float(COST.search(foretold)[1]) == pytest.approx(float(COST.search(printed)[1]), rel=0.01)
 
 
 def test_versions_and_kernels():
