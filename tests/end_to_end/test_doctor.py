@@ -41,10 +41,7 @@ def block(log):
     first, last = (
         next(n for n, line in enumerate(lines) if line.startswith(w)) for w in ("mode: ", "records:")
     )
-    # `doctor` takes all weights of a job with FP8 weights for FP8, which shows in a cost's fourth digit.
-    return [
-        re.sub(r" on \d+ nodes? \(.*\)|(?<=\d{3})\.\d(?=%)", "", line) for line in lines[first : last + 1]
-    ]
+    return [re.sub(r" on \d+ nodes? \(.*\)", "", line) for line in lines[first : last + 1]]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +80,7 @@ def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     told.assert_exit(0)
     foretold, printed = ("\n".join(block(log)) for log in (told.log, job.logs[0]))
     assert COST.sub("", foretold) == COST.sub("", printed)
-    # Without a model, it takes all weights for FP8 ones.
+    # `doctor` takes all weights of a job with FP8 weights for FP8.
     assert float(COST.search(foretold)[1]) == pytest.approx(float(COST.search(printed)[1]), rel=0.01)
 
 
