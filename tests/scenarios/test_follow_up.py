@@ -102,9 +102,9 @@ def test_a_fault_that_comes_back_later_is_named_by_the_watch_also_in_the_next_jo
 @pytest.mark.slow
 def test_audits_come_more_often_on_a_watch_unless_it_is_off(train):
     nan = ["rank=1,step=2,pattern=nan"]
-    watched = train(f"{SHARDED} {EIGHT} --sdc", steps=8, faults=nan)
+    watched = train(f"{SHARDED} {EIGHT} --sdc", steps=12, faults=nan)
     runs = watched.checks["layer_audit"]
-    unwatched = train(f"{SHARDED} {EIGHT} --sdc --sdc-follow-up 0 --sdc-ledger other", steps=8, faults=nan)
+    unwatched = train(f"{SHARDED} {EIGHT} --sdc --sdc-follow-up 0 --sdc-ledger other", steps=12, faults=nan)
     assert runs > unwatched.checks["layer_audit"]
     assert status(unwatched)["watched"] == {}
 
