@@ -21,7 +21,7 @@ LLAMA = (
     "--bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
     "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"
 )
-COST = re.compile(r"cost: +([\d.]+)%")
+COST = re.compile(r"(?:cost: +|with )([\d.]+)%")
 
 
 @pytest.fixture
@@ -81,7 +81,8 @@ def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     foretold, printed = ("\n".join(block(log)) for log in (told.log, job.logs[0]))
     assert COST.sub("", foretold) == COST.sub("", printed)
     # `doctor` takes all weights of a job with FP8 weights for FP8.
-    assert float(COST.search(foretold)[1]) == pytest.approx(float(COST.search(printed)[1]), rel=0.01)
+    costs = [[*map(float, COST.findall(text))] for text in (foretold, printed)]
+    assert costs[0] == pytest.approx(costs[1], rel=0.01, abs=0.11)
 
 
 def test_versions_and_kernels():

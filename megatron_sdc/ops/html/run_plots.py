@@ -9,6 +9,7 @@ from typing import Any
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from megatron_sdc.ops.html import drawing
@@ -18,6 +19,7 @@ from megatron_sdc.ops.html.run_history import History, LoggedIncident
 MOST_LAUNCHES = 12
 # Marks of one kind that would cover each other are drawn once, which bounds the size of the page.
 _MARKS_PER_INCH = 8
+_LEFT_INCHES, _RIGHT_INCHES = 0.9, 0.3
 # The gravest is drawn last. Shapes differ too, so that colour is never needed.
 _VERDICTS = {
     "transient": ("o", ORANGE),
@@ -76,10 +78,16 @@ def _extent(history: History, width: float) -> tuple[int, int, float]:
 
 
 def _label_steps(axes: Axes, first: int, last: int, gap: float, width: float) -> None:
+    """Gives the axes the same steps and side margins in each plot, so that they line up. Call it last."""
     axes.set_xlim(first - gap, last + gap)
     axes.xaxis.set_major_locator(MaxNLocator(round(width), integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.grid(axis="x")
+    assert isinstance(axes.figure, Figure)
+    axes.figure.draw_without_rendering()
+    axes.figure.set_layout_engine("none")
+    box = axes.get_position()
+    axes.set_position((_LEFT_INCHES / width, box.y0, 1 - (_LEFT_INCHES + _RIGHT_INCHES) / width, box.height))
 
 
 def timeline(history: History, width: float) -> Markup:
@@ -117,8 +125,8 @@ def timeline(history: History, width: float) -> Markup:
             _mark(axes, places, gap, f"{status} checkpoint", look)
         axes.set_yticks(range(len(labels)), labels)
         axes.set(xlabel="step", ylim=(len(labels) - 0.5, -0.5))
-        _label_steps(axes, first, last, gap, width)
         axes.figure.legend(loc="outside lower center", ncols=columns, columnspacing=1.2, handletextpad=0.4)
+        _label_steps(axes, first, last, gap, width)
         return drawing.as_svg(
             axes,
             f"Timeline up to step {last}: {len(launches)} launch(es), {len(incidents)} incident(s) and "
