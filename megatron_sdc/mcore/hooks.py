@@ -191,7 +191,7 @@ class TrainerHooks:
             return exits
         self._reporter.say(f"saving step {self._step} and exiting, on request.")
         handler = types.SimpleNamespace(signals_received=lambda: [True])
-        with patched(settings, exit_signal_handler=True), self._trainer.receiving(handler):
+        with patched(settings, exit_signal_handler=True), self._trainer.using_signal_handler(handler):
             self._is_interrupted = decide(*args, **kwargs)
         return self._is_interrupted
 

@@ -182,6 +182,6 @@ class Trainer(abc.ABC):
         """Returns the trainer's own object, with the fields of Megatron's `TrainingConfig`."""
         return self.settings
 
-    def receiving(self, handler: object) -> AbstractContextManager[None]:
+    def using_signal_handler(self, handler: object) -> AbstractContextManager[None]:
         """Returns a context inside which the loop asks this handler whether a signal has come."""
         raise NotImplementedError

@@ -146,7 +146,7 @@ class Bridge(Trainer):
     def loop_settings(self) -> Any:
         return self.state.cfg.train
 
-    def receiving(self, handler: object) -> AbstractContextManager[None]:
+    def using_signal_handler(self, handler: object) -> AbstractContextManager[None]:
         return patched(self.state, _signal_handler=handler)
 
 

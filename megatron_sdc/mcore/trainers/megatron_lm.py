@@ -121,7 +121,7 @@ class MegatronLM(Trainer):
     def loop_settings(self) -> Any:
         return state.loop_settings()
 
-    def receiving(self, handler: object) -> AbstractContextManager[None]:
+    def using_signal_handler(self, handler: object) -> AbstractContextManager[None]:
         return patched(training, get_signal_handler=lambda: handler)
 
 

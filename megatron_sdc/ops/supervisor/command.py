@@ -165,9 +165,7 @@ class _Supervisor:
         say(text)
         for command in self._commands:
             is_elastic = self._options.ft_launcher and command is self._commands[-1]
-            # ft_launcher would not use a doubted node last.
-            unused = {*nodes, *self._doubted()}
-            spares = [node for node in self._usable(allocation) if is_elastic and node not in unused]
+            spares = self._hot_spares(allocation) if is_elastic else []
             step = SrunStep(allocation, [*nodes, *spares], len(nodes), is_elastic=is_elastic)
             launch = Launch(self._options.dir, self.signals, self._tell)
             launch.run(step.command(self._options.srun, command), step.environment(), step.terminate)
@@ -177,6 +175,11 @@ class _Supervisor:
             if launch.code or launch.is_interrupted:
                 break
         return launch, None
+
+    def _hot_spares(self, allocation: Allocation) -> list[str]:
+        """Returns the idle nodes for ft_launcher, without doubted ones, which it would not use last."""
+        others = {*self._placement, *self._left_out, *self._doubted()}
+        return [node for node in allocation.nodes if node not in others]
 
     def _has_finished(self, launch: Launch) -> bool:
         # ft_launcher fails on a node that it has excluded, and so does srun.

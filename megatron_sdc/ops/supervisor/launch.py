@@ -75,8 +75,8 @@ class Launch:
         if process.poll() is None and not (self._has_started and self._ask_to_exit(process, request)):
             self._is_cut_short = True
             terminate(process)
-        # After the warning, a second signal is the limit itself. Little time is left for the requeue then.
-        self._follow(process, lambda: signals.is_time_up and signals.must_end)
+        # Past the limit, little time is left for the requeue.
+        self._follow(process, lambda: signals.is_past_limit)
         if process.poll() is None:
             self._is_cut_short = True
         self._read_events()
@@ -100,10 +100,8 @@ class Launch:
             return self.last_step is not None or not self._stamp(EXIT_FILE)
 
         deadline = time.monotonic() + _SECONDS_TO_TAKE_THE_REQUEST
-        signals = self._signals
         self._follow(
-            process,
-            lambda: is_taken() or time.monotonic() > deadline or (signals.is_time_up and signals.must_end),
+            process, lambda: is_taken() or time.monotonic() > deadline or self._signals.is_past_limit
         )
         is_ending = is_taken() or process.poll() is not None
         with contextlib.suppress(OSError):

@@ -17,6 +17,11 @@ class Signals:
         self.must_end = False
         """Whether a signal other than the warning of the time limit has come."""
 
+    @property
+    def is_past_limit(self) -> bool:
+        """Whether another signal has come besides the warning, which is taken for the limit itself."""
+        return self.is_time_up and self.must_end
+
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
         before = {number: signal.signal(number, self._note) for number in _SIGNALS}
