@@ -5,6 +5,7 @@ Standing out only raises suspicion: a replay of the step decides whether it was 
 """
 
 import contextlib
+import itertools
 import math
 import statistics
 import sys
@@ -25,17 +26,18 @@ UPDATE = "update size"
 PUBLISHED_UPDATE = "R"
 """The largest RMS of one tensor's `lr * m / (sqrt(v) + 1e-8)`. Only the published rule reads it."""
 
-# A median and a spread need some history. So no step stands out in the first steps of a run.
-_ARMED_AFTER = 10
-# The history is short, so that it follows signals that drift as training goes on.
+# What is usual is the median of so many steps. They are few, since signals drift as training goes on. No step
+# stands out before there are as many.
+_MEDIAN_STEPS = 10
+# The noise is measured on so many steps.
 _HISTORY_STEPS = 50
 # A signal stands out if its logarithm is this many robust standard deviations above the median. That keeps a
 # noisy signal from raising false alarms, each of which costs a recompute.
 _MIN_DEVIATIONS = 8
 # It must also be this many times its median, or a very steady signal would stand out on a harmless change.
 _MIN_RISE = {GRADIENT: 3.0, UPDATE: 2.0, LOSS: 1.25, LOGIT: 2.0}
-# For normal data, the standard deviation is this many times the median absolute deviation.
-_SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
+# For normal data, the standard deviation is this many times the median change from one value to the next.
+_SIGMAS_PER_MEDIAN_CHANGE = 1.4826 / math.sqrt(2)
 # math.exp overflows a little above this.
 _MAX_EXPONENT = 700
 
@@ -73,10 +75,12 @@ class ScaleFreeRule:
         found = {}
         for name, value in _logarithms(signals).items():
             recent = self._recent.get(name, [])
-            if len(recent) < _ARMED_AFTER:
+            if len(recent) < _MEDIAN_STEPS:
                 continue
-            usual = statistics.median(recent)
-            sigma = _SIGMAS_PER_MEDIAN_DEVIATION * statistics.median(abs(past - usual) for past in recent)
+            usual = statistics.median(recent[-_MEDIAN_STEPS:])
+            # The values' own spread would count a drift as noise: a fall to a quarter would hide a rise of 200.
+            changes = (abs(later - earlier) for earlier, later in itertools.pairwise(recent))
+            sigma = _SIGMAS_PER_MEDIAN_CHANGE * statistics.median(changes)
             if value - usual > max(math.log(_MIN_RISE[name]), _MIN_DEVIATIONS * sigma):
                 found[name] = math.exp(min(value - usual, _MAX_EXPONENT))
         return found

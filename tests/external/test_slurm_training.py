@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 
 import pytest
@@ -117,12 +118,13 @@ def test_ft_launcher_ends_a_hang_and_takes_a_spare(cluster, clean_weights, tmp_p
     training = Training(cluster, tmp_path)
     site = outside.installed(*outside.RESILIENCY)
     needs = outside.installed(with_dependencies=("defusedxml", "grpcio", "httpx", "nvidia-ml-py"))
+    status = shlex.quote(str(training.sdc / "status.json"))
     # All nodes are one machine here, so each needs to be told its address, and whether it is the host.
     launcher = write_program(
         training.folder / "ft_launcher",
         "PET_RDZV_CONF+=,is_host=$((SLURM_PROCID == 0))",
         # ft_launcher starts on the first three nodes that join, and the bad one has to be among them.
-        f"until ((SLURM_PROCID < 3)) || [[ -e {training.sdc}/status.json ]]; do sleep 1; done",
+        f"until ((SLURM_PROCID < 3)) || [[ -e {status} ]]; do sleep 1; done",
         f"exec {sys.executable} {site}/bin/ft_launcher --local-addr=127.0.0.$((SLURM_PROCID + 1)) "
         '--ft-workload-check-interval=1 "$@"',
     )
