@@ -299,6 +299,9 @@ class OptimizerAdapter(Protocol):
     def loss_scale(self) -> Tensor:
         """Returns the factor on the gradients, which is 1 without loss scaling."""
 
+    def unscaled_by(self) -> Tensor:
+        """Returns the loss scale that the update divides by: one for all shards, or one for each."""
+
     def tensors(self) -> Mapping[str, Tensor]:
         """Returns the masters and moments on this rank, and the weights that do not follow from those."""
 

@@ -23,8 +23,10 @@ from megatron_sdc.verdict.votes import ReplayResult, Vote
 
 # After a NaN that could not be traced to one rank, collectives are traced for this many steps.
 _STEPS_OF_TRACING = 1000
-# An overflow that is still there at this share of the loss scale is no matter of rounding.
+# An overflow that is still there at this share of the loss scale is no matter of rounding. Nor is one that is
+# gone at this multiple.
 _SHARE_OF_SCALE = 1 / 16
+_MULTIPLE_OF_SCALE = 2
 # An incident names no more samples than this.
 _MOST_SAMPLES = 256
 
@@ -167,17 +169,18 @@ class NonFinitePass:
             return [vote_rules.attribute_without_replay(check.name, self._suspects(), "The pass")]
         recording = self._work.whole_step()
         replayed = self._replay(0, recording)
-        again = {result.origin for result in replayed if result.result == vote_rules.NON_FINITE}
+        again = _non_finite_origins(replayed)
         if not (self.originals or again):
             return vote_rules.attribute_one_off(check.name, self._suspects(), "the pass or its reduction")
         originals = self._results(0, self.originals, is_original=True)
         if Capability.GRAD_BUCKETS in check.model.unseen:
             # A finite loss does not show that the backward pass was finite too.
             originals = [result for result in originals if result.suspects]
-        # An overflow that is gone at a lower scale was no fault.
-        results = [
-            result for result in originals if result.origin in again or not self._is_overflow
-        ] + replayed
+        if self._is_overflow and (cured := _non_finite_origins(originals) - again):
+            # An overflow that goes with the scale was no fault.
+            cured &= _non_finite_origins(self._replay(0, recording, _MULTIPLE_OF_SCALE))
+            originals = [result for result in originals if result.origin not in cured]
+        results = originals + replayed
         # A whole step is costly, so peers replay it only if it has failed again where it came from.
         if again:
             if (of_peers := self._replay_on_peers(recording)) is None:
@@ -221,7 +224,7 @@ class NonFinitePass:
             results += self._replay(offset, unpack(received))
         return results
 
-    def _replay(self, offset: int, recording: Tree) -> list[ReplayResult]:
+    def _replay(self, offset: int, recording: Tree, of_scale: float = _SHARE_OF_SCALE) -> list[ReplayResult]:
         """Runs the batches of the replica that is `offset` behind, and returns every replica's result."""
         observers = Observers()
         tracer = NaNTracer(self._check.model, observers, is_traced=True)
@@ -229,7 +232,7 @@ class NonFinitePass:
         if self.has_bad_scaled_loss:
             loss_factor = 0
         elif self._is_overflow:
-            loss_factor = _SHARE_OF_SCALE
+            loss_factor = of_scale
         self._work.replay_step(recording, observers, loss_factor)
         failure = _first_non_finite(self._check.model, self._work.losses)
         return self._results(offset, self._gather_first(tracer, failure))
@@ -312,6 +315,10 @@ class NonFinitePass:
 
 def _any_non_finite(values: Iterable[Tensor]) -> Tensor:
     return ~torch.cat([value.reshape(-1).float() for value in values]).isfinite().all()
+
+
+def _non_finite_origins(results: Iterable[ReplayResult]) -> set[int]:
+    return {result.origin for result in results if result.result == vote_rules.NON_FINITE}
 
 
 def _non_finite_microbatches(losses: Sequence[Tensor]) -> list[int]:

@@ -78,7 +78,7 @@ class ScaleFreeRule:
             if len(recent) < _MEDIAN_STEPS:
                 continue
             usual = statistics.median(recent[-_MEDIAN_STEPS:])
-            # The values' own spread would count a drift as noise: a fall to a quarter would hide a rise of 200.
+            # The values' own spread would take a drift for noise, and hide a hundredfold rise.
             changes = (abs(later - earlier) for earlier, later in itertools.pairwise(recent))
             sigma = _SIGMAS_PER_MEDIAN_CHANGE * statistics.median(changes)
             if value - usual > max(math.log(_MIN_RISE[name]), _MIN_DEVIATIONS * sigma):

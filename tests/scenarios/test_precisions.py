@@ -3,7 +3,17 @@
 import pytest
 
 from helpers.jobs import EVERYTHING, SHARDED, protect
-from helpers.layouts import DELAYED, EXPERT_BIAS, FULL_RECOMPUTE, INTERLEAVED, MOE, PRECISIONS, SEQUENCE, TP2
+from helpers.layouts import (
+    DELAYED,
+    EXPERT_BIAS,
+    EXPERTS,
+    FULL_RECOMPUTE,
+    INTERLEAVED,
+    MOE,
+    PRECISIONS,
+    SEQUENCE,
+    TP2,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -13,8 +23,12 @@ PERMANENT_INF = "phase=weight_grad,step=3,mode=permanent,pattern=scale:inf"
 
 @pytest.mark.parametrize(
     ("megatron", "ranks"),
-    [(BACKING_OFF, 3), (f"{BACKING_OFF} {TP2} --use-distributed-optimizer", 2)],
-    ids=["replicas", "shards"],
+    [
+        (BACKING_OFF, 3),
+        (f"{BACKING_OFF} {TP2} --use-distributed-optimizer", 2),
+        (f"{BACKING_OFF} {EXPERTS}", 2),
+    ],
+    ids=["replicas", "shards", "two-scalers"],
 )
 @pytest.mark.also_on_gpu
 @pytest.mark.thorough("shards")
@@ -50,6 +64,14 @@ def test_a_permanent_inf_is_named_with_audits_off(train, megatron, ranks, step):
     assert job.first_strikes == [(1, 3)]
     assert job.outcomes == [(step, "hardware", [1], "stop")]
     job.assert_stopped_at(step)
+
+
+def test_an_inf_that_comes_now_and_then_is_no_overflow(train):
+    faults = [f"rank=1,phase=weight_grad,step={step},pattern=scale:inf" for step in (2, 4, 7)]
+    job = train(f"--fp16 --initial-loss-scale 1024 {protect()}", steps=8, faults=faults)
+    assert job.first_strikes == [(1, 2), (1, 4), (1, 7)]
+    assert job.outcomes == [(7, "transient", [1], "recompute")]
+    assert job.log.count("number of skipped iterations:   1") == 2
 
 
 def test_a_nan_in_the_forward_is_recomputed_even_while_gradients_overflow(train, clean):

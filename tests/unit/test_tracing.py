@@ -96,12 +96,13 @@ def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
     ("overflows", "is_static", "suspicious"),
     [
         ({1: {1}, 2: {1}, 3: {1, 2}}, False, [3]),
-        ({1: {1}, 2: {1}, 4: {1}, 5: {1}}, False, []),
+        ({1: {1}, 2: {2}, 40: {1}, 90: {1}, 91: {1}}, False, [90]),
+        ({1: {1}, 2: {1}, 1003: {1}, 1004: {1}}, False, []),
         ({1: {0}, 2: {1}, 3: {2}}, False, []),
         ({step: {0, 1, 2} for step in range(1, 9)} | {9: {1}}, False, []),
         ({step: {0, 1, 2} for step in range(1, 7)}, True, [3, 6]),
     ],
-    ids=["one-replica", "not-in-a-row", "taking-turns", "backing-off", "static"],
+    ids=["one-replica", "now-and-then", "at-each-rise", "taking-turns", "backing-off", "static"],
 )
 def test_which_overflows_are_investigated(overflows, is_static, suspicious):
     watch = OverflowTracker(parties=3)

@@ -1,6 +1,7 @@
 """The `clip` check: the optimizer must get the reduced gradients, unscaled and clipped by their true norm."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -101,7 +102,12 @@ class ClipCheck(LocalCheck):
         optimizer = self.model.optimizer
         with self.failing_softly():
             if gradients := optimizer.model_gradients():
-                self._before = update_sums.plain_sums(gradients) / optimizer.loss_scale()
+                sums, scales = update_sums.plain_sums(gradients), optimizer.unscaled_by()
+                if scales.numel() > 1:
+                    tiles = [math.ceil(gradient.numel() / update_sums.TILE) for gradient in gradients]
+                    repeats = upload(tiles, self.model.device, torch.int64)
+                    scales = scales.repeat_interleave(repeats, output_size=len(sums))
+                self._before = sums / scales.view(-1, 1)
         with optimizer.watching_norms(self._on_norm):
             yield
 

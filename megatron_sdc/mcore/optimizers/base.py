@@ -216,6 +216,13 @@ class MegatronOptimizer:
         scale: Tensor = self._optimizer.get_loss_scale()
         return scale
 
+    def unscaled_by(self) -> Tensor:
+        if len(self._scalers()) < 2:
+            return self.loss_scale()
+        # Each of the chained optimizers lowers its scale only for an overflow of its own.
+        scales = {part.optimizer: part.get_loss_scale() for part in self._active_parts()}
+        return torch.cat([scales[entry.inner] for entry in self._entries.values()])
+
     def tensors(self) -> Mapping[str, Tensor]:
         return self._state.tensors() | self._kept_weights
 
