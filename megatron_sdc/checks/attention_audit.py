@@ -22,8 +22,8 @@ from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.tolerance import Tolerances
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.topology import MIN_VOTERS
-from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.verdict.types import Attribution
+from megatron_sdc.workload import Capability, Workload
 
 
 class _WithoutResidual(TraceHooks):

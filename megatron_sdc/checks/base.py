@@ -11,13 +11,14 @@ from torch import Tensor
 from megatron_sdc.checks.costs import HostTime
 from megatron_sdc.comm.ring import Peers
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig
-from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, ReplayableStep, Update, Workload
+from megatron_sdc.interfaces import ModelAdapter, Observers, ReplayableStep, Update
 from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict.policy import ReproduciblePolicy
 from megatron_sdc.verdict.strikes import Strikes
 from megatron_sdc.verdict.types import Attribution, Resolution
 from megatron_sdc.verdict.votes import Vote
 from megatron_sdc.verdict.watch import Watch
+from megatron_sdc.workload import Capability, Workload
 
 if TYPE_CHECKING:
     from megatron_sdc.checks.failures import Failures

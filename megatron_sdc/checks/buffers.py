@@ -7,11 +7,11 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Inspection
 from megatron_sdc.checks.weights import WeightsCheck
-from megatron_sdc.interfaces import Workload
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.kernels.transfers import clone_all, copy_all
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Workload
 
 
 class BufferCheck(Check):

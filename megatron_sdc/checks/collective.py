@@ -19,13 +19,13 @@ from megatron_sdc.checks.grad_stats import Summed, summed_reductions
 from megatron_sdc.checks.replay.tolerance import MARGIN
 from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.checksum import COLUMNS, ROW_BUCKETS, SQUARES, SUMS
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
 from megatron_sdc.verdict.votes import reached_by_most
+from megatron_sdc.workload import Capability, Workload
 
 # The tolerance is this many times the rounding error that is expected of the reduction and of the checksum.
 _UNITS_OF_ROUNDING = 4

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatron_sdc.interfaces import Workload
+from megatron_sdc.workload import Workload
 
 _FLOPS_PER_TOKEN_AND_PARAMETER = 6
 HOST_LINK_BYTES_PER_SECOND = 20e9

@@ -13,13 +13,13 @@ from megatron_sdc.checks.costs import least_cost_of_replay
 from megatron_sdc.checks.layer_audit import LayerAudit, audited_share, cost_of_one_layer
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.comparison import is_mismatch
-from megatron_sdc.checks.shard_audit import ShardAudit
+from megatron_sdc.checks.shard_audit import ShardAudit, part_with
 from megatron_sdc.comm.packing import cpu_part_of, unpack
-from megatron_sdc.interfaces import Workload
 from megatron_sdc.verdict import follow_up as rules
 from megatron_sdc.verdict.rates import RateTest
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
 from megatron_sdc.verdict.votes import Vote
+from megatron_sdc.workload import Workload
 
 # The largest linear is about this share of a layer.
 _LINEAR_IN_LAYERS = 0.4
@@ -31,11 +31,6 @@ class Work(NamedTuple):
     audit: Audit
     buffer: Tensor | None
     peers: Sequence[int]
-
-
-def part_with(tensor: str, parts: Sequence[str]) -> str:
-    """Returns the layer or the linear that a trace point belongs to, or an empty string."""
-    return next((name for name in parts if tensor.startswith(f"{name}.")), "")
 
 
 def time_of_linear(tensor: str, workload: Workload) -> float:
@@ -60,6 +55,10 @@ def share(audit: Audit, origin: int, suspect: int) -> Work:
     return Work(audit, buffer, [group[place] for group in holders.values() if suspect not in group])
 
 
+def own_work(audit: Audit) -> Work:
+    return Work(audit, audit.send_recording(0), ())
+
+
 def disputed_work(audit: Audit, vote: Vote, suspect: int) -> Work:
     """Shares the work on which the suspect was outvoted, which may be a peer's that it has replayed."""
     device = next(group for ring in audit.ring.replica_rings for group in ring if suspect in group)
@@ -74,9 +73,11 @@ def record_part(
         # Its replays run on scratch copies, which no hook sees.
         part.recording = {} if whole.buffer is None else unpack(whole.buffer)[0]
         return whole.buffer is not None
+    # What goes wrong here must not switch the audit off.
+    failure = whole.audit.failure
     with recording:
         trace = whole.audit.replay(attempt, whole.buffer)
-    whole.audit.failure = None
+    whole.audit.failure = failure
     return all(part.peers.world.gather(bool(trace and not part.failure)).values())
 
 
@@ -162,7 +163,7 @@ class FollowUp:
         """
         context, audit, suspect, tensor = self._context, whole.audit, sign.ranks[0], sign.tensor or ""
         model, workload = context.model, context.workload
-        names = part_with(tensor, [*model.linears]), part_with(tensor, [*model.layers])
+        names = part_with(model, tensor, model.linears), part_with(model, tensor, model.layers)
         linear_name, layer_name = context.peers.world.gather(names)[suspect]
         if linear_name:
             linear = self.lone_linear(linear_name)

@@ -14,12 +14,13 @@ from megatron_sdc.checks.grad_stats import Summed, local_norm, norm, summed_redu
 from megatron_sdc.checks.nan_tracer import NaNTracer
 from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, Tree, Workload
+from megatron_sdc.interfaces import ModelAdapter, Observers, Tree
 from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict.overflow import OverflowTracker
 from megatron_sdc.verdict.suspects import FirstMismatch, Suspects, suspects_in_replica
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import ReplayResult, Vote
+from megatron_sdc.workload import Capability, Workload
 
 # After a NaN that could not be traced to one rank, collectives are traced for this many steps.
 _STEPS_OF_TRACING = 1000

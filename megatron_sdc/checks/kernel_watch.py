@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext
-from megatron_sdc.checks.follow_up import Work, count_wrong_runs, part_with, share, time_of_linear
-from megatron_sdc.checks.shard_audit import ShardAudit
+from megatron_sdc.checks.follow_up import Work, count_wrong_runs, share, time_of_linear
+from megatron_sdc.checks.shard_audit import ShardAudit, part_with
 from megatron_sdc.comm.packing import pack
-from megatron_sdc.interfaces import Workload
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import Strike
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Resolution
 from megatron_sdc.verdict.watch import WATCH_SHARE, Watched
+from megatron_sdc.workload import Workload
 
 
 class KernelWatch(Check):
@@ -47,7 +47,7 @@ class KernelWatch(Check):
 
     def before_forward(self, attempt: Attempt) -> None:
         tensor = self._tensors().get(self.peers.world.rank, "")
-        self._linear = self.context.follow_up.lone_linear(part_with(tensor, [*self.model.linears]))
+        self._linear = self.context.follow_up.lone_linear(part_with(self.model, tensor, self.model.linears))
         self._linear.record(attempt)
 
     def after_backward(self, attempt: Attempt) -> Tensor:

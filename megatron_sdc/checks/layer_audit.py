@@ -15,9 +15,10 @@ from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.calls import watching_calls
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Capability, MicrobatchContext, ModelAdapter, Tree, Workload
+from megatron_sdc.interfaces import MicrobatchContext, ModelAdapter, Tree
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint
 from megatron_sdc.kernels.transfers import clone_all
+from megatron_sdc.workload import Capability, Workload
 
 # The fingerprints and the transfer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.4

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt
-from megatron_sdc.checks.follow_up import disputed_work, part_with, record_part, share
+from megatron_sdc.checks.follow_up import disputed_work, record_part, share
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.tolerance import FP8_DRIFT
+from megatron_sdc.checks.shard_audit import part_with
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.interfaces import Linear
 from megatron_sdc.verdict.suspects import Severity
@@ -34,7 +35,7 @@ def judge_linear(
         return list(found)
     context, suspect = audit.context, doubtful.ranks[0]
     world, linears = context.peers.world, context.model.linears
-    if not (name := world.gather(part_with(doubtful.tensor or "", [*linears]))[suspect]):
+    if not (name := world.gather(part_with(context.model, doubtful.tensor or "", linears))[suspect]):
         return list(found)
     alone = context.follow_up.lone_linear(name)
     is_recorded = record_part(disputed_work(audit, vote, suspect), attempt, alone, alone.recording_operands())

@@ -15,7 +15,8 @@ from megatron_sdc.checks.costs import REPLAY_OF_A_MICROBATCH
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.group import count_collectives_beyond, timed_barrier
-from megatron_sdc.interfaces import Capability, Tree, Workload
+from megatron_sdc.interfaces import Tree
+from megatron_sdc.workload import Capability, Workload
 
 # The fingerprints and clearing the gradient buffer make an audit cost this many times the replay itself.
 _SURCHARGE = 1.3

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_sdc.interfaces import Capability, ModelAdapter, Observers, StageBoundary
+from megatron_sdc.interfaces import ModelAdapter, Observers, StageBoundary
 from megatron_sdc.verdict.suspects import FirstMismatch
+from megatron_sdc.workload import Capability
 
 _RECEIVED = "what another stage sent"
 

@@ -20,12 +20,13 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.replay.attribution import REPEATS
 from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Capability, Tree, Workload
+from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.state.update_stats import Place
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
 from megatron_sdc.verdict.votes import ReplayResult, is_majority
+from megatron_sdc.workload import Capability, Workload
 
 STEPS_BETWEEN_SLICES = 10
 SLICE = 1 << 16

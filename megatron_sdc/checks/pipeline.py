@@ -8,10 +8,11 @@ from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
 from megatron_sdc.checks.costs import cost_of_reading
-from megatron_sdc.interfaces import Capability, StageBoundary, Workload
+from megatron_sdc.interfaces import StageBoundary
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Capability, Workload
 
 _FORWARD, _BACKWARD = _DIRECTIONS = range(2)
 _SENT, _RECEIVED = _ENDS = range(2)

@@ -15,13 +15,14 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.gather import gather_mismatches
 from megatron_sdc.checks.hooks import first_tensor
 from megatron_sdc.checks.replay.tolerance import FP8_DRIFT
-from megatron_sdc.interfaces import Capability, Recomputed, Workload
+from megatron_sdc.interfaces import Recomputed
 from megatron_sdc.kernels.fingerprint import fingerprint
 from megatron_sdc.kernels.sketch import distances, sketch
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.suspects import FirstMismatch, Severity, suspects_in_mp_group
 from megatron_sdc.verdict.types import Attribution, Resolution
 from megatron_sdc.verdict.votes import is_majority
+from megatron_sdc.workload import Capability, Workload
 
 # After a finding, all microbatches are traced and sketched for this many steps.
 _STEPS_OF_TRACING = 1000

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext
-from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Capability, Workload
 
 
 class ReplaySelfTest(Check):

@@ -8,12 +8,13 @@ import torch
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution, Planning
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.topology import Layout
-from megatron_sdc.interfaces import TABLE, Workload
+from megatron_sdc.interfaces import TABLE
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import settings_rules
 from megatron_sdc.verdict.settings_rules import Difference
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Workload
 
 # A rank reports at most this many values, so that the gather stays small in the largest job.
 _MOST_VALUES = 64

@@ -4,7 +4,8 @@ The linears run with no collective, so any rank that holds the layer can be the 
 even with one or two replicas.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,13 +18,22 @@ from megatron_sdc.checks.layer_audit import LayerAudit, cost_of_one_layer, layer
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.trace_hooks import TraceHooks
 from megatron_sdc.comm.topology import MIN_VOTERS
-from megatron_sdc.interfaces import Capability, Linear, ModelAdapter, Tree, Workload
+from megatron_sdc.interfaces import Linear, ModelAdapter, Tree
 from megatron_sdc.kernels.fingerprint import derive_key
+from megatron_sdc.workload import Capability, Workload
 
 
 def linears_in(model: ModelAdapter, part: str) -> dict[str, Linear]:
     """Returns the linears of the layer called `part`, or the one linear of that name."""
     return {name: linear for name, linear in model.linears.items() if f"{name}.".startswith(f"{part}.")}
+
+
+def part_with(model: ModelAdapter, tensor: str, parts: Collection[str]) -> str:
+    """Returns the first of these layers and linears that a trace point belongs to, or an empty string."""
+    # A tied head's weight gradient goes by the embedding's name.
+    weight = model.parameters.get(tensor.partition("#")[0].removesuffix(".grad"))
+    tied = (name for name, linear in model.linears.items() if linear.weight is weight and name in parts)
+    return next(itertools.chain((name for name in parts if tensor.startswith(f"{name}.")), tied), "")
 
 
 class ShardAudit(Audit):

@@ -13,10 +13,11 @@ from megatron_sdc.checks.costs import READING_OF_WEIGHTS, cost_of_reading
 from megatron_sdc.checks.gather import gather_by_group
 from megatron_sdc.comm.all_reduce import equality_test_terms
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import Capability, ModelAdapter, ReplicatedWeights, Workload
+from megatron_sdc.interfaces import ModelAdapter, ReplicatedWeights
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprint, fingerprints
 from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.types import Attribution, Resolution
+from megatron_sdc.workload import Capability, Workload
 
 
 class WeightsCheck(Check):

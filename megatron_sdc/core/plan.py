@@ -10,7 +10,7 @@ from megatron_sdc.checks.layer_audit import audited_share
 from megatron_sdc.config import INTERVAL_FIELDS, SDCConfig, flag_of
 from megatron_sdc.core.startup_block import Plan, PlannedCheck, in_words
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability, Workload
+from megatron_sdc.workload import Capability, Workload
 
 # These are shares of what the budget leaves for sampling. A snapshot of every step may take the larger one.
 _SNAPSHOT_SHARE, _MOST_SHARE_FOR_EVERY_SNAPSHOT = 0.25, 0.5

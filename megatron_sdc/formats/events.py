@@ -217,20 +217,25 @@ class EventLine(NamedTuple):
     """The line, cut off at `LONGEST_LINE`."""
     fields: JsonObject | None
     """The line's unchecked fields. They are None if it is not JSON, and empty if it is no JSON object."""
+    end: int | None
+    """The offset of the next line, or None if this one is unfinished."""
 
 
-def read_event_lines(path: Path) -> Iterator[EventLine]:
+def read_event_lines(path: Path, offset: int = 0) -> Iterator[EventLine]:
     """Yields every line of an events file, damaged or not. Raises OSError if the file cannot be read."""
     with path.open("rb") as file:
+        file.seek(offset)
         while line := file.readline(LONGEST_LINE):
+            tail = line
+            while len(tail) == LONGEST_LINE and not tail.endswith(b"\n"):
+                tail = file.readline(LONGEST_LINE)
+            end = file.tell() if tail.endswith(b"\n") else None
             try:
                 found = json.loads(line)
             except (ValueError, RecursionError):
-                yield EventLine(line, None)
+                yield EventLine(line, None, end)
             else:
-                yield EventLine(line, found if isinstance(found, dict) else {})
-            while line and not line.endswith(b"\n"):
-                line = file.readline(LONGEST_LINE)
+                yield EventLine(line, found if isinstance(found, dict) else {}, end)
 
 
 def latest_events(folder: Path, kinds: Sequence[str], most: int | None = None) -> list[JsonObject]:

@@ -14,8 +14,8 @@ from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer.cuda_graphs import CudaGraphManager
 from torch import nn
 
-from megatron_sdc.interfaces import Capability
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.workload import Capability
 
 PLAIN = {
     "cuda_graph_impl": "none",

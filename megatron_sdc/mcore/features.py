@@ -10,10 +10,11 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import nn
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability, Cast, Kernels, Linear
+from megatron_sdc.interfaces import Cast, Kernels, Linear
 from megatron_sdc.mcore import te
 from megatron_sdc.mcore.compat import FORMER_NAMES, has_run_config
 from megatron_sdc.mcore.optimizers import algorithm_named
+from megatron_sdc.workload import Capability
 
 
 class Refused:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability, MicrobatchContext, Observers, ReplicatedWeights, Tree
+from megatron_sdc.interfaces import MicrobatchContext, Observers, ReplicatedWeights, Tree
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.mcore import eager, te
 from megatron_sdc.mcore.batches import StepBatches
@@ -21,6 +21,7 @@ from megatron_sdc.mcore.microbatches import following, replay_parts
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.relay import Relay
+from megatron_sdc.workload import Capability
 
 # The config's callbacks through which the schedule reaches other replicas or the log. A replay has none.
 _SCHEDULE_CALLBACKS = (

@@ -10,13 +10,14 @@ from megatron.core.msc_utils import MultiStorageClientFeature
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.startup_block import count
-from megatron_sdc.interfaces import Capability, Kernels, Workload
+from megatron_sdc.interfaces import Kernels
 from megatron_sdc.mcore import features, recomputation, te
 from megatron_sdc.mcore.models import FAMILIES, stage
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.optimizers.base import clips_in_groups
 from megatron_sdc.mcore.trainers.base import TrainerCheckpoints
 from megatron_sdc.state.snapshots import free_host_bytes
+from megatron_sdc.workload import Capability, Workload
 
 _MOST_OF_FREE = 0.6
 

@@ -20,7 +20,6 @@ from megatron_sdc.comm.topology import attention_needs_own_peers
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import Plan, count, in_words, startup_block
 from megatron_sdc.errors import SDCError, exit_with
-from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.mcore import features, flags, recomputation, te
 from megatron_sdc.mcore.hooks import sdc_folder
 from megatron_sdc.mcore.models import FAMILIES
@@ -37,6 +36,7 @@ from megatron_sdc.mcore.workload import (
     has_sole_casts,
     spare_host_bytes,
 )
+from megatron_sdc.workload import Capability, Workload
 
 _FP32_BYTES = 4
 # A DGX H100 has this much.

@@ -13,7 +13,7 @@ from megatron_sdc.comm.connections import open_connections
 from megatron_sdc.comm.ring import Peers, Ring
 from megatron_sdc.comm.topology import Layout
 from megatron_sdc.core.plan import make_plan
-from megatron_sdc.interfaces import Workload
+from megatron_sdc.workload import Workload
 
 NODES = [f"n{rank // 8}" for rank in range(256)]
 # Qwen3-235B on 256 H100s, as Megatron-Bridge's performance recipe has it.

@@ -19,13 +19,14 @@ from helpers import ROOT, jobs
 from megatron_sdc import SDCConfig, SDCLoop
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability, Coefficients, Workload
+from megatron_sdc.interfaces import Coefficients
 from megatron_sdc.mcore import features
 from megatron_sdc.mcore.features import FEATURES, REFUSED, Feature
 from megatron_sdc.mcore.models import FAMILIES
 from megatron_sdc.mcore.models.family import ModelFamily
 from megatron_sdc.mcore.optimizers import OPTIMIZERS
 from megatron_sdc.mcore.optimizers.algorithm import Algorithm
+from megatron_sdc.workload import Capability, Workload
 
 # A model family is a class in mcore/models/, and an entry in FAMILIES.
 

@@ -10,8 +10,8 @@ from megatron.training import arguments
 
 from helpers.float8 import config_with
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability
 from megatron_sdc.mcore import features, workload
+from megatron_sdc.workload import Capability
 
 FUSED_SWIGLU = {"gated_linear_unit": True, "bias_activation_fusion": True}
 

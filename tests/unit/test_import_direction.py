@@ -10,7 +10,7 @@ PACKAGE = ROOT / "megatron_sdc"
 # Each layer may import those before it, and what is in its own row.
 LAYERS = [
     {"errors", "python310"},
-    {"config", "interfaces", "verdict", "formats", "kernels"},
+    {"config", "interfaces", "workload", "verdict", "formats", "kernels"},
     {"comm"},
     {"state"},
     {"checks"},

@@ -9,7 +9,7 @@ from megatron_sdc.checks import CHECKS, costs
 from megatron_sdc.checks.layer_audit import cost_of_one_layer
 from megatron_sdc.config import CHECK_NAMES
 from megatron_sdc.core.plan import make_plan
-from megatron_sdc.interfaces import Capability, Workload
+from megatron_sdc.workload import Capability, Workload
 
 LARGE = Workload(
     microbatches=8,

@@ -13,7 +13,6 @@ from megatron_sdc.checks.linear_judge import worst_excess
 from megatron_sdc.core.plan import make_plan
 from megatron_sdc.core.startup_block import startup_block
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Workload
 from megatron_sdc.lab.bench.rare_faults import medians
 from megatron_sdc.lab.faults.injector import Site
 from megatron_sdc.lab.faults.spec import parse_fault
@@ -21,6 +20,7 @@ from megatron_sdc.verdict.follow_up import convicted, redo_in_bursts
 from megatron_sdc.verdict.rates import RateTest
 from megatron_sdc.verdict.strikes import RECENT_STEPS, Strike
 from megatron_sdc.verdict.watch import WATCH_STEPS, Watch, Watched
+from megatron_sdc.workload import Workload
 
 RUN = 0.001
 LARGE = Workload(

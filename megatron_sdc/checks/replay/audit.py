@@ -20,9 +20,10 @@ from megatron_sdc.checks.replay.transfer import PeerTransfer, Unpack
 from megatron_sdc.comm.group import timed_barrier
 from megatron_sdc.comm.packing import pack, unpack
 from megatron_sdc.config import SDCConfig
-from megatron_sdc.interfaces import Capability, Tree, Workload
+from megatron_sdc.interfaces import Tree
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Capability, Workload
 
 # A rank whose replay has raised an error waits this long for the others that share its collectives.
 _SECONDS_TO_FAIL_TOGETHER = 15

@@ -10,11 +10,11 @@ from megatron_sdc.checks.replay.first_operator import judge_operators
 from megatron_sdc.checks.replay.tolerance import point_of
 from megatron_sdc.checks.replay.trace import ACCUMULATED
 from megatron_sdc.checks.self_test import ReplaySelfTest
-from megatron_sdc.interfaces import Capability
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.strikes import RECENT_STEPS
 from megatron_sdc.verdict.suspects import Severity
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
+from megatron_sdc.workload import Capability
 
 if TYPE_CHECKING:
     from megatron_sdc.checks.replay.audit import Audit

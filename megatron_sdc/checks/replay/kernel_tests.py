@@ -1,14 +1,14 @@
 """Narrows an attribution down to one rank by running the disputed kernels alone, with no collective."""
 
-import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from megatron_sdc.checks.attention_audit import AttentionAudit
 from megatron_sdc.checks.base import Attempt
+from megatron_sdc.checks.follow_up import own_work, record_part
 from megatron_sdc.checks.replay.attribution import ReplayRounds, after_trial
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.known_answers import INTEGERS, KnownAnswer, known_answer_tests
-from megatron_sdc.checks.shard_audit import ShardAudit, linears_in
+from megatron_sdc.checks.shard_audit import ShardAudit, linears_in, part_with
 from megatron_sdc.interfaces import Attention, Linear
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.verdict import refinement
@@ -88,22 +88,14 @@ class KernelTests:
     def _parts(self, attributions: Iterable[Attribution]) -> list[str]:
         """Returns the layers of this stage, or its linears outside the layers, that hold those tensors."""
         tensors = [a.tensor or "" for a in attributions if self._stage(a) == self._peers.stage]
-        return list(dict.fromkeys(filter(None, map(self._part_of, tensors))))
-
-    def _part_of(self, tensor: str) -> str | None:
-        model = self._model
-        # A tied head's weight gradient goes by the embedding's name.
-        weight = model.parameters.get(tensor.partition("#")[0].removesuffix(".grad"))
-        tied = (name for name, linear in model.linears.items() if linear.weight is weight)
-        named = (name for name in (*model.layers, *model.linears) if tensor.startswith(f"{name}."))
-        return next(itertools.chain(named, tied), None)
+        parts = [*self._model.layers, *self._model.linears]
+        return list(dict.fromkeys(filter(None, (part_with(self._model, t, parts) for t in tensors))))
 
     def _replay_shards(self, part: str, attempt: Attempt, audit: Audit) -> list[Attribution]:
         """Records the linears' operands in one more replay, and has the neighbouring ranks vote on them."""
         shards = self.shard_audit
         shards.choose(part)
-        with shards.recording_operands():
-            audit.replay(attempt, audit.send_recording(0))
+        record_part(own_work(audit), attempt, shards, shards.recording_operands())
         shards.run_original(attempt, sketch_all=True)
         attributions = after_trial(shards, attempt, ReplayRounds(shards, attempt).run().attributions())
         shards.choose("")

@@ -14,11 +14,11 @@ from megatron_sdc.checks.base import Attempt, Planning
 from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.update.local import LocalCheck
 from megatron_sdc.checks.weights import WeightsCheck
-from megatron_sdc.interfaces import Capability, Workload
 from megatron_sdc.kernels.fingerprint import fingerprints
 from megatron_sdc.kernels.shards import batches
 from megatron_sdc.kernels.transfers import converted
 from megatron_sdc.verdict.types import Action, Attribution, Verdict
+from megatron_sdc.workload import Capability, Workload
 
 # For each 12 bytes of Adam's state, the check moves 10.
 _SHARE_OF_STATE = 10 / 12

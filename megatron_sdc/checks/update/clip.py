@@ -11,11 +11,12 @@ from torch import Tensor
 from megatron_sdc.checks.base import Attempt, CheckContext, Contribution, Planning
 from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.update.local import LocalCheck
-from megatron_sdc.interfaces import Capability, NormCall, Workload
+from megatron_sdc.interfaces import NormCall
 from megatron_sdc.kernels import update_sums
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
+from megatron_sdc.workload import Capability, Workload
 
 # Two sums of the same squares, in other orders, may be this share apart.
 _ROUNDING_OF_SQUARES = 2**-7

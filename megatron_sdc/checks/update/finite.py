@@ -10,11 +10,11 @@ from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution
 from megatron_sdc.checks.gradient import GradientCheck
 from megatron_sdc.checks.optimizer import OptimizerCheck
 from megatron_sdc.checks.update.spikes import UpdateCheck
-from megatron_sdc.interfaces import Workload
 from megatron_sdc.state.finite import are_finite, first_non_finite
 from megatron_sdc.verdict import state_rules, vote_rules
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Attribution, Resolution
+from megatron_sdc.workload import Workload
 
 _NORM = "gradient norm"
 

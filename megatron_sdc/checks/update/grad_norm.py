@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check, CheckContext, Contribution
-from megatron_sdc.interfaces import Update, Workload
+from megatron_sdc.interfaces import Update
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import vote_rules
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import is_majority
+from megatron_sdc.workload import Workload
 
 # Replicas may sum the squares in different orders, so their norms may be this share apart.
 _ROUNDING = 1e-3

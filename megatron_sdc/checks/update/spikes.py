@@ -14,13 +14,14 @@ from megatron_sdc.checks.grad_stats import OwnSizes, norm_of
 from megatron_sdc.checks.reread import reread_batches
 from megatron_sdc.checks.update.residuals import ResidualAttribution
 from megatron_sdc.comm.packing import pack, unpack
-from megatron_sdc.interfaces import Capability, Observers, Tree, Workload
+from megatron_sdc.interfaces import Observers, Tree
 from megatron_sdc.verdict import trial, vote_rules
 from megatron_sdc.verdict import update_rules as rules
 from megatron_sdc.verdict.spikes import OUT_OF_TRIES_NOTICE, PassNorms, SpikeAttributor, SpikeTracker, StepRun
 from megatron_sdc.verdict.suspects import Suspects
 from megatron_sdc.verdict.types import Action, Attribution, Resolution, Verdict
 from megatron_sdc.verdict.votes import Vote
+from megatron_sdc.workload import Capability, Workload
 
 # A sum of such powers, over all ranks, is nearly their largest, and needs no collective of its own.
 _POWER = 16

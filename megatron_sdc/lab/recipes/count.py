@@ -13,11 +13,11 @@ from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 from megatron.bridge.training.utils.optimizer_utils import normalize_optimizer_config
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.interfaces import Capability
 from megatron_sdc.lab.recipes import hub
 from megatron_sdc.mcore import features
 from megatron_sdc.mcore.trainers.base import Settings
 from megatron_sdc.mcore.trainers.bridge import check_run, settings_of
+from megatron_sdc.workload import Capability
 
 PACKAGES = ("recipes", "perf_recipes")
 FOLDERS = ("deepseek", "glm", "gpt_oss", "kimi", "llama", "nemotronh", "qwen")

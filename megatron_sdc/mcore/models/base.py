@@ -15,7 +15,6 @@ from torch.distributed import ProcessGroup
 from megatron_sdc.checks.hooks import before_each_backward, first_tensor, is_bias
 from megatron_sdc.interfaces import (
     Attention,
-    Capability,
     Linear,
     LossScaling,
     ModelAdapter,
@@ -38,6 +37,7 @@ from megatron_sdc.mcore.optimizers.chains import leaves_of
 from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
 from megatron_sdc.mcore.replay_state import LOGITS, ModuleState, mark_statistics
 from megatron_sdc.mcore.trainers.base import Settings, Trainer
+from megatron_sdc.workload import Capability
 
 
 class MegatronModel:

@@ -16,15 +16,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from megatron_sdc.comm.group import Group
-from megatron_sdc.interfaces import (
-    Capability,
-    GatheredWeights,
-    NormCall,
-    Shard,
-    Tree,
-    Update,
-    WeightObserver,
-)
+from megatron_sdc.interfaces import GatheredWeights, NormCall, Shard, Tree, Update, WeightObserver
 from megatron_sdc.kernels.transfers import clone_all, copy_all
 from megatron_sdc.mcore import features, te
 from megatron_sdc.mcore.compat import write_weights_from_masters
@@ -42,6 +34,7 @@ from megatron_sdc.mcore.optimizers.state_reader import (
     copied,
 )
 from megatron_sdc.mcore.patch import patched
+from megatron_sdc.workload import Capability
 
 _PLAIN = (int, float, tuple)
 _GRAD = operator.attrgetter("grad")

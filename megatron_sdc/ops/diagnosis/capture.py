@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_sdc.checks.base import Attempt, Check
+from megatron_sdc.checks.follow_up import own_work, record_part
 from megatron_sdc.checks.gradient import GradientCheck
 from megatron_sdc.checks.layer_audit import LayerAudit
 from megatron_sdc.checks.microbatch_audit import MicrobatchAudit
@@ -88,11 +89,8 @@ class Capture:
         recorder = LayerAudit(check.context, 0)
         record = recorder.choose(attempt, self.part)
         if isinstance(check, MicrobatchAudit):
-            # What goes wrong here must not switch the audit off.
-            failure = check.failure
-            with record(check.model.layers[self.part]) if self.part else contextlib.nullcontext():
-                check.replay(attempt, check.send_recording(0))
-            check.failure = failure
+            recording = record(check.model.layers[self.part]) if self.part else contextlib.nullcontext()
+            record_part(own_work(check), attempt, recorder, recording)
         elif _can_replay_step(check):
             with recorder.failing_softly():
                 attempt.work.replay_step(attempt.work.whole_step(), Observers(microbatches={0: [record]}), 1)

@@ -15,7 +15,7 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.training.models.gpt import GPTModelConfig, default_layer_spec
 from torch import Tensor, nn
 
-from megatron_sdc.interfaces import Capability, Tree
+from megatron_sdc.interfaces import Tree
 from megatron_sdc.mcore import eager
 from megatron_sdc.mcore.collective_hooks import CollectiveHooks
 from megatron_sdc.mcore.data_parallel.base import DataParallel
@@ -28,6 +28,7 @@ from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.replay_state import ModuleState, scratch_gradients
 from megatron_sdc.ops.diagnosis import linears
 from megatron_sdc.ops.diagnosis.layer_spec import LayerSpec, classes_in, config_of, decoded
+from megatron_sdc.workload import Capability
 
 _ATTENTION = "self_attention.core_attention"
 # These settings replace the job's, since the part runs on one device and its weights are loaded.

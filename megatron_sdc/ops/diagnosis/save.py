@@ -14,7 +14,7 @@ from megatron_sdc.checks.base import Attempt, Check
 from megatron_sdc.checks.layer_audit import LayerAudit
 from megatron_sdc.checks.replay.audit import Audit
 from megatron_sdc.checks.replay.tolerance import Tolerances
-from megatron_sdc.checks.shard_audit import ShardAudit
+from megatron_sdc.checks.shard_audit import ShardAudit, part_with
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.ring import LinkDownError
 from megatron_sdc.core.reporter import Reporter
@@ -140,7 +140,7 @@ class EvidenceSaver:
         model = self._model
         layout = check.peers.layout
         parts = [*model.layers, *model.linears]
-        part = next((name for name in parts if (attribution.tensor or "").startswith(f"{name}.")), "")
+        part = part_with(model, attribution.tensor or "", parts)
         # The embedding and the loss work on tokens. A layer of the same devices is the next best thing.
         if not any(self._world.gather(part).values()):
             disputed_stage = layout.stage_and_replica[attribution.parties[0]][0]

@@ -1,7 +1,6 @@
 """One launch of training: its process, what it records, and how it is asked to end."""
 
 import contextlib
-import json
 import os
 import subprocess
 import time
@@ -9,7 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.formats.events import EVENTS_FILE, VERDICT_FILE, IncidentFields, SummaryFields
+from megatron_sdc.formats.events import (
+    EVENTS_FILE,
+    VERDICT_FILE,
+    IncidentFields,
+    SummaryFields,
+    read_event_lines,
+)
 from megatron_sdc.formats.io import JsonObject, parse_leniently, printable
 from megatron_sdc.formats.status import EXIT_FILE
 from megatron_sdc.formats.verdict_file import VerdictFile, read_verdict_file
@@ -115,17 +120,12 @@ class Launch:
             self._read_events()
 
     def _read_events(self) -> None:
-        try:
-            with (self._folder / EVENTS_FILE).open("rb") as file:
-                file.seek(self._offset)
-                lines = [line for line in file if line.endswith(b"\n")]
-        except OSError:
-            return
-        self._offset += sum(map(len, lines))
-        for line in lines:
-            with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(event := json.loads(line), dict):
-                    self._note(event)
+        with contextlib.suppress(OSError):
+            for line in read_event_lines(self._folder / EVENTS_FILE, self._offset):
+                if line.end is None:
+                    return
+                self._offset = line.end
+                self._note(line.fields or {})
 
     def _note(self, event: JsonObject) -> None:
         if event.get("kind") == "start":
