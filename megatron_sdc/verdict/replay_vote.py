@@ -134,8 +134,9 @@ class ReplayVote:
         """Returns the results of all runs of the work of the group at this position in the ring."""
         origin = self._ring[position]
         differing = self._differing_pairs(origin)
-        offsets_by_run = zip(*(self._diffs_by_rank[rank].offsets for rank in origin), strict=True)
-        far_apart = [pair for pair in differing if self._is_large(origin, pair)]
+        offsets_by_run = [*zip(*(self._diffs_by_rank[rank].offsets for rank in origin), strict=True)]
+        # An extra repeat is compared with only one run, so all others would seem to agree with it.
+        far_apart = [p for p in differing if p[1] < len(offsets_by_run) and self._is_large(origin, p)]
         non_finite = {run for rank in origin for run in self._diffs_by_rank[rank].non_finite}
         runs_by_label: list[list[int]] = []
         results = []

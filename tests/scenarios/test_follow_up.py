@@ -38,6 +38,23 @@ def test_a_rare_fault_is_named_at_its_first_sign(train):
     job.assert_stopped_at(3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [4, 30], ids=["in-the-vote", "in-the-search-for-rare-noise"])
+def test_a_second_wrong_result_does_not_undo_the_majority(train, call):
+    job = train(f"{SHARDED} {protect(layer=1)}", steps=3, faults=[SIGN, f"{SIGN},call={call}"])
+    assert job.log.count("STRUCK rank 1 at step 3") == 2
+    assert job.outcomes == [(3, "transient", [1], "recompute")]
+
+
+@pytest.mark.slow
+def test_a_tied_heads_weight_gradient_is_followed_up_in_the_head(train):
+    place = "rank=1,module=output_layer,phase=weight_grad,step=2,pattern=scale:1000,index=largest"
+    faults = [place, f"{place},mode=intermittent,rate=0.03,load={AFTER_THE_VOTE}"]
+    job = train(f"{SHARDED} {protect(microbatch=1)} {PATIENT}", faults=faults)
+    assert job.outcomes == [(2, "hardware", [1], "stop")]
+    assert runs_in(job)[2] == 0
+
+
 @pytest.mark.parametrize(
     ("megatron", "ranks", "rank", "module", "audits"),
     [
@@ -85,6 +102,17 @@ def test_one_upset_costs_a_bounded_time_and_the_device_comes_off_the_watch(train
     )
     assert status(job)["watched"] == {}
     job.assert_same_as(clean(SHARDED), 8)
+
+
+@pytest.mark.slow
+def test_a_follow_up_and_a_watch_that_cannot_run_say_so_and_convict_nobody(train, clean):
+    job = train(
+        f"{SHARDED} {protect(layer=1)} {EIGHT}", steps=8, faults=[SIGN], quirks="no_memory_for_a_lone_linear"
+    )
+    assert job.outcomes == [(3, "transient", [1], "recompute")]
+    assert job.notices[0] == "The follow-up of rank 1 ends early: rank 1 cannot redo the work."
+    assert "watch misses this step (rank 1" in job.notices[1]
+    job.assert_same_as(clean(f"{SHARDED} {EIGHT}"), 8)
 
 
 @pytest.mark.slow

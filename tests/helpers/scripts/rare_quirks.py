@@ -11,6 +11,7 @@ from megatron.core.utils import unwrap_model
 from update_quirks import step
 
 from megatron_sdc.checks import costs, layer_audit
+from megatron_sdc.checks.shard_audit import ShardAudit
 from megatron_sdc.core import plan
 from megatron_sdc.state.rollback import StateRollback
 from megatron_sdc.verdict import watch
@@ -53,6 +54,14 @@ def free_replays(context):
 
 def short_watch(context):
     watch.WATCH_STEPS = 3
+
+
+def no_memory_for_a_lone_linear(context):
+    def fail(*_):
+        raise torch.OutOfMemoryError("no memory left")
+
+    if dist.get_rank() == 1:
+        ShardAudit.run = fail
 
 
 def bad_accumulating_kernel(context):
