@@ -12,6 +12,7 @@ from megatron_sdc.core.startup_block import Plan, count, startup_block
 from megatron_sdc.core.user_hook import UserHook
 from megatron_sdc.errors import EXIT_STOPPED
 from megatron_sdc.formats.events import (
+    EVENTS_FILE,
     EventFiles,
     NoticeFields,
     StartFields,
@@ -32,6 +33,24 @@ def say(*lines: str) -> None:
         sys.stdout.flush()
 
 
+class OptionalWrites:
+    """Lets the writes in its block fail, and says so once until one has succeeded again."""
+
+    def __init__(self, files: str, consequence: str) -> None:
+        self._files = files
+        self._consequence = consequence
+        self._is_failing = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, OSError) and not self._is_failing:
+            say(f"cannot write {self._files} ({error.strerror}). {self._consequence}")
+        self._is_failing = isinstance(error, OSError)
+        return self._is_failing
+
+
 class Reporter:
     """Reports a job's start, notices, incidents and end.
 
@@ -50,7 +69,7 @@ class Reporter:
         self._verdicts: Counter[str] = Counter()
         self._latest_step: dict[Verdict, tuple[int, Moment]] = {}
         self._printed_stops: set[tuple[Verdict, tuple[int, ...]]] = set()
-        self._log_is_failing = False
+        self._writes = OptionalWrites(EVENTS_FILE, "Events are lost; the checks go on.")
         self.has_stopped = False
         self._verdict: tuple[int, JsonObject] | None = None
         self.run = files.run
@@ -177,11 +196,5 @@ class Reporter:
 
     def _log(self, kind: str, step: int, fields: JsonObject) -> None:
         assert self._files
-        try:
+        with self._writes:
             self._files.append(self._files.record(kind, step, fields))
-        except OSError as error:
-            if not self._log_is_failing:
-                say(f"cannot write events.jsonl ({error.strerror}). Events are lost; the checks go on.")
-            self._log_is_failing = True
-        else:
-            self._log_is_failing = False

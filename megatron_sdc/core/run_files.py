@@ -8,7 +8,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from megatron_sdc.core.reporter import say
+from megatron_sdc.core.reporter import OptionalWrites
 from megatron_sdc.formats.curve import Stretch, append_stretch
 from megatron_sdc.formats.status import (
     EXIT_FILE,
@@ -36,7 +36,7 @@ class Publisher:
         self._writing: Future[None] | None = None
         self._written_at = -math.inf
         self._news: object = None
-        self._is_failing = False
+        self._writes = OptionalWrites(f"{STATUS_FILE} and {METRICS_FILE}", "The checks go on.")
 
     def publish(self, metrics: Metrics) -> None:
         """Starts a write if the state or the incidents have changed, or if the last write is done.
@@ -58,19 +58,13 @@ class Publisher:
             wait([self._writing], _SECONDS_FOR_THE_LAST_WRITE)
 
     def _write(self, metrics: Metrics, stretch: Stretch | None) -> None:
-        try:
+        with self._writes:
             if stretch:
                 write_metrics(self._folder, metrics, round(time.time()))
                 if stretch.steps or stretch.saves:
                     append_stretch(self._folder, stretch)
             else:
                 write_status(self._folder, metrics)
-        except OSError as error:
-            if not self._is_failing:
-                say(f"cannot write {STATUS_FILE} and {METRICS_FILE} ({error.strerror}). The checks go on.")
-            self._is_failing = True
-        else:
-            self._is_failing = False
 
 
 class Requests:
