@@ -73,11 +73,10 @@ def record_part(
         # Its replays run on scratch copies, which no hook sees.
         part.recording = {} if whole.buffer is None else unpack(whole.buffer)[0]
         return whole.buffer is not None
-    # What goes wrong here must not switch the audit off.
-    failure = whole.audit.failure
     with recording:
         trace = whole.audit.replay(attempt, whole.buffer)
-    whole.audit.failure = failure
+    # This is no run of the audit.
+    whole.audit.failure = None
     return all(part.peers.world.gather(bool(trace and not part.failure)).values())
 
 

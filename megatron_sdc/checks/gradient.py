@@ -155,8 +155,13 @@ class NonFinitePass:
         parties = set(self.originals)
         if self._layout.replicas > 1:
             parties = {self._layout.stage_and_replica[rank][1] for rank in parties}
-        is_static, at_floor = self._scaling.is_static, self._scaling.at_floor()
-        return not watch.is_suspicious(self._work.step, parties, is_static=is_static, at_floor=at_floor)
+        return not watch.is_suspicious(
+            self._work.step,
+            parties,
+            is_static=self._scaling.is_static,
+            at_floor=self._scaling.at_floor(),
+            can_retry=self._check.context.can_retry,
+        )
 
     def is_for_the_loss_scaler(self) -> bool:
         """Returns whether it is an overflow that a lower scale may cure, if it follows the data."""

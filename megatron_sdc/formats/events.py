@@ -236,6 +236,9 @@ def read_event_lines(path: Path, offset: int = 0) -> Iterator[EventLine]:
                 yield EventLine(line, None, end)
             else:
                 yield EventLine(line, found if isinstance(found, dict) else {}, end)
+            # What is appended to it meanwhile is no line of its own.
+            if end is None:
+                return
 
 
 def latest_events(folder: Path, kinds: Sequence[str], most: int | None = None) -> list[JsonObject]:

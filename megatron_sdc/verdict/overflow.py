@@ -21,7 +21,9 @@ class OverflowTracker:
         self._recent: dict[int, Set[int]] = {}
         """The sources that overflowed on each recent step, since the last investigation."""
 
-    def is_suspicious(self, step: int, overflowed: Set[int], *, is_static: bool, at_floor: bool) -> bool:
+    def is_suspicious(
+        self, step: int, overflowed: Set[int], *, is_static: bool, at_floor: bool, can_retry: bool
+    ) -> bool:
         """Records an overflow, and returns whether to investigate it. That is true at most once a step.
 
         Every rank calls it on each overflow, with the sources whose own gradients overflowed. `is_static`
@@ -30,7 +32,9 @@ class OverflowTracker:
         if step == self._last_step:
             return False
         self._last_step = step
-        self._recent = {at: sources for at, sources in self._recent.items() if at > step - _RECENT_STEPS}
+        # Where no recompute can clear a healthy job, they must come in a row.
+        start = step - (_RECENT_STEPS if can_retry else _OVERFLOWS)
+        self._recent = {at: sources for at, sources in self._recent.items() if at > start}
         # While a dynamic scale comes down from its initial value, all sources overflow.
         if is_static or len(overflowed) < self._source_count:
             self._recent[step] = overflowed

@@ -9,7 +9,7 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 type Signals = Mapping[str, float]
@@ -26,18 +26,17 @@ UPDATE = "update size"
 PUBLISHED_UPDATE = "R"
 """The largest RMS of one tensor's `lr * m / (sqrt(v) + 1e-8)`. Only the published rule reads it."""
 
-# What is usual is the median of so many steps. They are few, since signals drift as training goes on. No step
-# stands out before there are as many.
-_MEDIAN_STEPS = 10
-# The noise is measured on so many steps.
+# A median and a spread need some history. So no step stands out in the first steps of a run.
+_ARMED_AFTER = 10
+# The history is short, so that it follows signals that drift as training goes on.
 _HISTORY_STEPS = 50
 # A signal stands out if its logarithm is this many robust standard deviations above the median. That keeps a
 # noisy signal from raising false alarms, each of which costs a recompute.
 _MIN_DEVIATIONS = 8
 # It must also be this many times its median, or a very steady signal would stand out on a harmless change.
 _MIN_RISE = {GRADIENT: 3.0, UPDATE: 2.0, LOSS: 1.25, LOGIT: 2.0}
-# For normal data, the standard deviation is this many times the median change from one value to the next.
-_SIGMAS_PER_MEDIAN_CHANGE = 1.4826 / math.sqrt(2)
+# For normal data, the standard deviation is this many times the median absolute deviation.
+_SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
 # math.exp overflows a little above this.
 _MAX_EXPONENT = 700
 
@@ -75,13 +74,10 @@ class ScaleFreeRule:
         found = {}
         for name, value in _logarithms(signals).items():
             recent = self._recent.get(name, [])
-            if len(recent) < _MEDIAN_STEPS:
+            if len(recent) < _ARMED_AFTER:
                 continue
-            usual = statistics.median(recent[-_MEDIAN_STEPS:])
-            # The values' own spread would take a drift for noise, and hide a hundredfold rise.
-            changes = (abs(later - earlier) for earlier, later in itertools.pairwise(recent))
-            sigma = _SIGMAS_PER_MEDIAN_CHANGE * statistics.median(changes)
-            if value - usual > max(math.log(_MIN_RISE[name]), _MIN_DEVIATIONS * sigma):
+            usual = statistics.median(recent)
+            if value > _limit(recent, usual, math.log(_MIN_RISE[name])):
                 found[name] = math.exp(min(value - usual, _MAX_EXPONENT))
         return found
 
@@ -147,6 +143,20 @@ class PublishedRule:
     def load(self, state: Mapping[str, Any]) -> None:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             self._state = {name: float(state["published"][name]) for name in self._state}
+
+
+def _limit(recent: Sequence[float], usual: float, min_rise: float) -> float:
+    """Returns the logarithm above which a signal stands out.
+
+    A drift widens the spread, and early in training that would hide a hundredfold rise. So it is also enough
+    to be far above all recent values, and beyond the noise from one step to the next.
+    """
+    spread = statistics.median(abs(past - usual) for past in recent)
+    noise = statistics.median(abs(one - other) for one, other in itertools.pairwise(recent)) / math.sqrt(2)
+    deviations = _MIN_DEVIATIONS * _SIGMAS_PER_MEDIAN_DEVIATION
+    return min(
+        usual + max(min_rise, deviations * spread), max(max(recent) + min_rise, usual + deviations * noise)
+    )
 
 
 def _logarithms(signals: Signals) -> dict[str, float]:

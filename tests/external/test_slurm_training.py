@@ -124,7 +124,7 @@ def test_ft_launcher_ends_a_hang_and_takes_a_spare(cluster, clean_weights, tmp_p
         training.folder / "ft_launcher",
         "PET_RDZV_CONF+=,is_host=$((SLURM_PROCID == 0))",
         # ft_launcher starts on the first three nodes that join, and the bad one has to be among them.
-        f"until ((SLURM_PROCID < 3)) || [[ -e {status} ]]; do sleep 1; done",
+        f"until ((SLURM_PROCID < 3 || SECONDS > 600)) || [[ -e {status} ]]; do sleep 1; done",
         f"exec {sys.executable} {site}/bin/ft_launcher --local-addr=127.0.0.$((SLURM_PROCID + 1)) "
         '--ft-workload-check-interval=1 "$@"',
     )

@@ -79,7 +79,9 @@ def test_its_branches_for_one_gpu_run_on_the_stand_in_with_no_violation(tmp_path
     monkeypatch.setattr(parts, "BANDWIDTH_GOAL", 1000)
     monkeypatch.setattr(parts, "OVERHEAD_GOAL", 1000)
     monkeypatch.setattr(parts, "SNAPSHOT_GOAL", 1000)
-    # With so many cores, the jobs run side by side.
+    # With so many cores, the jobs run side by side. Here they share two.
+    monkeypatch.setitem(parts.TIME_LIMITS, "train", 450)
+    monkeypatch.setattr(command, "SECONDS", 1200)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
     code, found = selftest.run(tmp_path, prepare=selftest.on_one_gpu)
     expected = dict.fromkeys(parts.PARTS, "passed") | {"kernels": "goal missed"}

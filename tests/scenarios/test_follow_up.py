@@ -7,6 +7,7 @@ import pytest
 
 from helpers.jobs import EVERYTHING, SHARDED, protect
 from helpers.layouts import PP2, TP2
+from megatron_sdc import cli
 
 # The tiny model's steps are short, so it takes many of them to pay for a few hundred runs.
 PATIENT = "--sdc-follow-up 3000"
@@ -39,11 +40,15 @@ def test_a_rare_fault_is_named_at_its_first_sign(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("call", [4, 30], ids=["in-the-vote", "in-the-search-for-rare-noise"])
-def test_a_second_wrong_result_does_not_undo_the_majority(train, call):
-    job = train(f"{SHARDED} {protect(layer=1)}", steps=3, faults=[SIGN, f"{SIGN},call={call}"])
-    assert job.log.count("STRUCK rank 1 at step 3") == 2
-    assert job.outcomes == [(3, "transient", [1], "recompute")]
+@pytest.mark.parametrize(
+    ("ranks", "call"), [(3, 4), (3, 30), (1, 30)], ids=["vote", "search", "search-alone"]
+)
+def test_a_second_wrong_result_in_the_vote_or_the_search_for_noise_changes_no_verdict(train, ranks, call):
+    sign = SIGN.replace("rank=1", "rank=0")
+    second = f"rank=0,layer=0,step=3,call={call},pattern=scale:1000,index=largest"
+    job = train(f"{SHARDED} {protect(layer=1)}", ranks=ranks, steps=3, faults=[sign, second])
+    assert job.log.count("STRUCK rank 0 at step 3") == 2
+    assert (job.outcomes, job.notices) == ([(3, "transient", [0], "recompute")], [])
 
 
 @pytest.mark.slow
@@ -91,11 +96,13 @@ def test_one_wrong_value_that_needs_certain_operands_is_not_taken_for_rounding(t
 
 
 @pytest.mark.slow
-def test_one_upset_costs_a_bounded_time_and_the_device_comes_off_the_watch(train, clean):
+def test_one_upset_costs_a_bounded_time_and_the_device_comes_off_the_watch(train, clean, capsys):
     job = train(f"{SHARDED} {protect(layer=1)}", steps=4, faults=[SIGN])
     assert job.outcomes == [(3, "transient", [1], "recompute")]
     assert status(job)["watched"] == {"node1/cpu:1": 303}
     assert 80 <= status(job)["follow_up_left"] < 85
+    cli.main(["status", str(job.folder / "sdc")])
+    assert "node1/cpu:1 until step 303; that may cost 8" in capsys.readouterr().out
 
     job = train(
         f"{SHARDED} {protect(layer=1)} --sdc-ledger other", steps=8, faults=[SIGN], quirks="short_watch"

@@ -107,6 +107,13 @@ def test_the_shard_replay_picks_among_the_candidates(of_shards, after):
 def test_which_overflows_are_investigated(overflows, is_static, suspicious):
     watch = OverflowTracker(parties=3)
     steps = [
-        s for s, who in overflows.items() if watch.is_suspicious(s, who, is_static=is_static, at_floor=False)
+        s
+        for s, who in overflows.items()
+        if watch.is_suspicious(s, who, is_static=is_static, at_floor=False, can_retry=True)
     ]
     assert steps == suspicious
+
+
+def test_without_a_recompute_only_overflows_in_a_row_are_investigated():
+    watch, how = OverflowTracker(parties=3), {"is_static": True, "at_floor": False, "can_retry": False}
+    assert [step for step in (1, 2, 4, 5, 9, 10, 11) if watch.is_suspicious(step, {1}, **how)] == [11]

@@ -149,6 +149,11 @@ class ReplayRounds:
             points += candidates[:1]
         return list(dict.fromkeys(points))
 
+    def has_gross_replay(self) -> bool:
+        """Returns whether any device's replays of the same work are further apart than rounding explains."""
+        firsts = (vote.nondeterministic_ranks(include_originals=False) for vote in self._votes)
+        return any(first.severity == Severity.LARGE for own in firsts for first in own.values())
+
     def usual_distances(self) -> dict[str, float]:
         """Returns for each tensor how far most devices' runs of their own work are from each other."""
         # The search for rare noise adds runs of a rank's own work beyond the end of the list.

@@ -58,7 +58,8 @@ class Calibration:
         may_be_faults = not rounds.noisy_points(include_originals=False)
         if not noisy:
             return self._attribute_fault(rounds, usual, attempt)
-        if is_alone and (not _has_size(noisy, usual) or any(a.severity == Severity.LARGE for a in found)):
+        is_gross = rounds.has_gross_replay() or any(a.severity == Severity.LARGE for a in found)
+        if is_alone and (is_gross or not _has_size(noisy, usual)):
             may_be_faults = True
         if may_be_faults and self._context.can_retry and audit.pending is None:
             # Another attempt tells which.

@@ -77,6 +77,7 @@ class Launch:
         except OSError as error:
             raise SDCError(f"cannot run {command[0]}: {error.strerror}") from error
         self._follow(process, lambda: bool(signals.received))
+        self._read_events()
         if process.poll() is None and not (self._has_started and self._ask_to_exit(process, request)):
             self._is_cut_short = True
             terminate(process)
@@ -122,10 +123,9 @@ class Launch:
     def _read_events(self) -> None:
         with contextlib.suppress(OSError):
             for line in read_event_lines(self._folder / EVENTS_FILE, self._offset):
-                if line.end is None:
-                    return
-                self._offset = line.end
-                self._note(line.fields or {})
+                if line.end:
+                    self._offset = line.end
+                    self._note(line.fields or {})
 
     def _note(self, event: JsonObject) -> None:
         if event.get("kind") == "start":
