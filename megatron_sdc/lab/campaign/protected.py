@@ -19,6 +19,8 @@ from megatron_sdc.lab.campaign.scoring import Alarm
 from megatron_sdc.lab.campaign.trainer import CampaignTrainer, StepOutput
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.mcore.trainers.megatron_lm import ProtectionCallback
+from megatron_sdc.verdict import strikes
+from megatron_sdc.verdict.rates import MOST_CHANCE_OF_STRIKES
 from megatron_sdc.verdict.types import Action, Verdict
 from megatron_sdc.verdict.update_rules import GRADIENT, PUBLISHED_UPDATE, PublishedRule
 
@@ -45,9 +47,11 @@ class ProtectedRun:
         context = self._trainer().context
         config = self._protection.sdc
         self._plain_step = training.train_step
+        chance = math.inf if self._protection.third_strike_convicts else MOST_CHANCE_OF_STRIKES
         with (
             self._megatrons_checks(),
             patched(training, train_step=training.train_step, save_checkpoint=training.save_checkpoint),
+            patched(strikes, MOST_CHANCE_OF_STRIKES=chance),
         ):
             if config:
                 self._ours = ProtectionCallback(dataclasses.replace(config, dir=str(self._folder)))

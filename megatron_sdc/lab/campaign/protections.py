@@ -38,6 +38,7 @@ _OTHERS: dict[str, dict[str, Any]] = {
     "--check-for-large-grads": {"dest": "checks_gradients", **_SWITCH},
     "--check-weight-hash-across-dp-replicas-interval": {"dest": "hash_interval", "type": int, "default": 0},
     "--published-rule-with-one-recompute": {"dest": "recomputes_once", **_SWITCH},
+    "--third-strike-convicts": {"dest": "third_strike_convicts", **_SWITCH},
 }
 
 
@@ -56,6 +57,8 @@ class Protection:
     hash_interval: int
     recomputes_once: bool
     """Whether the published rule for harmful updates runs by itself, and has a step recomputed once."""
+    third_strike_convicts: bool
+    """Whether three strikes convict a device however few the ranks are, as they did in release 0.1.0."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,6 +88,8 @@ def parse_protection(name: str, flags: Sequence[str]) -> Protection:
         raise SDCError(f"{flag_of(next(iter(ours)))} has no effect without --sdc")
     if others["recomputes_once"] and (ours or others["reruns"]):
         raise SDCError("--published-rule-with-one-recompute needs --rerun-mode disabled, and no --sdc")
+    if others["third_strike_convicts"] and not ours:
+        raise SDCError("--third-strike-convicts has no effect without --sdc")
     if others["hash_interval"] < 0:
         raise SDCError("--check-weight-hash-across-dp-replicas-interval cannot be negative")
     return Protection(name=name, flags=tuple(flags), sdc=SDCConfig(**ours) if ours else None, **others)
