@@ -232,6 +232,11 @@ def test_results_keep_nan_and_name_a_damaged_file(read, tmp_path):
         results.read_campaign(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["rare", "harmful"])
-def test_the_studies_on_the_engine_are_valid(name):
-    assert read_study_file(STUDIES / f"{name}.toml").setup.engine
+def test_the_harmful_faults_run_on_the_engine():
+    assert read_study_file(STUDIES / "harmful.toml").setup.engine
+
+
+def test_the_rare_faults_meet_the_same_audits_under_the_old_rules_and_the_new():
+    old, new = read_study_file(STUDIES / "rare.toml").protections
+    assert (old.third_strike_convicts, old.sdc.follow_up, new.third_strike_convicts) == (True, 0, False)
+    assert old.sdc.layer_audit_interval == new.sdc.layer_audit_interval == 1
