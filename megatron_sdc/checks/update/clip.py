@@ -1,7 +1,6 @@
 """The `clip` check: the optimizer must get the reduced gradients, unscaled and clipped by their true norm."""
 
 import contextlib
-import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,6 +12,7 @@ from megatron_sdc.checks.costs import cost_of_reading
 from megatron_sdc.checks.update.local import LocalCheck
 from megatron_sdc.interfaces import NormCall
 from megatron_sdc.kernels import update_sums
+from megatron_sdc.kernels.shards import Shards
 from megatron_sdc.kernels.transfers import upload
 from megatron_sdc.verdict import state_rules
 from megatron_sdc.verdict.types import Resolution
@@ -105,9 +105,7 @@ class ClipCheck(LocalCheck):
             if gradients := optimizer.model_gradients():
                 sums, scales = update_sums.plain_sums(gradients), optimizer.unscaled_by()
                 if scales.numel() > 1:
-                    tiles = [math.ceil(gradient.numel() / update_sums.TILE) for gradient in gradients]
-                    repeats = upload(tiles, self.model.device, torch.int64)
-                    scales = scales.repeat_interleave(repeats, output_size=len(sums))
+                    scales = scales[update_sums.tile_owners(Shards.of(optimizer.shards()))]
                 self._before = sums / scales.view(-1, 1)
         with optimizer.watching_norms(self._on_norm):
             yield
