@@ -68,6 +68,10 @@ class Observers:
     gradient_reader: Callable[[Reduction], None] | None = None
     """The one among `reductions` that `checks.grad_stats` shares between the checks."""
 
+    def clear(self) -> None:
+        """Drops all observers. One that refers to its attempt would keep that, and its tensors, alive."""
+        vars(self).update(vars(Observers()))
+
 
 class ReplayableStep(Protocol):
     """One step's forward and backward passes, which can be run again with the same batches and state.

@@ -15,7 +15,7 @@ Evidence bundles store packed buffers, so the layout and the metadata's keys mus
 import json
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,43 +40,9 @@ def pack(tree: Tree, device: torch.device) -> Tensor:
 
 def pack_with_cpu_part(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the packed buffer, and a copy of its CPU part with which it can be unpacked without a wait."""
-    cpu_data, device_data = _Section(), _Section()
-    # A tensor that appears twice is stored once. Holding on to it keeps its id from being reused.
-    stored: dict[int, tuple[Tensor, list[int]]] = {}
-
-    def describe_tensor(value: Tensor, *, is_on_cpu: bool) -> dict[str, object]:
-        if id(value) not in stored:
-            section = cpu_data if is_on_cpu else device_data
-            stored[id(value)] = value, section.add(bytes_of(value))
-        return {
-            "tensor": stored[id(value)][1],
-            "on_host": is_on_cpu,
-            "dtype": str(value.dtype).removeprefix("torch."),
-            "shape": value.shape,
-            # Kernels are chosen by memory layout, and a replay must get the same ones.
-            "strides": (value if value.is_contiguous() else torch.empty_like(value, device="meta")).stride(),
-            "requires_grad": value.requires_grad,
-        }
-
-    def describe(value: Tree) -> object:
-        match value:
-            case np.ndarray() | np.generic():
-                return {"array": describe_tensor(torch.from_numpy(np.array(value)), is_on_cpu=True)}
-            case None | bool() | int() | float() | str():
-                return value
-            case bytes():
-                return {"bytes": cpu_data.add(_as_tensor(value))}
-            case Tensor():
-                return describe_tensor(value, is_on_cpu=value.is_cpu and device.type != "cpu")
-            case list():
-                return [item if type(item) in _PLAIN else describe(item) for item in value]
-            case tuple() if type(value) is tuple:
-                return {"tuple": describe(list(value))}
-            case Mapping():
-                return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
-        raise TypeError(f"a {type(value).__name__} cannot be sent to a peer")
-
-    metadata = json.dumps(describe(tree)).encode()
+    packer = _Packer(device)
+    metadata = json.dumps(packer.describe(tree)).encode()
+    cpu_data, device_data = packer.cpu_data, packer.device_data
     metadata_end = _HEADER.size + len(metadata)
     cpu_size = _aligned(metadata_end) + cpu_data.size
     cpu_part = torch.zeros(cpu_size, dtype=torch.uint8)
@@ -103,29 +69,78 @@ def unpack(buffer: Tensor, cpu_part: Tensor | None = None) -> Tree:
         cpu_part = cpu_part_of(buffer)
     _, metadata_size, cpu_size = _HEADER.unpack(cpu_part[: _HEADER.size].numpy().tobytes())
     metadata_end = _HEADER.size + metadata_size
-    cpu_data, device_data = cpu_part[_aligned(metadata_end) :], buffer[cpu_size:]
+    unpacker = _Unpacker(cpu_part[_aligned(metadata_end) :], buffer[cpu_size:])
+    return unpacker.build(json.loads(cpu_part[_HEADER.size : metadata_end].numpy().tobytes()))
 
-    def build(node: Any) -> Tree:
+
+# These are classes because a closure that calls itself is a reference cycle, which would keep the tensors.
+class _Packer:
+    """Describes a tree for the metadata, and lays out its data."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.cpu_data, self.device_data = _Section(), _Section()
+        # A tensor that appears twice is stored once. Holding on to it keeps its id from being reused.
+        self._stored: dict[int, tuple[Tensor, list[int]]] = {}
+
+    def describe(self, value: Tree) -> object:
+        match value:
+            case np.ndarray() | np.generic():
+                return {"array": self._describe_tensor(torch.from_numpy(np.array(value)), is_on_cpu=True)}
+            case None | bool() | int() | float() | str():
+                return value
+            case bytes():
+                return {"bytes": self.cpu_data.add(_as_tensor(value))}
+            case Tensor():
+                return self._describe_tensor(value, is_on_cpu=value.is_cpu and self._device.type != "cpu")
+            case list():
+                return [item if type(item) in _PLAIN else self.describe(item) for item in value]
+            case tuple() if type(value) is tuple:
+                return {"tuple": self.describe(list(value))}
+            case Mapping():
+                return {"dict": [[self.describe(key), self.describe(item)] for key, item in value.items()]}
+        raise TypeError(f"a {type(value).__name__} cannot be sent to a peer")
+
+    def _describe_tensor(self, value: Tensor, *, is_on_cpu: bool) -> dict[str, object]:
+        if id(value) not in self._stored:
+            section = self.cpu_data if is_on_cpu else self.device_data
+            self._stored[id(value)] = value, section.add(bytes_of(value))
+        return {
+            "tensor": self._stored[id(value)][1],
+            "on_host": is_on_cpu,
+            "dtype": str(value.dtype).removeprefix("torch."),
+            "shape": value.shape,
+            # Kernels are chosen by memory layout, and a replay must get the same ones.
+            "strides": (value if value.is_contiguous() else torch.empty_like(value, device="meta")).stride(),
+            "requires_grad": value.requires_grad,
+        }
+
+
+class _Unpacker(NamedTuple):
+    """Builds a tree from its metadata."""
+
+    cpu_data: Tensor
+    device_data: Tensor
+
+    def build(self, node: Any) -> Tree:
         match node:
             case list():
-                return [item if type(item) in _PLAIN else build(item) for item in node]
+                return [item if type(item) in _PLAIN else self.build(item) for item in node]
             case {"array": inner}:
                 # The empty index turns an array of no dimensions back into a NumPy scalar.
-                return build(inner).numpy()[()]
+                return self.build(inner).numpy()[()]
             case {"bytes": [start, end]}:
-                return cpu_data[start:end].numpy().tobytes()
+                return self.cpu_data[start:end].numpy().tobytes()
             case {"tensor": [start, end], "shape": shape, "strides": strides}:
-                data = cpu_data if node["on_host"] else device_data
+                data = self.cpu_data if node["on_host"] else self.device_data
                 values = data[start:end].view(getattr(torch, node["dtype"])).view(shape)
                 tensor = torch.empty_strided(shape, strides, dtype=values.dtype, device=values.device)
                 return tensor.copy_(values).requires_grad_(node["requires_grad"])
             case {"tuple": items}:
-                return tuple(build(items))
+                return tuple(self.build(items))
             case {"dict": pairs}:
-                return dict(build(pairs))
+                return dict(self.build(pairs))
         return node
-
-    return build(json.loads(cpu_part[_HEADER.size : metadata_end].numpy().tobytes()))
 
 
 class _Section:

@@ -1,6 +1,7 @@
 """Runs the checks that are due, has all ranks agree on the findings, and has those attributed."""
 
 import contextlib
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -45,11 +46,20 @@ class CheckRunner:
         self._running: list[Check] = []
         self._resolution = Resolution()
         """What the current attempt has come to so far."""
+        self._has_attributed = False
 
     def start_over(self) -> None:
         """Makes the next step like a launch's first, on which every check runs."""
         self._first_step = 0
         self._memory.look_again()
+
+    def begin_step(self) -> None:
+        # An attribution leaves tensors in reference cycles, and a job may never collect those by itself.
+        if self._has_attributed:
+            self._has_attributed = False
+            gc.collect()
+        for check in self.checks:
+            check.begin_step()
 
     def before_forward(self, work: ReplayableStep, *, is_after_repair: bool) -> Attempt:
         """Begins an attempt, and returns it with the observers that its pass must serve."""
@@ -81,8 +91,7 @@ class CheckRunner:
         findings = self._findings(attempt, *self.agree(measurements))
         findings = [check for check in findings if check.gather_finding(attempt)]
         if findings:
-            self.before_attribution()
-            _release_cache()
+            self._begin_attribution()
             self._verify_state(findings, attempt)
             if not self._resolution.explains_others:
                 self._attribute_backward(findings, attempt)
@@ -106,8 +115,7 @@ class CheckRunner:
         )
         self._memory.after_update()
         for check in self._findings(attempt, flags, failed):
-            self.before_attribution()
-            _release_cache()
+            self._begin_attribution()
             self._attribute(check, attempt)
             if self._resolution.attributions and not self._resolution.can_commit:
                 break
@@ -127,7 +135,7 @@ class CheckRunner:
             measurements = {check: check.before_save(inspection) for check in self.checks}
             flags, _ = self.agree({check: own for check, own in measurements.items() if own is not None})
             if findings := [check for check, has_found in flags.items() if has_found]:
-                self.before_attribution()
+                self._begin_attribution()
                 resolution = self._verifier.compare(findings, inspection)
         if resolution.can_commit:
             resolution += self._verifier.look_for_non_finite()
@@ -174,6 +182,11 @@ class CheckRunner:
         later, failed_later = self.agree({c: a for c, a in answers.items() if not isinstance(a, bool)})
         settled = {check: later.get(check, answer) for check, answer in answers.items()}
         return {c: flag for c, flag in settled.items() if isinstance(flag, bool)}, [*failed, *failed_later]
+
+    def _begin_attribution(self) -> None:
+        self._has_attributed = True
+        self.before_attribution()
+        _release_cache()
 
     def _reviewed(self, resolution: Resolution) -> Resolution:
         for check in self.checks if resolution.attributions else ():

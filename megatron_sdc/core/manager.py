@@ -134,8 +134,7 @@ class SDCManager:
         # Megatron's own rerun may bring a step here a second time.
         self._close_step()
         self._schedule.latest_microbatches = work.microbatches
-        for check in self.runner.checks:
-            check.begin_step()
+        self.runner.begin_step()
         policy = RetryPolicy(work.step, self._strikes)
         optimizer = self._context.model.optimizer
         self.step = Step(

@@ -91,6 +91,7 @@ class Step:
         """Has the policy decide on the latest attempt, unless it already has, and acts on that."""
         if self._attempt is None:
             return
+        self._attempt.observers.clear()
         self._attempt = None
         if not self._is_accepted():
             self._resolution += Resolution(self._rollback.undo())

@@ -106,9 +106,10 @@ def append_line(path: Path, line: bytes) -> None:
             raise
 
 
-def write_record(path: Path, schema: int, fields: Mapping[str, Any]) -> None:
+def write_record(path: Path, schema: int, fields: Mapping[str, Any], indent: int | None = 1) -> None:
     """Writes a JSON file atomically, with the format's version and the time before the fields."""
-    write_atomically(path, json.dumps({"schema": schema, "time": now(), **fields}, indent=1).encode() + b"\n")
+    text = json.dumps({"schema": schema, "time": now(), **fields}, indent=indent)
+    write_atomically(path, text.encode() + b"\n")
 
 
 def read_json(path: Path, schema: int) -> JsonObject:

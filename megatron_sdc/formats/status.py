@@ -55,7 +55,8 @@ class Metrics:
 
 
 def write_status(folder: Path, metrics: Metrics) -> None:
-    write_record(folder / STATUS_FILE, SCHEMA, to_json(metrics))
+    # To indent, `json` makes a reference cycle, which a job with --manual-gc would keep for each step.
+    write_record(folder / STATUS_FILE, SCHEMA, to_json(metrics), indent=None)
 
 
 def write_metrics(folder: Path, metrics: Metrics, seconds: float) -> None:

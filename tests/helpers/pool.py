@@ -138,6 +138,7 @@ def _serve(pipe, environment):
                 sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager.reset()
             times_asked.clear()
             torch.use_deterministic_algorithms(False)
+            gc.enable()
             pipe.send(code)
 
 

@@ -6,6 +6,7 @@ is a blocking copy to the device. A kernel's CPU stand-in counts as the one laun
 """
 
 import functools
+import gc
 import json
 import os
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.training import training
+from megatron.training import get_args, training
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -215,6 +216,25 @@ def python_counted(context):
             finally:
                 sys.setprofile(None)
                 Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(calls))
+
+    _around(training, ("train_step",), step)
+
+
+def objects_counted(context):
+    """Counts the tensors and all objects after each step, garbage included, and after a last collection."""
+    alive = {}
+
+    def count():
+        kinds = Counter(map(type, gc.get_objects()))
+        return sum(number for kind, number in kinds.items() if issubclass(kind, Tensor)), kinds.total()
+
+    def step(function, name, *args, **kwargs):
+        result = function(*args, **kwargs)
+        alive[steps_done() + 1] = count()
+        if steps_done() + 1 == get_args().exit_interval:
+            gc.collect()
+            Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(alive | {"collected": count()}))
+        return result
 
     _around(training, ("train_step",), step)
 
