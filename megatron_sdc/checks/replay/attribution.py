@@ -169,7 +169,9 @@ class ReplayRounds:
 
     def widest_distances(self) -> dict[str, float]:
         """Returns for each tensor how far any two runs are from each other, on any rank."""
-        gathered = self._world.gather(_widest(list(self._pairs.values())))
+        # An extra repeat has no vote, so nothing has cleared one that is grossly wrong.
+        pairs = [c for (_, run), c in self._pairs.items() if run < len(self._runs) or not _is_gross(c)]
+        gathered = self._world.gather(_widest(pairs))
         return {point: max(gaps) for point, gaps in _by_point(list(gathered.values())).items()}
 
     def _end_at_routers(self) -> None:
@@ -212,6 +214,10 @@ def after_trial(audit: "Audit", attempt: Attempt, attributions: Sequence[Attribu
     # These replays are no runs of the audit.
     audit.failure = None
     return attributions
+
+
+def _is_gross(comparison: Comparison) -> bool:
+    return (first := comparison.mismatch()) is not None and first.severity == Severity.LARGE
 
 
 def _by_point(distances: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
