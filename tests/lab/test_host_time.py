@@ -28,10 +28,10 @@ def test_the_sampler_sees_the_wrappers_of_a_gpu_and_not_the_kernels_of_a_cpu():
     expected = fingerprints(tensors, 1)
     with sampler.as_on_a_gpu(), sampler.sampling():
         start = time.thread_time()
-        results = [fingerprints(tensors, 1) for _ in range(100)]
+        results = [fingerprints(tensors, 1) for _ in range(1000)]
         seconds = time.thread_time() - start
     assert all(torch.equal(result, expected) for result in results)
-    assert sampler.launches == 100
+    assert sampler.launches == 1000
     assert "kernels/fingerprint.py" in sampler.seconds
     assert "kernels/fingerprint_cpu.py" not in sampler.seconds
     assert sum(sampler.seconds.values()) < seconds

@@ -24,7 +24,8 @@ from megatron_sdc.kernels import (
 )
 from megatron_sdc.mcore.patch import patched
 
-_SECONDS_BETWEEN_SAMPLES = 0.0003
+# A signal takes about 50 microseconds in a virtual machine, which count as the sampled code's.
+_SECONDS_BETWEEN_SAMPLES = 0.002
 _PACKAGE = f"{Path(megatron_sdc.__file__).parent}/"
 # Time in these is the model's or the optimizer's, also when a replay has asked for it.
 _OTHERS = (
