@@ -71,13 +71,13 @@ class CommittedFingerprints:
         """Whether own weights changed between the commit and the forward that runs an overlapped gather."""
         self._changed_in_forced_gather = False
 
-    def take(self, *, follows_update: bool, is_late: bool) -> None:
-        """Fingerprints the state as it is now.
+    def take(self, state: Mapping[str, Tensor], *, follows_update: bool, is_late: bool) -> None:
+        """Fingerprints the optimizer's `tensors` and the own weights as they are now.
 
         A late one takes in what a script has changed since the update, but not what a gather has.
         """
         key = self._next_key
-        self.state = StateFingerprint(self._optimizer.tensors(), key, self._device)
+        self.state = StateFingerprint(state, key, self._device)
         if not (is_late and self.gather_may_have_changed_weights(is_after_forward=False)):
             # Ranks compare these fingerprints, so one that is kept must have the key of those that are not.
             shared_key = self.weights.key if is_late else key

@@ -1,9 +1,10 @@
 """Applies updates so that they can be undone, and keeps earlier states for a rescue checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.interfaces import ModelAdapter, OptimizerCounters, Update, WeightObserver
@@ -76,13 +77,13 @@ class StateRollback:
         self._interval = interval
         if self.has_snapshots and not self.can_undo:
             self.can_undo = True
-            self._take_snapshot()
+            self._take_snapshot(self._model.optimizer.tensors())
 
     def before_step(self, step: int) -> None:
         """Takes the snapshot that is due before this step, unless the commit has."""
         if self.has_snapshots and not self.can_undo and step % self._interval == 0:
             self.can_undo = True
-            self._take_snapshot()
+            self._take_snapshot(self._model.optimizer.tensors())
         self.fingerprints.before_step()
 
     def update(self, run: Callable[[WeightObserver | None], Update]) -> Update:
@@ -105,12 +106,13 @@ class StateRollback:
             self._drop_candidate_of_this_state()
         is_as_written = self.is_updated and not self._model.optimizer.changes_after_step
         self.update_stats.commit(is_stale=not is_as_written)
+        state = self._model.optimizer.tensors()
         if self.has_snapshots or self.fingerprints.are_checked:
             is_late = self.commits_late and not self.is_updated
-            self.fingerprints.take(follows_update=is_as_written, is_late=is_late)
+            self.fingerprints.take(state, follows_update=is_as_written, is_late=is_late)
         self.is_updated = False
         if self.can_undo:
-            self._take_snapshot()
+            self._take_snapshot(state)
         else:
             self._latest = None
             self._pool.forget_tensors()
@@ -186,8 +188,8 @@ class StateRollback:
         self._model.optimizer.set_counters(rescue.counters)
         return self.restore(is_damaged=True)
 
-    def _take_snapshot(self) -> None:
-        self._latest = self._pool.take(self._model.optimizer.tensors(), self.fingerprints.state, self._held())
+    def _take_snapshot(self, state: Mapping[str, Tensor]) -> None:
+        self._latest = self._pool.take(state, self.fingerprints.state, self._held())
 
     def _drop_candidate_of_this_state(self) -> None:
         """Gives up a rescue of the committed state, which may have changed while it was being copied."""
