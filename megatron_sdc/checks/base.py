@@ -362,6 +362,8 @@ class Check(ABC):
 
     def fail(self, error: Exception) -> None:
         self.failure = self.failure or f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        # Its frames refer to it in turn, so their tensors would wait for the garbage collector.
+        error.__traceback__ = None
 
     @contextlib.contextmanager
     def failing_softly(self) -> Iterator[None]:

@@ -186,7 +186,8 @@ class RecomputeAudit(Check):
     @contextlib.contextmanager
     def _watching(self, attempt: Attempt) -> Iterator[None]:
         running: list[_Call] = []
-        is_alert = attempt.step <= self.alert_until
+        # The autograd graph keeps `run`, and a module may keep the graph. So it must not hold the attempt.
+        key, is_alert = attempt.key, attempt.step <= self.alert_until
         is_first_microbatch = False
 
         def wrap(module: str, kind: str, function: Recomputed) -> Recomputed:
@@ -220,9 +221,7 @@ class RecomputeAudit(Check):
             is_shared |= bool(self.model.kernels.hidden_collectives)
             with self.failing_softly():
                 summary = sketch(tensor) if is_alert else None
-                call.results.append(
-                    _Result(call.module, fingerprint(tensor, attempt.key), summary, is_shared)
-                )
+                call.results.append(_Result(call.module, fingerprint(tensor, key), summary, is_shared))
 
         def on_collective(contribution: Tensor, is_summed: bool) -> None:
             for call in running:

@@ -52,6 +52,12 @@ def test_python_blocks_compile():
     ]
 
 
+def test_what_the_examples_import_from_us_exists():
+    lines = re.findall(r"^from megatron_sdc\b.*", "\n".join(DOCS.values()), re.MULTILINE)
+    assert lines
+    exec("\n".join(lines), {})
+
+
 def test_the_table_of_flags_is_up_to_date():
     done = subprocess.run(
         [sys.executable, ROOT / "scripts" / "flags", "--check"], capture_output=True, text=True

@@ -184,6 +184,6 @@ class TraceHooks:
             self._fingerprints.append(own)
             self._points.append(TracePoint(name, self.collectives, is_shared, is_noisy))
         except Exception as error:
-            self._error = error
+            self._error = error.with_traceback(None)
             self._has_ended = True
         return is_noisy
