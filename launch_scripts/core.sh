@@ -67,7 +67,9 @@ read_settings() {
     setting SDC_DIR "${given[--sdc-dir]:-}" . "a folder that all nodes share, since CHECKPOINT_DIR is a URL"
   fi
   setting SDC_DIR "${given[--sdc-dir]:-$CHECKPOINT_DIR/sdc}"
-  setting SDC_LEDGER "${given[--sdc-ledger]:-$HOME/.megatron_sdc/ledger}"
+  # Unlike $HOME, a tilde also works in an empty environment.
+  local ledger=~/.megatron_sdc/ledger
+  setting SDC_LEDGER "${given[--sdc-ledger]:-$ledger}"
   SDC_DIR=$(absolute "$SDC_DIR")
   SDC_LEDGER=$(absolute "$SDC_LEDGER")
   require_folder --save CHECKPOINT_DIR "$CHECKPOINT_DIR"

@@ -150,7 +150,8 @@ class SDCConfig:
     )
     on_reproducible: str = _flag(
         "apply",
-        "For a step that stands out on every device. NaN or Inf is never applied: `apply` then means `stop`.",
+        "For a step that stands out on every device. NaN or Inf is never applied: `apply` then means `stop`, "
+        "unless FP16's loss scaler skips the step.",
         choices=("apply", "skip", "stop"),
     )
     update_rule: str = _flag(

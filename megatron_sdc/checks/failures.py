@@ -3,6 +3,7 @@
 from collections import Counter
 
 from megatron_sdc.checks.base import Check
+from megatron_sdc.verdict.strikes import RECENT_STEPS
 
 # From this many failures on, the trouble is taken to last.
 _LASTING_FAILURES = 3
@@ -11,6 +12,8 @@ _LASTING_FAILURES = 3
 class Failures:
     def __init__(self) -> None:
         self._counts: Counter[Check] = Counter()
+        """Each check's failures since it has last gone `RECENT_STEPS` without one."""
+        self._latest_steps: dict[Check, int] = {}
         self._passing_in_part: set[Check] = set()
 
     def report(self, check: Check, step: int, *, may_pass: bool = False) -> bool:
@@ -26,6 +29,9 @@ class Failures:
         if not failures:
             return False
         rank, why = next(iter(failures.items()))
+        if step - self._latest_steps.get(check, step) > RECENT_STEPS:
+            self._counts[check] = 0
+        self._latest_steps[check] = step
         self._counts[check] += 1
         count = self._counts[check]
         is_lasting = count >= _LASTING_FAILURES

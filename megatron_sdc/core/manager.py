@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from megatron_sdc.checks import build_checks
 from megatron_sdc.checks.base import CheckContext
+from megatron_sdc.checks.buffers import BufferCheck
 from megatron_sdc.checks.failures import Failures
 from megatron_sdc.checks.microbatch_audit import MicrobatchAudit
 from megatron_sdc.checks.state_verifier import StateVerifier
@@ -131,7 +132,9 @@ class SDCManager:
 
     def compute(self, work: ReplayableStep) -> Step:
         """Runs the step's forward and backward passes under the checks, and returns the step."""
-        # Megatron's own rerun may bring a step here a second time.
+        # Megatron's own rerun may bring a step here a second time, and does not put the buffers back.
+        if self.step:
+            self._context.find(BufferCheck).on_pause()
         self._close_step()
         self._schedule.latest_microbatches = work.microbatches
         self.runner.begin_step()

@@ -86,7 +86,7 @@ class Reporter:
         """Returns a reporter that prints and writes, for a rank that can no longer reach the others."""
         return Reporter(self._config, self._devices, self._all_files, speaks=True)
 
-    def start(self, step: int, plan: Plan, layout: str) -> None:
+    def start(self, step: int, plan: Plan, layout: str, *, saves_on_request: bool) -> None:
         """Prints the start-up block and records the `start` event, before the first step."""
         if not self._files:
             return
@@ -99,6 +99,7 @@ class Reporter:
             world_size=len(self._devices),
             intervals={check.name: check.interval for check in plan.checks},
             blind_spots=list(plan.blind_spots),
+            saves_on_request=saves_on_request,
         )
         self._log("start", step, to_json(start) | job_fields(self._devices))
 

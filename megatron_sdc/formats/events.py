@@ -58,6 +58,8 @@ class StartFields:
     intervals: dict[str, int]
     """The steps between two runs of each check. A check that is off has 0."""
     blind_spots: list[str]
+    saves_on_request: bool = False
+    """Whether the job answers the file `save_and_exit`. Otherwise only a signal can ask it to save."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,7 +66,7 @@ class TrainerHooks:
         self._stopping: Stopping | None = None
         self._stop = ""
         """The verdict that ends the job, in words."""
-        self._is_interrupted = False
+        self._is_interrupted = self._was_to_go_on = False
 
     def set_up(self) -> None:
         """Refuses what cannot work, before the model is built and a checkpoint is loaded."""
@@ -135,9 +135,8 @@ class TrainerHooks:
                 model.data_parallel.watching_forced_gathers(committed.watching_forced_gather)
             )
         self.watches.enter_context(capturing_after_snapshots())
-        can_exit = bool(self._trainer.storage and self._trainer.storage.settings.save)
         self.monitoring = Monitoring(
-            manager, world, self._reporter, self._folder, self._step, can_exit=can_exit
+            manager, world, self._reporter, self._folder, self._step, can_exit=self._trainer.saves
         )
         manager.runner.before_attribution = self._launcher.begin_incident
         if notice := self._launcher.watch_sections():
@@ -150,6 +149,7 @@ class TrainerHooks:
 
     def on_train_step_start(self, context: Any) -> None:
         self._step = self._trainer.steps_done() + 1
+        self._was_to_go_on = False
 
     def train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         """Runs the trainer's `train_step` under the checks, and returns its result or raises StopError."""
@@ -188,6 +188,7 @@ class TrainerHooks:
             # Only an exit at this interval is meant to end the run.
             is_at_interval = settings.exit_interval and self._step % settings.exit_interval == 0
             self._is_interrupted = bool(exits and not is_at_interval)
+            self._was_to_go_on = not exits and self._step < settings.train_iters
             return exits
         self._reporter.say(f"saving step {self._step} and exiting, on request.")
         handler = types.SimpleNamespace(signals_received=lambda: [True])
@@ -216,6 +217,8 @@ class TrainerHooks:
             self._launcher.begin_incident()
             self._stopping.finish()
             self._launcher.end_incident()
+        # Megatron also saves and exits between two steps, to be launched again at a new batch size.
+        self._is_interrupted |= self._was_to_go_on and not self._stop
         self._reporter.summary(self._step, self.manager.runs, is_interrupted=self._is_interrupted)
         self.monitoring.end(is_interrupted=self._is_interrupted)
 

@@ -69,7 +69,7 @@ def start_manager(
         f"({devices[0].kind}), {count(model.config.num_layers, 'layer')}, "
         f"microbatches per step: {workload.microbatches}"
     )
-    reporter.start(launch.first_step, plan, description)
+    reporter.start(launch.first_step, plan, description, saves_on_request=model.trainer.saves)
     return manager
 
 

@@ -6,6 +6,7 @@ out. This module attributes a spike, and limits how much time real ones can cost
 """
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -188,8 +189,8 @@ class SpikeTracker:
         self._tries: float = _MAX_TRIES
         self._highest_in_spike: dict[str, float] = {}
         """For each signal, the highest excess that has proved real in the current spike."""
-        self._highest_recent = 1.0
-        """The highest excess of any signal that has proved real since the tries were last complete."""
+        self._recent: deque[float] = deque(maxlen=_MAX_TRIES)
+        """The highest excess of each of the latest real spikes since the tries were last complete."""
         self._calm_steps = 0
         self._spike_steps = 0
 
@@ -204,7 +205,7 @@ class SpikeTracker:
     def is_worth_a_recompute(self, excess: Mapping[str, float]) -> bool:
         """Returns whether a step is so far above all that has proved real that it may be a fault."""
         if not self.has_tries:
-            return max(excess.values(), default=0) > _RISE_WITHOUT_TRIES * self._highest_recent
+            return max(excess.values(), default=0) > _RISE_WITHOUT_TRIES * max([1.0, *self._recent])
         return any(
             value > _RISE_WITHIN_A_SPIKE * self._highest_in_spike.get(name, 0)
             for name, value in excess.items()
@@ -213,8 +214,8 @@ class SpikeTracker:
     def record_real_spike(self, excess: Mapping[str, float]) -> None:
         """Records that a step stood out because of its data, which uses up a try."""
         if self._tries == _MAX_TRIES:
-            self._highest_recent = 1.0
-        self._highest_recent = max([self._highest_recent, *excess.values()])
+            self._recent.clear()
+        self._recent.append(max(excess.values(), default=1.0))
         self._tries = max(self._tries - 1, 0)
         for name, value in excess.items():
             self._highest_in_spike[name] = max(value, self._highest_in_spike.get(name, 0))

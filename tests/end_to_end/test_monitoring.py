@@ -147,8 +147,22 @@ def test_a_request_saves_and_exits_with_no_signal(train, clean, tmp_path, capsys
     assert not (tmp_path / "sdc" / "save_and_exit").exists()
     train(f"{flags} --exit-duration-in-mins -1").assert_exit(0)
     assert (status(tmp_path, capsys)["state"], Catalog(tmp_path / "saved").steps) == ("interrupted", [1, 2])
-    train(flags).assert_same_as(clean(SHARDED), 6)
+    job = train(flags)
+    job.assert_same_as(clean(SHARDED), 6)
     assert status(tmp_path, capsys)["state"] == "finished"
+    assert job.events("start")[-1]["saves_on_request"]
+
+
+@pytest.mark.slow
+def test_megatrons_exit_at_a_new_batch_size_is_not_the_end_of_training(train, tmp_path, capsys):
+    flags = (
+        f"{SHARDED} {protect()} --save saved --load saved --save-interval 100 --sdc-dir sdc --train-iters 4"
+    )
+    for state, step in (("interrupted", 2), ("finished", 4)):
+        job = train([*flags.split(), "--step-batch-size-schedule", "0:4 256:8"], ranks=2)
+        job.assert_exit(0)
+        assert (status(tmp_path, capsys)["state"], Catalog(tmp_path / "saved").steps[-1]) == (state, step)
+        assert job.events("summary")[-1]["interrupted"] == (state == "interrupted")
 
 
 def test_the_alerts_use_only_metrics_that_a_job_writes(job):

@@ -63,6 +63,7 @@ def test_a_healthy_run_is_checked_and_unchanged(tmp_path, unprotected):
     assert weights(job) == unprotected
     assert job.incidents == []
     assert (job.checks["gradient"], job.checks["layer_audit"]) == (8, 1)
+    assert not job.events("start")[0]["saves_on_request"]
 
 
 def test_a_one_off_is_repaired(tmp_path, unprotected):

@@ -139,6 +139,16 @@ def test_the_expert_bias_is_repaired(train, clean, ranks, weights, quirk):
     job.assert_same_as(clean(BIASED, ranks=ranks, steps=4), 4)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.thorough("2")
+def test_megatrons_own_rerun_is_no_damage_to_the_expert_bias(train, clean, ranks):
+    flags = f"{BIASED} --rerun-mode report_stats"
+    job = train(f"{flags} {protect(layer=1, weights=1)}", ranks=ranks, steps=4)
+    assert job.checks["layer_audit"] > 4, "Megatron has run no step twice"
+    assert (job.incidents, job.notices) == ([], [])
+    job.assert_same_as(clean(flags, ranks=ranks, steps=4), 4)
+
+
 @pytest.mark.parametrize(
     ("quirk", "step"),
     [pytest.param("batch_gives_nan_in_one_reading", 3, marks=quick), ("batch_spikes_in_one_reading", 14)],

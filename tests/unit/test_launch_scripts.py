@@ -150,6 +150,12 @@ def test_connections_are_limited_only_where_megatron_needs_it(shell, arguments, 
     assert shell.run("recipe.sbatch", *arguments.split(), **settings) == (0, expected)
 
 
+def test_a_script_needs_no_home(shell):
+    del shell.settings["HOME"]
+    words = shell.last_call("gpt_fp8.sbatch", SDC_LEDGER="ledger")
+    assert value(words, "--sdc-ledger") == str(shell.folder / "ledger")
+
+
 def test_a_folder_in_object_storage_stays_a_url(shell):
     settings = {"CHECKPOINT_DIR": "msc://bucket/run", "SDC_DIR": "records", "CONTAINER_IMAGE": "a.sqsh"}
     words = shell.last_call("gpt_fp8.sbatch", HOST_PYTHON=shell.settings["PYTHON"], **settings)

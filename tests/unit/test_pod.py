@@ -36,11 +36,14 @@ def test_the_exit_code_tells_whether_a_restart_can_help(tmp_path, plan, code):
     assert start(tmp_path, **plan).wait(TIME_LIMIT) == code
 
 
-@pytest.mark.parametrize("has_started", [True, False])
-def test_sigterm_becomes_a_request_once_training_has_started(tmp_path, has_started):
+@pytest.mark.parametrize(
+    "plan", [{"asked": "exit"}, {"awaits_signal": True}, {"awaits_signal": True, "own_loop": True}], ids=str
+)
+def test_sigterm_becomes_a_request_only_for_a_job_that_answers_one(tmp_path, plan, capfd):
     (tmp_path / "sdc").mkdir()
-    pod = start(tmp_path, **{"asked": "exit"} if has_started else {"awaits_signal": True})
+    pod = start(tmp_path, **plan)
     wait_until(lambda: (tmp_path / "ready-0").exists() or pod.poll() is not None, str)
     pod.terminate()
     assert pod.wait(TIME_LIMIT) == 75
-    assert (tmp_path / "signalled-0").exists() != has_started
+    assert (tmp_path / "signalled-0").exists() != ("asked" in plan)
+    assert ("asking training to save" in capfd.readouterr().out) == ("asked" in plan)

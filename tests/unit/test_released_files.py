@@ -127,9 +127,8 @@ def test_events_and_the_verdict_are_written_with_the_same_keys_and_types(sdc, tm
     monkeypatch.setenv("MEGATRON_SDC_LAUNCH", "a launch")
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     reporter = Reporter(SDCConfig(), [Identity("n1", "cpu:0", "cpu")], EventFiles(tmp_path), speaks=True)
-    reporter.start(
-        1, Plan(planning=None, audited_share=0, checks=(), estimated_cost=0.0, blind_spots=()), "one rank"
-    )
+    plan = Plan(planning=None, audited_share=0, checks=(), estimated_cost=0.0, blind_spots=())
+    reporter.start(1, plan, "one rank", saves_on_request=True)
     found = Attribution(
         verdict=Verdict.HARDWARE, check="weights", reason="Why.", ranks=(0,), tensor="a", suspect_from=2
     )
@@ -140,7 +139,7 @@ def test_events_and_the_verdict_are_written_with_the_same_keys_and_types(sdc, tm
     reporter.summary(5, {})
     start, _, stop, summary = json_lines(sdc / "events.jsonl")
     written = json_lines(tmp_path / "events.jsonl")
-    assert written[2].pop("interrupted") is False
+    assert (written[0].pop("saves_on_request"), written[2].pop("interrupted")) == (True, False)
     assert list(map(types, written)) == list(map(types, [start, stop, summary]))
     assert types(written[1]["evidence"][0]) == types(stop["evidence"][0])
     assert types(stored(tmp_path / "verdict.json")) == types(stored(sdc / "verdict.json"))

@@ -133,6 +133,11 @@ def test_a_blow_up_far_above_the_real_spikes_is_always_examined():
     assert recomputes((spikes | {80: 1100}).get, 100) == 4
 
 
+def test_in_a_noisy_run_one_high_spike_does_not_raise_the_bar_for_good():
+    spikes = dict.fromkeys(range(0, 3000, 100), 4) | {50: 50}
+    assert recomputes((spikes | {2950: 1000}).get, 2951) == recomputes(spikes.get, 2951) + 1
+
+
 def test_what_stands_out_for_long_is_the_new_normal():
     watch = SpikeTracker()
     assert [step for step in range(1, 150) if watch.end_step(stood_out=True)] == [100]

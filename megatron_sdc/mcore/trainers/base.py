@@ -178,6 +178,11 @@ class Trainer(abc.ABC):
         return losses.get("lm loss", next(iter(losses.values()), None)), result[5]
 
     @property
+    def saves(self) -> bool:
+        """Whether the trainer writes checkpoints, so that it can be asked to save and exit."""
+        return bool(self.storage and self.storage.settings.save)
+
+    @property
     def loop_settings(self) -> Any:
         """Returns the trainer's own object, with the fields of Megatron's `TrainingConfig`."""
         return self.settings

@@ -96,7 +96,9 @@ class _Supervisor:
         code, needs_time = EXIT_STOPPED, False
         while self._restarts.stops + self._crashes <= self._options.retries:
             if needs_time or not self._place(allocation):
-                self._requeue(allocation, "its time is up" if needs_time else "no spare node is left")
+                self._requeue(
+                    allocation, "training has more to do" if needs_time else "no spare node is left"
+                )
                 return code
             launch, stop = self._launch(allocation)
             if not stop and self._has_finished(launch):

@@ -41,7 +41,7 @@ class Launch:
         self._on_incident = on_incident
         self._earlier_verdict = self._stamp(VERDICT_FILE)
         self._offset = (self._stamp(EVENTS_FILE) or (0,))[0]
-        self._has_started = False
+        self._takes_requests = False
         self._is_cut_short = False
         self._summary: SummaryFields | None = None
         self.code = 0
@@ -78,7 +78,7 @@ class Launch:
             raise SDCError(f"cannot run {command[0]}: {error.strerror}") from error
         self._follow(process, lambda: bool(signals.received))
         self._read_events()
-        if process.poll() is None and not (self._has_started and self._ask_to_exit(process, request)):
+        if process.poll() is None and not (self._takes_requests and self._ask_to_exit(process, request)):
             self._is_cut_short = True
             terminate(process)
         # Past the limit, little time is left for the requeue.
@@ -129,7 +129,8 @@ class Launch:
 
     def _note(self, event: JsonObject) -> None:
         if event.get("kind") == "start":
-            self._has_started, self._summary, self.last_step = True, None, None
+            self._takes_requests = event.get("saves_on_request") is True
+            self._summary = self.last_step = None
             if self._signals.received:
                 # ft_launcher has restarted training, which knows nothing of the earlier request.
                 with contextlib.suppress(OSError):

@@ -54,7 +54,7 @@ def record(folder, kind, **fields):
 
 def await_request(folder, *, then):
     """Trains until it is asked to exit. `then` is `exit` or `hang`."""
-    record(folder, "start")
+    record(folder, "start", saves_on_request=True)
     Path("ready-0").touch()
     while not (folder / "save_and_exit").exists():
         time.sleep(0.1)
@@ -73,11 +73,14 @@ def act(
     touches=None,
     awaits_signal=False,
     asked=None,
+    own_loop=False,
     code=None,
 ):
     checkpoints = Path(os.environ["CHECKPOINT_DIR"])
     if asked:
         await_request(checkpoints / "sdc", then=asked)
+    if own_loop:
+        record(checkpoints / "sdc", "start", saves_on_request=False)
     if saves:
         save(checkpoints, saves)
     if marks:
