@@ -3,17 +3,18 @@
 from collections import Counter
 
 from megatron_sdc.checks.base import Check
-from megatron_sdc.verdict.strikes import RECENT_STEPS
 
 # From this many failures on, the trouble is taken to last.
 _LASTING_FAILURES = 3
+# They must each come within so many rounds of all layers. Trouble with one layer comes in every other round.
+_ROUNDS_TO_LAPSE = 4
 
 
 class Failures:
     def __init__(self) -> None:
         self._counts: Counter[Check] = Counter()
-        """Each check's failures since it has last gone `RECENT_STEPS` without one."""
-        self._latest_steps: dict[Check, int] = {}
+        self._series: dict[Check, tuple[int, int]] = {}
+        """The step of each check's latest failure, and how many have come in close succession."""
         self._passing_in_part: set[Check] = set()
 
     def report(self, check: Check, step: int, *, may_pass: bool = False) -> bool:
@@ -29,12 +30,12 @@ class Failures:
         if not failures:
             return False
         rank, why = next(iter(failures.items()))
-        if step - self._latest_steps.get(check, step) > RECENT_STEPS:
-            self._counts[check] = 0
-        self._latest_steps[check] = step
         self._counts[check] += 1
         count = self._counts[check]
-        is_lasting = count >= _LASTING_FAILURES
+        latest, in_series = self._series.get(check, (step, 0))
+        has_lapsed = step - latest > _ROUNDS_TO_LAPSE * max(check.interval, 1) * check.context.workload.layers
+        self._series[check] = step, (in_series := 1 if has_lapsed else in_series + 1)
+        is_lasting = in_series >= _LASTING_FAILURES
         # One rank that cannot record its work keeps all from comparing.
         idle = {*failures, *(rank for rank, (_, has_compared, _) in gathered.items() if not has_compared)}
         # On a stage of one rank, one error is no proof.

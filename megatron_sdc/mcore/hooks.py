@@ -66,7 +66,7 @@ class TrainerHooks:
         self._stopping: Stopping | None = None
         self._stop = ""
         """The verdict that ends the job, in words."""
-        self._is_interrupted = self._was_to_go_on = False
+        self._is_interrupted = self._was_to_go_on = self._has_trainer_failed = False
 
     def set_up(self) -> None:
         """Refuses what cannot work, before the model is built and a checkpoint is loaded."""
@@ -149,7 +149,7 @@ class TrainerHooks:
 
     def on_train_step_start(self, context: Any) -> None:
         self._step = self._trainer.steps_done() + 1
-        self._was_to_go_on = False
+        self._is_interrupted = self._was_to_go_on = False
 
     def train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         """Runs the trainer's `train_step` under the checks, and returns its result or raises StopError."""
@@ -168,6 +168,7 @@ class TrainerHooks:
         if is_stopped:
             self._log_stop(self.monitoring.scalars())
             raise StopError
+        self._has_trainer_failed = self._trainer.has_failed(result)
         return result
 
     def on_train_step_end(self, context: Any) -> None:
@@ -183,12 +184,13 @@ class TrainerHooks:
         A real signal would also kill the loader's workers and the writer of an asynchronous save.
         """
         settings = self._trainer.loop_settings
-        if not self.monitoring.must_exit:
+        is_last = self._step >= settings.train_iters
+        if is_last or not self.monitoring.must_exit:
             exits = decide(*args, **kwargs)
-            # Only an exit at this interval is meant to end the run.
+            # Before the last step, only an exit at this interval is meant to end the run.
             is_at_interval = settings.exit_interval and self._step % settings.exit_interval == 0
-            self._is_interrupted = bool(exits and not is_at_interval)
-            self._was_to_go_on = not exits and self._step < settings.train_iters
+            self._is_interrupted = bool(exits and not (is_last or is_at_interval))
+            self._was_to_go_on = not (exits or is_last)
             return exits
         self._reporter.say(f"saving step {self._step} and exiting, on request.")
         handler = types.SimpleNamespace(signals_received=lambda: [True])
@@ -209,6 +211,8 @@ class TrainerHooks:
             raise SystemExit(EXIT_STOPPED) from None
         self._launcher.end_incident()
         self.monitoring.note_save(step)
+        # Megatron saves between two steps only to exit, and be launched again at a new batch size.
+        self._is_interrupted |= self._was_to_go_on
         return result
 
     def end(self) -> None:
@@ -217,8 +221,9 @@ class TrainerHooks:
             self._launcher.begin_incident()
             self._stopping.finish()
             self._launcher.end_incident()
-        # Megatron also saves and exits between two steps, to be launched again at a new batch size.
-        self._is_interrupted |= self._was_to_go_on and not self._stop
+        elif self._has_trainer_failed:
+            # A summary would make the run look finished.
+            return
         self._reporter.summary(self._step, self.manager.runs, is_interrupted=self._is_interrupted)
         self.monitoring.end(is_interrupted=self._is_interrupted)
 

@@ -109,6 +109,13 @@ def test_a_checkpoint_that_is_not_as_it_was_saved_is_refused(train, clean, saved
         assert len(list(saved.glob("sdc_set_aside/iter_0000004-*/.metadata"))) == 1
 
 
+def test_a_job_that_only_evaluates_refuses_a_damaged_checkpoint_too(train, saved):
+    older_weights(saved)
+    job = train(f"{SHARDED} {protect()} {saving(2)} --skip-train")
+    job.assert_exit(86)
+    assert job.outcomes == [(4, "checkpoint", [], "stop")]
+
+
 def test_a_checkpoint_that_cannot_be_read_names_an_older_one(train, saved):
     change_bytes(saved, lambda data: bytes(len(data)))
     job = train(f"{SHARDED} {protect()} {saving(2)}")

@@ -154,6 +154,16 @@ def test_a_request_saves_and_exits_with_no_signal(train, clean, tmp_path, capsys
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "ending", ["--train-iters 1 --exit-duration-in-mins -1", "--train-iters 3 --iterations-to-skip 3"]
+)
+def test_a_run_with_no_step_left_has_finished(train, tmp_path, capsys, ending):
+    flags = f"{PLAIN} {protect()} --save saved --save-interval 100 --sdc-dir sdc --lr-warmup-iters 0"
+    train(f"{flags} {ending}", ranks=1).assert_exit(0)
+    assert status(tmp_path, capsys)["state"] == "finished"
+
+
+@pytest.mark.slow
 def test_megatrons_exit_at_a_new_batch_size_is_not_the_end_of_training(train, tmp_path, capsys):
     flags = (
         f"{SHARDED} {protect()} --save saved --load saved --save-interval 100 --sdc-dir sdc --train-iters 4"

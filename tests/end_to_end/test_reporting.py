@@ -70,7 +70,7 @@ def test_an_incident_is_printed_once_and_recorded(train):
 def test_megatron_keeps_its_own_nan_exit_when_we_do_not_act(train, flags, outcomes):
     job = train(f"{PLAIN} {protect()} {flags}", faults=["rank=1,step=3,pattern=nan"])
     job.assert_exit(17)
-    assert job.outcomes == outcomes
+    assert (job.outcomes, job.events("summary")) == (outcomes, [])
 
 
 def test_a_full_disk_costs_the_log_and_not_the_training(train, clean):

@@ -38,6 +38,9 @@ def test_a_resume_from_a_good_local_checkpoint_is_foretold(train, tmp_path, caps
 def test_an_asynchronous_save_gets_its_record_and_verifies(train, tmp_path):
     outside.require("tqdm")
     flags = f"{PLAIN} {protect()} {saving(2)} --async-save --use-persistent-ckpt-worker"
-    train(flags, ranks=1, steps=4, time_limit=60).assert_exit(0)
+    # At the new batch size, Megatron saves step 4 a second time and exits.
+    job = train([*flags.split(), "--step-batch-size-schedule", "0:4 512:8"], ranks=1, time_limit=90)
+    job.assert_exit(0)
+    assert job.log.count("successfully saved checkpoint from iteration       4") == 2
     assert statuses(tmp_path) == {2: "safe", 4: "safe"}
     assert cli.main(["checkpoints", str(tmp_path / "saved"), "--verify"]) == 0

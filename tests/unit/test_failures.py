@@ -7,9 +7,10 @@ import pytest
 from megatron_sdc.checks.failures import Failures
 
 
-@pytest.mark.parametrize(("steps", "is_off"), [((5, 50, 900), True), ((5, 200_000, 900_000), False)])
+@pytest.mark.parametrize(("steps", "is_off"), [((5, 69, 133), True), (range(5, 9000, 200), False)])
 def test_failures_lapse(steps, is_off):
-    check, failures = mock.MagicMock(), Failures()
+    check, failures = mock.MagicMock(interval=1), Failures()
+    check.context.workload.layers = 32
     # One rank of three is short of memory, so none compares.
     check.peers.world.gather.return_value = {
         0: ["no room", False, 1],

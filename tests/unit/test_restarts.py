@@ -80,6 +80,16 @@ def test_falling_back_and_catching_up_is_no_progress(stop):
     assert restarts.stops == 1
 
 
+def test_a_job_that_is_catching_up_may_meet_any_number_of_time_limits(stop):
+    restarts = Restarts(best_step=100)
+    restarts.count(stop("transport"), 10)
+    for step in range(10, 60, 10):
+        restarts.count_interruption(step, step + 10)
+    assert restarts.stops == 1
+    restarts.count_interruption(60, 60)
+    assert restarts.stops == 2
+
+
 def test_a_device_from_the_ledger_costs_a_retry_only_when_it_is_met_again(stop):
     restarts = Restarts()
     for node, stops in (("n1", 0), ("n2", 0), ("n2", 1)):

@@ -7,6 +7,8 @@ import torch
 
 from helpers.outside import require
 from megatron_sdc.checks.replay.known_matmuls import multiplies_exactly
+from megatron_sdc.checks.replay.tolerance import EXCURSION_STEPS, Tolerances
+from megatron_sdc.interfaces import Kernels
 from megatron_sdc.kernels import compiled
 from megatron_sdc.kernels.sketch import MAX_BUCKETS, distances, sketch
 
@@ -101,3 +103,14 @@ def test_any_flipped_bit_fails_the_integer_test(mask):
         return result
 
     assert not any(passes(faulty))
+
+
+def test_excursions_lapse_together_and_leave_what_most_devices_have_shown():
+    tolerances = Tolerances(Kernels(drift=BF16_TOLERANCE))
+    for step in range(EXCURSION_STEPS):
+        if step in (0, EXCURSION_STEPS - 1):
+            tolerances.allow_excursion({"point": 3 * tolerances.tolerance("point")})
+            tolerances.widen({"point": 2**-6})
+        assert tolerances.tolerance("point") >= 12 * BF16_TOLERANCE
+        tolerances.end_step()
+    assert (tolerances.tolerance("point"), tolerances.uncomparable) == (2**-4, set())

@@ -145,6 +145,9 @@ class Audit(Check):
         super().begin_step()
         self.calibration.retries_in_step = 0
 
+    def end_step(self, *, is_committed: bool) -> None:
+        self.tolerances.end_step()
+
     def attribute(self, attempt: Attempt) -> Resolution:
         resolution = self.calibration.attribute(attempt)
         # Replays in the gradient buffer have overwritten the step's gradients.

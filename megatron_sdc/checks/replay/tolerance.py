@@ -18,6 +18,8 @@ MAX_GROWTH = 16
 """A rounding difference may grow to this many times the kernels' drift on its way through the model."""
 FP8_DRIFT = 2**-2
 """A rounding difference now and then moves an FP8 operand to its neighbour, which is up to a quarter away."""
+EXCURSION_STEPS = 300
+"""For so many steps a tolerance covers an excursion: a small excess on few devices, which may be a fault."""
 _AMPLIFIED = " (amplified)"
 
 
@@ -34,7 +36,7 @@ def point_of(key: str) -> str:
 class Tolerances:
     """One audit's tolerances, by the name of the trace point. They are the same on all ranks.
 
-    A tolerance starts at the drift, which is what rounding explains, and it only ever grows.
+    A tolerance starts at the drift, which is what rounding explains, and it shrinks only after an excursion.
     """
 
     def __init__(self, kernels: Kernels) -> None:
@@ -48,6 +50,8 @@ class Tolerances:
         self.nondeterministic_ranks: dict[str, set[int]] = defaultdict(set)
         """For each point that may be nondeterministic only rarely, the ranks that failed to repeat it."""
         self._learned: dict[str, float] = {}
+        self._excursions: dict[str, float] = {}
+        self._steps_since_excursion = 0
 
     def is_noisy(self, point: str) -> bool:
         """Returns whether the point's own kernel is known, or has been found, to be nondeterministic."""
@@ -73,7 +77,7 @@ class Tolerances:
 
     def tolerance(self, key: str) -> float:
         """Returns the largest distance that is no mismatch."""
-        return self._learned.get(key) or self.drift(key)
+        return max(self._lasting_tolerance(key), self._excursions.get(key, 0))
 
     def widen(self, healthy_distances: Mapping[str, float]) -> bool:
         """Raises tolerances to cover distances that most devices show. Returns whether any has grown.
@@ -83,7 +87,7 @@ class Tolerances:
         has_grown = False
         for key, distance in healthy_distances.items():
             needed = MARGIN * distance
-            if needed > self.tolerance(key):
+            if needed > self._lasting_tolerance(key):
                 self._learned[key] = needed
                 has_grown = True
                 if needed > self._max_tolerance(key):
@@ -93,6 +97,19 @@ class Tolerances:
     def widen_capped(self, distances: Mapping[str, float]) -> None:
         """Raises tolerances for distances that only some devices show, but makes no point uncomparable."""
         self.widen({key: min(gap, self._max_tolerance(key) / MARGIN) for key, gap in distances.items()})
+
+    def allow_excursion(self, distances: Mapping[str, float]) -> None:
+        """Raises tolerances until `EXCURSION_STEPS` after the first call, so that faults do not add up."""
+        for key, gap in distances.items():
+            self._excursions[key] = max(min(MARGIN * gap, self._max_tolerance(key)), self.tolerance(key))
+
+    def end_step(self) -> None:
+        self._steps_since_excursion += bool(self._excursions)
+        if self._steps_since_excursion >= EXCURSION_STEPS:
+            self._excursions, self._steps_since_excursion = {}, 0
+
+    def _lasting_tolerance(self, key: str) -> float:
+        return self._learned.get(key) or self.drift(key)
 
     def _max_tolerance(self, key: str) -> float:
         # At a distance of 1, a difference is about as large as the values themselves.

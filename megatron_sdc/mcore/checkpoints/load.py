@@ -90,8 +90,9 @@ class Loads:
             elif damage:
                 # The device may have been wrong, and not the file.
                 damaged_ranks = list(damage)
-                # Loading adds to the scheduler's count.
-                scheduler.num_steps = 0
+                # Loading adds to the scheduler's count. A job that only evaluates has none.
+                if scheduler:
+                    scheduler.num_steps = 0
                 continue
             elif damaged_ranks:
                 self._report_second_try(damaged_ranks, step)

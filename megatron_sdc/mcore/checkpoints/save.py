@@ -73,6 +73,9 @@ class Saves:
         """
         if not self._manager.check_before_save(step):
             raise UnsafeStateError
+        if step in self.steps and not rescued:
+            # At a new batch size Megatron may save a step twice, and the first is about to be set aside.
+            self._storage.finish_saves(terminate=False)
         self.steps.add(step)
         task = "set aside an earlier checkpoint of this step"
         with self._folders.on_rank_0(step, task, self._folder) as catalog:

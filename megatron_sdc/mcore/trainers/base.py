@@ -125,8 +125,8 @@ class TrainerCheckpoints(abc.ABC):
         """Saves the model as it is, at once, and deletes no older checkpoint. All ranks call it in a stop."""
 
     @abc.abstractmethod
-    def finish_saves(self) -> None:
-        """Completes the asynchronous saves that are under way. All ranks call it before they exit."""
+    def finish_saves(self, *, terminate: bool = True) -> None:
+        """Completes the asynchronous saves that are under way, and ends their writer. All ranks call it."""
 
 
 class Trainer(abc.ABC):
@@ -176,6 +176,10 @@ class Trainer(abc.ABC):
         """Returns the loss and the gradient norm in a result of `train_step`, where this rank has them."""
         losses = result[0]
         return losses.get("lm loss", next(iter(losses.values()), None)), result[5]
+
+    def has_failed(self, result: Any) -> bool:
+        """Returns whether a result of `train_step` ends the job, as Megatron's own validation can."""
+        return bool(result[3])
 
     @property
     def saves(self) -> bool:

@@ -109,8 +109,8 @@ class _Checkpoints(TrainerCheckpoints):
         with patched(self.settings, async_save=False, save_retain_interval=None, most_recent_k=-1):
             self.write(request, None, on_saved)
 
-    def finish_saves(self) -> None:
-        self._checkpoint_manager.finalize_async_saves(state=self._state, blocking=True, terminate=True)
+    def finish_saves(self, *, terminate: bool = True) -> None:
+        self._checkpoint_manager.finalize_async_saves(state=self._state, blocking=True, terminate=terminate)
 
 
 class Bridge(Trainer):
@@ -229,11 +229,8 @@ class BridgeProtection:
 
     def _protected_base_load(self, load: Callable[..., Any], /, **arguments: Any) -> Any:
         """Verifies PEFT's base model, which Bridge loads on every launch, before it adds the adapters."""
-        no_scheduler = types.SimpleNamespace()
         with patched(self._trainer.storage.settings, load=None, ckpt_step=None):
-            return self.hooks.load(
-                functools.partial(load, **arguments), arguments["model"], None, no_scheduler
-            )
+            return self.hooks.load(functools.partial(load, **arguments), arguments["model"], None, None)
 
     def _protected_load(self, load: Callable[[Any], Any], request: Any) -> Any:
         run = self._trainer.state.cfg

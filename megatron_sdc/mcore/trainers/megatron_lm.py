@@ -88,8 +88,8 @@ class _Checkpoints(TrainerCheckpoints):
         with patched(self.settings, async_save=False, save_retain_interval=None):
             self.write(call, on_saved)
 
-    def finish_saves(self) -> None:
-        async_utils.maybe_finalize_async_save(blocking=True, terminate=True)
+    def finish_saves(self, *, terminate: bool = True) -> None:
+        async_utils.maybe_finalize_async_save(blocking=True, terminate=terminate)
 
 
 class MegatronLM(Trainer):

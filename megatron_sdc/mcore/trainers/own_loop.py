@@ -54,6 +54,9 @@ class OwnLoop(Trainer):
     def figures(self, result: StepValues) -> Figures:
         return None, result[2]
 
+    def has_failed(self, result: StepValues) -> bool:
+        return False
+
     def count_step(self) -> None:
         replicas = groups_of(unwrapped(self.chunks[0])).dp.size()
         self._samples += self.microbatches() * self.arguments["micro_batch_size"] * replicas

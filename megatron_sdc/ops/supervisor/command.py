@@ -100,11 +100,12 @@ class _Supervisor:
                     allocation, "training has more to do" if needs_time else "no spare node is left"
                 )
                 return code
+            first_step = self._saved_step()
             launch, stop = self._launch(allocation)
             if not stop and self._has_finished(launch):
                 return 0
             code = EXIT_STOPPED if stop else launch.code or EXIT_INTERRUPTED
-            allocation = self._record(launch, stop, allocation)
+            allocation = self._record(launch, stop, allocation, first_step)
             is_at_limit = self.signals.is_time_up and allocation.has_timed_out
             if (self.signals.must_end or not allocation.is_running) and not is_at_limit:
                 say("no restart, since the job was told to end")
@@ -188,14 +189,15 @@ class _Supervisor:
         is_saved = self._options.ft_launcher and launch.last_step == self._saved_step()
         return (is_saved or not launch.code) and not launch.is_interrupted
 
-    def _record(self, launch: Launch, stop: VerdictFile | None, before: Allocation) -> Allocation:
+    def _record(
+        self, launch: Launch, stop: VerdictFile | None, before: Allocation, first_step: int
+    ) -> Allocation:
         """Counts a launch that has not finished. Returns the job as it is now."""
         try:
             allocation = read_allocation(self._job)
         except SDCError as error:
             say(f"{error}; going on with the job's nodes as they were")
             allocation = before
-        best_step = self._restarts.best_step
         if stop:
             # HyperPod may have brought in a node during the launch.
             used = self._usable(before) if self._options.ft_launcher else self._placement
@@ -204,10 +206,11 @@ class _Supervisor:
         elif self.signals.must_end and not allocation.has_timed_out:
             return allocation
         elif launch.is_interrupted:
-            self._restarts.count_interruption(self._saved_step())
+            self._restarts.count_interruption(first_step, self._saved_step())
         else:
             self._restarts.note_progress(self._saved_step())
-        if self._restarts.best_step > best_step:
+        # After a verdict has set it back, a job may need many launches to catch up.
+        if self._saved_step() > first_step:
             self._crashes = 0
         if not (stop or launch.is_interrupted):
             say(f"training has ended with exit code {launch.code} and no verdict")

@@ -64,9 +64,9 @@ class Restarts:
         if not (stop.check == LEDGER_CHECK and new_nodes):
             self.stops += 1
 
-    def count_interruption(self, step: int) -> None:
-        """Counts an end at the time limit as a stop, unless it leaves a newer checkpoint."""
-        self.stops += 1
+    def count_interruption(self, first_step: int, step: int) -> None:
+        """Counts an end at the time limit as a stop, unless the launch has saved beyond its `first_step`."""
+        self.stops += step <= first_step
         self.note_progress(step)
 
     def note_progress(self, step: int) -> None:
