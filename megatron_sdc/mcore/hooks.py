@@ -66,7 +66,9 @@ class TrainerHooks:
         self._stopping: Stopping | None = None
         self._stop = ""
         """The verdict that ends the job, in words."""
-        self._is_interrupted = self._was_to_go_on = self._has_trainer_failed = False
+        self._is_interrupted = self._has_trainer_failed = False
+        self._is_between_steps = True
+        """Whether the loop has decided to go on, and not yet begun a step."""
 
     def set_up(self) -> None:
         """Refuses what cannot work, before the model is built and a checkpoint is loaded."""
@@ -149,7 +151,7 @@ class TrainerHooks:
 
     def on_train_step_start(self, context: Any) -> None:
         self._step = self._trainer.steps_done() + 1
-        self._is_interrupted = self._was_to_go_on = False
+        self._is_interrupted = self._is_between_steps = False
 
     def train_step(self, train_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         """Runs the trainer's `train_step` under the checks, and returns its result or raises StopError."""
@@ -190,7 +192,7 @@ class TrainerHooks:
             # Before the last step, only an exit at this interval is meant to end the run.
             is_at_interval = settings.exit_interval and self._step % settings.exit_interval == 0
             self._is_interrupted = bool(exits and not (is_last or is_at_interval))
-            self._was_to_go_on = not (exits or is_last)
+            self._is_between_steps = not exits
             return exits
         self._reporter.say(f"saving step {self._step} and exiting, on request.")
         handler = types.SimpleNamespace(signals_received=lambda: [True])
@@ -211,8 +213,9 @@ class TrainerHooks:
             raise SystemExit(EXIT_STOPPED) from None
         self._launcher.end_incident()
         self.monitoring.note_save(step)
-        # Megatron saves between two steps only to exit, and be launched again at a new batch size.
-        self._is_interrupted |= self._was_to_go_on
+        if self._is_between_steps:
+            # Megatron 0.21 exits after such a save, to be launched again at a new batch size.
+            self._is_interrupted = step < self._trainer.loop_settings.train_iters
         return result
 
     def end(self) -> None:

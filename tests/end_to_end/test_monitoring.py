@@ -164,12 +164,14 @@ def test_a_run_with_no_step_left_has_finished(train, tmp_path, capsys, ending):
 
 
 @pytest.mark.slow
-def test_megatrons_exit_at_a_new_batch_size_is_not_the_end_of_training(train, tmp_path, capsys):
+@pytest.mark.parametrize("skips", [[], ["--iterations-to-skip", "1", "2"]], ids=["trained", "skipped"])
+@pytest.mark.thorough("skipped")
+def test_megatrons_exit_at_a_new_batch_size_is_not_the_end_of_training(train, tmp_path, capsys, skips):
     flags = (
         f"{SHARDED} {protect()} --save saved --load saved --save-interval 100 --sdc-dir sdc --train-iters 4"
     )
     for state, step in (("interrupted", 2), ("finished", 4)):
-        job = train([*flags.split(), "--step-batch-size-schedule", "0:4 256:8"], ranks=2)
+        job = train([*flags.split(), *skips, "--step-batch-size-schedule", "0:4 256:8"], ranks=2)
         job.assert_exit(0)
         assert (status(tmp_path, capsys)["state"], Catalog(tmp_path / "saved").steps[-1]) == (state, step)
         assert job.events("summary")[-1]["interrupted"] == (state == "interrupted")
