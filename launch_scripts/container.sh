@@ -21,7 +21,8 @@ mount_what_arguments_name() {
       flag=${word%%=*} word=${word#*=}
     fi
     [[ $word == /* && $flag =~ -(path|dir|file|model|checkpoint)$ ]] || continue
-    [[ ! $flag =~ ^--(tensorboard-dir|data-cache-path|wandb-save-dir)$ ]] || mkdir -p "$word" 2>/dev/null || true
+    [[ ! $flag =~ ^--(tensorboard-dir|data-cache-path|wandb-save-dir|non-persistent-global-ckpt-dir)$ ]] ||
+      mkdir -p "$word" 2>/dev/null || true
     if [[ -d $word ]]; then
       add_mount "${word%/}"
     elif [[ -e $word || -e $word.idx ]]; then
@@ -38,6 +39,7 @@ add_container_options() {
   is_url "$CHECKPOINT_DIR" || add_mount "$CHECKPOINT_DIR"
   add_mount "$SDC_DIR"
   add_mount "$SDC_LEDGER"
+  [[ $TRAIN_SCRIPT != /* || ! -e $TRAIN_SCRIPT ]] || add_mount "${TRAIN_SCRIPT%/*}"
   mount_what_arguments_name
   all=$(printf %s, "${mounts[@]}" "${own_mounts[@]}")
   # With a name, the image is unpacked once on each node, and not for each step.

@@ -119,6 +119,7 @@ prepare() {
   fi
   training+=("$TRAIN_SCRIPT")
   if [[ $trainer == bridge ]]; then
+    [[ $SDC_DETERMINISTIC != 1 ]] || fail "in place of SDC_DETERMINISTIC, set the model's deterministic_mode in your script"
     # Bridge has no flags. Its script reads these.
     export CHECKPOINT_DIR SDC_DIR SDC_LEDGER
     return

@@ -24,10 +24,13 @@ add_example_recipe() {
   training+=(
     --hidden-size "$HIDDEN_SIZE" --num-attention-heads "$NUM_ATTENTION_HEADS" --max-position-embeddings "$length"
     --tensor-model-parallel-size "$TP_SIZE" --pipeline-model-parallel-size "$PP_SIZE"
-    --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --micro-batch-size "$MICRO_BATCH_SIZE"
+    --overlap-grad-reduce --micro-batch-size "$MICRO_BATCH_SIZE"
     --lr 2e-4 --lr-decay-style cosine --weight-decay 0.1 --adam-beta2 0.95 --clip-grad 1.0
     --eval-interval 1000 --eval-iters 10 --log-interval 10 --exit-signal-handler
   )
+  # FSDP turns it on where it needs it.
+  default --use-megatron-fsdp --use-distributed-optimizer
+  default --save-params-interval --overlap-param-gather
   default "--encoder-num-layers --hybrid-layer-pattern" --num-layers "$NUM_LAYERS"
   default --encoder-seq-length --seq-length "$SEQ_LENGTH"
   default --step-batch-size-schedule --global-batch-size "$GLOBAL_BATCH_SIZE"

@@ -24,6 +24,8 @@ VERDICT_FILE = "verdict.json"
 PREVIOUS_VERDICT_FILE = "verdict.previous.json"
 # A launcher sets this to a fresh value, and so can tell its own job's records from all others.
 LAUNCH_VARIABLE = "MEGATRON_SDC_LAUNCH"
+# A supervisor gives this the same value in all restarts of one command.
+SUBMISSION_VARIABLE = "MEGATRON_SDC_SUBMISSION"
 LONGEST_LINE = 16 << 20
 
 

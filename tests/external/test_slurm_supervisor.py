@@ -212,6 +212,17 @@ def test_a_replaced_node_is_let_in_again_at_the_next_requeue(training):
     assert (training.placements, job["ExcNodeList"]) == (["n1 n2 n3", "n2 n3 n4", "n1 n3 n4"], "n2")
 
 
+def test_an_excluded_node_that_has_left_the_cluster_does_not_cost_the_requeue(training):
+    training.follow(stop("hardware", "n1"), stop("hardware", "n2") | {"touches": "removed"}, FINISH)
+    missing = '[[ -e removed && $* == "show node n1" ]] && { echo "Node n1 not found"; exit 1; }'
+    scontrol = write_program(
+        training.folder / "bin" / "scontrol", missing, f'{shutil.which("scontrol")} "$@"'
+    )
+    training.run("--nodes=1", code=0, PATH=f"{scontrol.parent}:/usr/bin:/bin")
+    assert training.placements == ["n1", "n2", "n3"]
+    assert len({launch["env"]["MEGATRON_SDC_SUBMISSION"] for launch in training.launches}) == 1
+
+
 def test_a_save_on_sigterm_is_no_success(training):
     training.follow({"asked": "exit"})
     training.submit("--nodes=1")

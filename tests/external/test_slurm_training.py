@@ -87,7 +87,8 @@ def test_one_sbatch_survives_a_bad_node_a_killed_rank_and_a_time_limit(cluster, 
     training = Training(cluster, tmp_path)
     hooked = training.note_hooks()
     arguments = [*ARGUMENTS, *OWN_RECIPE.split(), "--num-workers", "1"]
-    arguments += ["--async-save", "--use-persistent-ckpt-worker"]
+    # Upstream's Mixtral example has the last two, which must not reset the run at each restart.
+    arguments += ["--async-save", "--use-persistent-ckpt-worker", "--no-load-optim", "--no-load-rng"]
     arguments += ["--sdc-inject", "node=n2,layer=all,step=6,mode=permanent,pattern=nan"]
     settings = EVENTFUL | {"PYTHONPATH": f"{ROOT}:{outside.installed(*outside.RESILIENCY)}"}
     settings |= {"SDC_SPARE_NODES": "1", "MISHAPS": "8:kill 9:wait"}

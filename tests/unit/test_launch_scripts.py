@@ -35,6 +35,7 @@ CLASHING = [
     "--step-batch-size-schedule '0:96 1M:768' --train-samples 100000",
     "--tp-comm-overlap --mock-data",
     "--cross-entropy-loss-fusion --fp16",
+    "--save-params-interval 100",
 ]
 _MODERN = """
     --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --swiglu --bf16
@@ -108,6 +109,10 @@ def test_megatron_accepts_each_precision_and_what_a_default_would_clash_with(she
         is_fp16, is_sped_up = "--fp16" in arguments, "overlap" in arguments or "fusion" in arguments
         expected.append([not is_fp16, is_fp16, None, True, not is_sped_up])
     assert parsed_by_megatron(shell, calls) == expected
+
+
+def test_the_example_leaves_the_optimizer_to_fsdp(shell):
+    assert "--use-distributed-optimizer" not in shell.last_call("gpt_bf16.sbatch", "--use-megatron-fsdp")
 
 
 def test_upstreams_recipes_go_through_as_they_are_and_over_the_example(shell):
@@ -239,6 +244,15 @@ def test_a_container_sees_the_folders_and_the_data_under_their_own_paths(shell, 
     assert (value(words, "--"), value(words, "--spare-nodes")) == ("inner-python", "1")
 
 
+def test_a_container_sees_the_script_and_a_new_folder_for_checkpoints(shell, tmp_path_factory):
+    code, saved = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("shared") / "new"
+    (script := code / "train.py").touch()
+    settings = {"CONTAINER_IMAGE": "a.sqsh", "TRAIN_SCRIPT": str(script)}
+    words = shell.last_call("recipe.sbatch", "--non-persistent-global-ckpt-dir", saved, **settings)
+    mounts = ",".join(f"{folder}:{folder}" for folder in (shell.folder, code, saved))
+    assert f"--srun=--container-mounts={mounts}" in words
+
+
 def test_plain_torchrun_trains_only_after_a_good_preflight(shell):
     place = {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "first"}
     words = shell.last_call("gpt_torchrun.sh", "--seed", "7", **place)
@@ -261,6 +275,7 @@ def test_plain_torchrun_trains_only_after_a_good_preflight(shell):
         ("gpt_bf16.sbatch --save elsewhere", {}, "leave out --save"),
         ("gpt_bf16.sbatch --sdc-dir=elsewhere", {"SDC_DIR": "here"}, "leave out --sdc-dir"),
         ("gpt_bf16.sbatch", {"CHECKPOINT_DIR": "msc://a/b"}, "SDC_DIR must be a folder"),
+        ("bridge.sbatch", {"TRAIN_SCRIPT": "a.py", "SDC_DETERMINISTIC": "1"}, "deterministic_mode"),
         ("recipe.sbatch", {}, "give your recipe's Megatron arguments"),
         ("gpt_fp8.sbatch", {"FP8_RECIPE": "current"}, "FP8_RECIPE must be tensorwise, delayed"),
         ("gpt_torchrun.sh", {"PRECISION": "int8"}, "PRECISION must be bf16, fp16 or fp8"),

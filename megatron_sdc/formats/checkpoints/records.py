@@ -42,6 +42,8 @@ class CheckpointRecord:
     origin: str = ""
     """A note that the checkpoint descends from a load that could not be verified, or an empty string."""
     is_drill: bool = False
+    submission: str = ""
+    """The value of `SUBMISSION_VARIABLE` in the job that saved it."""
 
     def saved_contents(self, *, only_objects: bool = False) -> Contents | None:
         values = self.objects if only_objects else self.contents

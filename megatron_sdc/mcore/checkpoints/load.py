@@ -14,6 +14,7 @@ from megatron_sdc.mcore import te
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
 from megatron_sdc.mcore.checkpoints.reject import comes_from_reading, reject, reject_unreadable
+from megatron_sdc.mcore.checkpoints.restart import resume_restart_in_full
 from megatron_sdc.mcore.checkpoints.steer import Source, Steering
 from megatron_sdc.mcore.checkpoints.verify import Verification, find_non_finite, verify
 from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
@@ -62,6 +63,8 @@ class Loads:
         the trainer reads another folder than `--load`.
         """
         settings = self._storage.settings
+        if not is_elsewhere and self._folders.save and self.reads(self._folders.save):
+            resume_restart_in_full(self._folders)
         source = of_this_run = self._choose(None if is_elsewhere else settings.load, is_pretrained=False)
         starts_afresh = of_this_run.choice.starts_afresh
         marked = of_this_run.choice.marked

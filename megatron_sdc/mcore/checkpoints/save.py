@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import types
 import uuid
@@ -20,6 +21,7 @@ from megatron_sdc.core.manager import CheckpointTrust, SDCManager
 from megatron_sdc.formats.checkpoints.catalog import data_files, path_of, step_of
 from megatron_sdc.formats.checkpoints.records import CheckpointRecord, Contents
 from megatron_sdc.formats.checkpoints.retention import Retention
+from megatron_sdc.formats.events import SUBMISSION_VARIABLE
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import Folders
@@ -160,6 +162,7 @@ class Saves:
             "is_rescue": rescued is not None,
             "is_drill": self._folders.is_drill,
             "origin": self._origin,
+            "submission": os.environ.get(SUBMISSION_VARIABLE, ""),
             **asdict(rescued or self._manager.checkpoint_trust()),
         }
 

@@ -86,7 +86,11 @@ def host_of(node: str) -> str:
 
 def boot_time(node: str) -> str:
     """Returns the time in the form of `queued_at`, or an empty string if it is not known."""
-    time = _show("node", one_node(node)).get("BootTime", "")
+    try:
+        time = _show("node", one_node(node)).get("BootTime", "")
+    except SDCError:
+        # The node may have been removed from the cluster.
+        return ""
     return time if re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]+", time) else ""
 
 

@@ -19,7 +19,7 @@ from megatron_sdc.ops.supervisor.allocation import (
     read_allocation,
     read_domains,
 )
-from megatron_sdc.ops.supervisor.launch import Launch, say
+from megatron_sdc.ops.supervisor.launch import Launch, say, submission
 from megatron_sdc.ops.supervisor.placement import place
 from megatron_sdc.ops.supervisor.restarts import (
     STATE_FILE,
@@ -171,7 +171,8 @@ class _Supervisor:
             spares = self._hot_spares(allocation) if is_elastic else []
             step = SrunStep(allocation, [*nodes, *spares], len(nodes), is_elastic=is_elastic)
             launch = Launch(self._options.dir, self.signals, self._tell)
-            launch.run(step.command(self._options.srun, command), step.environment(), step.terminate)
+            environment = step.environment() | submission(self._job, *command)
+            launch.run(step.command(self._options.srun, command), environment, step.terminate)
             # A launcher may hide the ranks' exit code, so the verdict counts even after a 0.
             if (stop := launch.verdict()) and stop.launch == step.id:
                 return launch, stop
@@ -216,7 +217,9 @@ class _Supervisor:
             say(f"training has ended with exit code {launch.code} and no verdict")
             self._crashes += 1
         if self._options.ft_launcher:
-            self._left_out += [n for n in before.nodes if n in launch.bad_nodes and n not in self._left_out]
+            replaced = [n for n in before.nodes if n in launch.bad_nodes and n not in self._left_out]
+            self._left_out += replaced
+            self._restarts.bad_nodes += [n for n in replaced if n not in self._restarts.bad_nodes]
         self._restarts.write(self._options.dir)
         return allocation
 

@@ -1,6 +1,7 @@
 """One launch of training: its process, what it records, and how it is asked to end."""
 
 import contextlib
+import hashlib
 import os
 import subprocess
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from megatron_sdc.errors import SDCError
 from megatron_sdc.formats.events import (
     EVENTS_FILE,
+    SUBMISSION_VARIABLE,
     VERDICT_FILE,
     IncidentFields,
     SummaryFields,
@@ -28,6 +30,11 @@ def say(text: str) -> None:
     # A full disk must not cost the restart.
     with contextlib.suppress(OSError):
         print(f"[sdc] supervisor: {printable(text)}", flush=True)
+
+
+def submission(*words: str) -> dict[str, str]:
+    """Returns the variable by which a job knows its own checkpoints, from what its restarts share."""
+    return {SUBMISSION_VARIABLE: hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]}
 
 
 class Launch:

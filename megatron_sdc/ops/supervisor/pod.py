@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_sdc.errors import EXIT_INTERRUPTED, EXIT_STOPPED, SDCError
 from megatron_sdc.formats.events import VERDICT_FILE
-from megatron_sdc.ops.supervisor.launch import Launch, say
+from megatron_sdc.ops.supervisor.launch import Launch, say, submission
 from megatron_sdc.ops.supervisor.restarts import why_incurable
 from megatron_sdc.ops.supervisor.signals import Signals
 
@@ -27,7 +27,7 @@ def main(options: argparse.Namespace) -> int:
     signals = Signals()
     launch = Launch(options.dir, signals)
     with signals.noted():
-        launch.run(command, os.environ, subprocess.Popen.terminate)
+        launch.run(command, os.environ | submission(*command), subprocess.Popen.terminate)
     if not (stop := launch.verdict()):
         return EXIT_INTERRUPTED if launch.is_interrupted else _EXIT_FAILED if launch.code else 0
     if why := why_incurable(stop, options.checkpoints, options.dir):
