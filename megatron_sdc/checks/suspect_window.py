@@ -30,6 +30,8 @@ class SuspectWindows:
         self._audits = [check for check in checks if check.is_audit]
         self._peers = peers
         self.launch = launch
+        self.first_later_step: int | None = None
+        """The first step with several microbatches, if the launch has begun with one."""
         self.starts_of_stages = PiggybackedValues(peers.world, self._start_of_own_stage)
 
     def dated(self, attributions: Sequence[Attribution], check: Check) -> list[Attribution]:
@@ -42,7 +44,9 @@ class SuspectWindows:
         if own and check.sees_only_gross_faults and not is_unaudited:
             # The fault may have been there, in any layer, while it was too mild for the check that found it.
             own = self._last_audit_of_all_layers(check.model.layers or [""])
-        of_work = own if check.checked_work == check.subject else check.last_passes.get(check.checked_work)
+        of_work = own
+        if check.checked_work != check.subject:
+            of_work = check.last_passes.get(check.checked_work, self.first_later_step)
         latest = own
         if check.is_audit:
             latest = max(own or 0, self._last_pass(check, check.subject, in_later=True) or 0) or None
@@ -80,7 +84,8 @@ class SuspectWindows:
         never = self.launch.inherited_doubt or self.launch.first_step
         running = [check for check in checks if check.interval]
         starts = [self._last_pass(c, subject) or never for c in running for subject in c.subjects()]
-        starts += [c.last_passes.get(work, never) for c in running for work in c.later_works()]
+        never_later = self.first_later_step or never
+        starts += [c.last_passes.get(work, never_later) for c in running for work in c.later_works()]
         return min(starts, default=_NO_DOUBT if any(check.interval for check in self._checks) else never)
 
     def _start_of_own_stage(self) -> list[int]:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from megatron_sdc.comm.group import Group
@@ -13,6 +14,8 @@ from megatron_sdc.formats.identity import Identity
 from megatron_sdc.formats.verdict_file import LEDGER_CHECK
 from megatron_sdc.verdict.strikes import Strike
 from megatron_sdc.verdict.types import Action, Attribution, Incident, Verdict
+
+_LATELY = timedelta(days=1)
 
 
 class DeviceHistory:
@@ -38,6 +41,8 @@ class DeviceHistory:
         self._ranks = {device.place: rank for rank, device in reversed(list(enumerate(devices)))}
         self._entries: list[Entry] = []
         """The entries that the ledger had at start-up, and this job's quarantines."""
+        self.lately_struck: list[int] = []
+        """The ranks whose devices have an entry from the last day before start-up."""
         self._is_failing = False
 
     def read(self) -> None:
@@ -49,9 +54,12 @@ class DeviceHistory:
                 cause = getattr(error, "strerror", None) or error
                 raise SDCError(f"--sdc-ledger: cannot use {str(self._folder)!r}: {cause}") from error
             ledger = DeviceLedger(self._folder)
-            own = [filed.entry for filed in ledger.filed if filed.entry.device in self._ranks]
+            own = [filed for filed in ledger.filed if filed.entry.device in self._ranks]
             # What a drill holds against a device counts only in other drills.
-            self._entries = [entry for entry in own if self._is_drill or not entry.is_drill]
+            own = [filed for filed in own if self._is_drill or not filed.entry.is_drill]
+            self._entries = [filed.entry for filed in own]
+            since = datetime.now(UTC) - _LATELY
+            self.lately_struck = [self._ranks[filed.entry.device] for filed in own if filed.time > since]
             if ledger.problems:
                 more = f", like {len(ledger.problems) - 1} more" if len(ledger.problems) > 1 else ""
                 text = f"An entry in {self._folder} is left out{more}: {ledger.problems[0]}."
@@ -59,7 +67,9 @@ class DeviceHistory:
 
     def share(self) -> None:
         """Sends rank 0's entries to the others. All ranks call this together, after `read`."""
-        self._entries = [Entry(**row) for row in self._world.broadcast_json(list(map(asdict, self._entries)))]
+        own = [list(map(asdict, self._entries)), self.lately_struck]
+        rows, self.lately_struck = self._world.broadcast_json(own)
+        self._entries = [Entry(**row) for row in rows]
 
     def flag_quarantined(self, *, stops: bool) -> Incident | None:
         """Says which of the job's devices are in quarantine. Returns the incident, if that stops the job."""

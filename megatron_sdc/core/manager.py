@@ -85,7 +85,9 @@ class SDCManager:
         context.workload = plan.planning.workload
         self.watch = context.watch = Watch(config.follow_up, launch.first_step)
         for strike in earlier:
-            self.watch.add(strike)
+            # One with no step in this training would start a new watch in every launch for a month.
+            if strike.is_dated or strike.rank in history.lately_struck:
+                self.watch.add(strike)
         checks = build_checks(context, self._intervals, launch)
         self._schedule = Schedule(plan, checks, context)
         self.piggybacked = PiggybackedValues(peers.world)
@@ -116,9 +118,10 @@ class SDCManager:
     def audit_in_full(self, steps: Sequence[int]) -> None:
         """Has all microbatches of these steps audited, in which earlier launches have died."""
         audit = self._context.find(MicrobatchAudit)
-        if steps and audit.interval and audit.takes_later:
+        if steps and audit.interval:
             audit.steps_in_full = set(steps)
-            text = f"A launch has ended with no verdict in step {steps[-1]}, which will be audited in full."
+            extent = "in full" if audit.takes_later else "in its first microbatch"
+            text = f"A launch has ended with no verdict in step {steps[-1]}, which will be audited {extent}."
             self._reporter.notice(self._launch.first_step, audit.name, text)
 
     def begin_step(self, step: int, progress: Callable[[CheckpointTrust], object]) -> None:

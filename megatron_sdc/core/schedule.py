@@ -49,6 +49,9 @@ class Schedule:
         context, old = self._context, self._plan
         self._plan = plan = self._replanned(microbatches, 0)
         context.workload = plan.planning.workload
+        if self._first.workload.microbatches == 1 and not context.windows.first_later_step:
+            # The number has arrived with the step before.
+            context.windows.first_later_step = step - 1
         if plan.snapshot_interval != old.snapshot_interval:
             context.rollback.set_interval(plan.snapshot_interval)
             for check in self._checks:

@@ -34,15 +34,20 @@ def find_layout(model: MegatronModel, world: Group) -> Layout:
     return layout.with_attention(all_dense) if any(counts) else layout
 
 
+def unsupported_in_other_model(class_name: str) -> dict[Capability, str]:
+    """Returns what a model of no known family cannot do, with the reason."""
+    known = " and ".join(family.model_class.__name__ for family in FAMILIES)
+    why = f"only {known} can be replayed, and not {class_name}"
+    return dict.fromkeys((Capability.RERUN_STEP, Capability.MODULE_HOOKS), why)
+
+
 def measure_workload(model: MegatronModel, layout: Layout, world: Group, ranks_on_node: int) -> Workload:
     """Returns the workload of the pipeline stage with the most layers. All ranks call it at start-up."""
     own = _own_workload(model) if model.parameters else {"layers": 0}
     largest = max(world.gather(own).values(), key=lambda fields: (fields["layers"], len(fields)))
     unsupported = features.unsupported(model.settings, **checkpoint_options(model.trainer.storage))
     if not model.family.can_replay:
-        known = " and ".join(family.model_class.__name__ for family in FAMILIES)
-        why = f"only {known} can be replayed, and not {type(model.models[0]).__name__}"
-        unsupported |= dict.fromkeys((Capability.RERUN_STEP, Capability.MODULE_HOOKS), why)
+        unsupported |= unsupported_in_other_model(type(model.models[0]).__name__)
     spots = blind_spots(model.settings, model.kernels, model.data_parallel.expert_group.size(), unsupported)
     if not largest["layers"]:
         largest["layers"] = 1
@@ -135,6 +140,8 @@ def blind_spots(
         spots.append("The cast from masters to FP8 weights is not checked.")
     elif getattr(config, "use_precision_aware_optimizer", False) and not config.fp8:
         spots.append("The optimizer's kernel writes the weights itself, so `cast` does not check them.")
+    if getattr(config, "calculate_per_token_loss", False):
+        spots.append("The division of the gradients by the number of tokens is not checked.")
     if clips_in_groups(config):
         spots.append("Some parameters are clipped by a norm of their own, so only the norms are checked.")
     if getattr(config, "use_megatron_fsdp", False):

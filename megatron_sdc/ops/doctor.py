@@ -29,6 +29,7 @@ class _Line(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=int, metavar="N", help="the job's number of GPUs")
     parser.add_argument("--ranks-per-node", type=int, default=8, metavar="N", help="default: 8")
+    parser.add_argument("--model", default="", metavar="CLASS", help="the model's class, such as BertModel")
     parser.add_argument("--cpu", action="store_true", help="for a job under `run --cpu`")
     parser.add_argument("flags", nargs="*", metavar="-- FLAGS", help="the job's Megatron and --sdc flags")
 
@@ -51,7 +52,13 @@ def main(options: argparse.Namespace) -> int:
     if options.flags and not problems:
         from megatron_sdc.ops.estimate import estimate
 
-        lines = estimate(options.flags, options.ranks, options.ranks_per_node, is_on_cpu=options.cpu)
+        lines = estimate(
+            options.flags,
+            options.ranks,
+            options.ranks_per_node,
+            is_on_cpu=options.cpu,
+            model_class=options.model,
+        )
         print("", *lines, sep="\n")
     return 1 if problems else 0
 

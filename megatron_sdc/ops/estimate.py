@@ -35,6 +35,7 @@ from megatron_sdc.mcore.workload import (
     has_own_casts,
     has_sole_casts,
     spare_host_bytes,
+    unsupported_in_other_model,
 )
 from megatron_sdc.workload import Capability, Workload
 
@@ -43,7 +44,9 @@ _FP32_BYTES = 4
 _HOST_BYTES = 2 * 10**12
 
 
-def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu: bool) -> list[str]:
+def estimate(
+    words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu: bool, model_class: str = ""
+) -> list[str]:
     """Returns the lines that `doctor` prints for a job with these flags. Raises SDCError for bad flags."""
     args = _parse(words, ranks)
     config = flags.config_from(args)
@@ -55,7 +58,9 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         name = family.model_class.__name__
         return [f"These flags are accepted, but there is no estimate for {name}.", *warnings]
     on_node = min(ranks, ranks_per_node)
-    plan = _plan(args, settings, size, on_node, is_on_cpu=is_on_cpu)
+    is_other = model_class not in ("", *(known.model_class.__name__ for known in FAMILIES))
+    lacking = unsupported_in_other_model(model_class) if is_other else {}
+    plan = _plan(args, _workload(settings, size, lacking, is_on_cpu=is_on_cpu), on_node)
     workload, replicas = plan.planning.workload, plan.planning.replicas
     layout = (
         f"{describe(settings, replicas)}, {count(args.num_layers, 'layer')}, "
@@ -73,6 +78,7 @@ def estimate(words: Sequence[str], ranks: int, ranks_per_node: int, *, is_on_cpu
         f"step:    {step_seconds(workload):.2g} s, as estimated for {plan.estimated_for}",
         *([copy] if plan.host_copies and not is_on_cpu else []),
         *(f"assumed: {assumption}" for assumption in size.assumptions),
+        *([f"assumed: {model_class} has the size of a {family.model_class.__name__}"] if is_other else []),
         *warnings,
     ]
 
@@ -82,7 +88,7 @@ def plan_for(words: Sequence[str], ranks: int) -> Plan:
     settings, family = _settings_and_family(args := _parse(words, ranks))
     size = family.estimate(settings)
     assert size
-    return _plan(args, settings, size, min(ranks, 8), is_on_cpu=False)
+    return _plan(args, _workload(settings, size, {}, is_on_cpu=False), min(ranks, 8))
 
 
 def _settings_and_family(args: Any) -> tuple[Settings, ModelFamily]:
@@ -91,10 +97,8 @@ def _settings_and_family(args: Any) -> tuple[Settings, ModelFamily]:
     return settings, next(family for family in FAMILIES if family.is_built_from(settings))
 
 
-def _plan(args: Any, settings: Settings, size: SizeEstimate, on_node: int, *, is_on_cpu: bool) -> Plan:
-    workload = replace(
-        _workload(settings, size, is_on_cpu=is_on_cpu), host_bytes=spare_host_bytes(_HOST_BYTES, on_node)
-    )
+def _plan(args: Any, workload: Workload, on_node: int) -> Plan:
+    workload = replace(workload, host_bytes=spare_host_bytes(_HOST_BYTES, on_node))
     replicas = args.world_size // (workload.mp_group_size * args.pipeline_model_parallel_size)
     if attention_needs_own_peers(replicas, args.data_parallel_size):
         workload = replace(workload, attention_replicas=args.data_parallel_size)
@@ -146,12 +150,14 @@ def _expert_mp_group(args: Any) -> int:
     )
 
 
-def _workload(args: Settings, size: SizeEstimate, *, is_on_cpu: bool) -> Workload:
+def _workload(
+    args: Settings, size: SizeEstimate, lacking: dict[Capability, str], *, is_on_cpu: bool
+) -> Workload:
     """Returns the workload of the stage with the most layers, as `measure_workload` would find it."""
     stages = args.pipeline_model_parallel_size
     tp_size = args.tensor_model_parallel_size
     cp_size = args.context_parallel_size
-    unsupported = features.unsupported(args)
+    unsupported = features.unsupported(args) | lacking
 
     # These count the parameters that a rank holds, and those that it updates.
     dense_copies = args.data_parallel_size * cp_size

@@ -20,15 +20,14 @@ class Difference:
 
     @property
     def odd_ranks(self) -> list[int]:
-        """The ranks that differ from a majority, or both of two.
+        """The ranks that differ from a majority, or all if they are split evenly, as two nodes may be.
 
-        It is empty for a value that is meant to differ, which shows in that no majority of many shares one.
+        It is empty for a value that is meant to differ, which shows in many values with no majority.
         """
-        if len(self.values) == 2:
-            return list(self.values)
-        usual, holders = Counter(self.values.values()).most_common(1)[0]
+        counts = Counter(self.values.values())
+        usual, holders = counts.most_common(1)[0]
         if not is_majority(holders, len(self.values)):
-            return []
+            return list(self.values) if len(counts) == 2 else []
         return [rank for rank, value in self.values.items() if value != usual]
 
     def __str__(self) -> str:

@@ -85,6 +85,17 @@ def test_it_foretells_the_start_up_block(train, doctor, flags, ranks):
     assert costs[0] == pytest.approx(costs[1], rel=0.01, abs=0.11)
 
 
+def test_it_foretells_what_another_class_of_model_gets(train, doctor):
+    flags = f"{jobs.SHARDED} --calculate-per-token-loss"
+    job = train(f"--sdc {flags}", steps=1, quirks="no_known_family")
+    told = doctor("--ranks=3", "--model=BertModel", "--", *TINY_GPT, "--global-batch-size=12", *flags.split())
+    assert "can be replayed, and not BertModel" in told.log
+    assert "The division of the gradients by the number of tokens is not checked." in told.log
+    own = re.compile(rf"{COST.pattern}|after \d+ steps|only .*?can be replayed, and not \w+")
+    foretold, printed = (own.sub("", "\n".join(block(log))) for log in (told.log, job.logs[0]))
+    assert foretold == printed
+
+
 def test_versions_and_kernels():
     code, output = run_command([sys.executable, "-m", "megatron_sdc", "doctor"])
     assert code == 0, output

@@ -40,6 +40,26 @@ def test_a_healthy_job_is_unchanged_by_that_and_does_it_once(train, clean):
     assert train(f"{PLAIN} {ONLY_AUDIT}").checks["microbatch_audit"] == 1
 
 
+@pytest.mark.slow
+def test_a_job_that_audits_only_first_microbatches_audits_that_of_a_crash(train):
+    flags = f"{PLAIN} {ONLY_AUDIT} --sdc-microbatches first"
+    train(flags, quirks="killed_in_step_4", may_be_killed=True)
+    job = train(flags)
+    assert job.notices == [NOTICE.replace("in full", "in its first microbatch")]
+    assert job.checks["microbatch_audit"] == 2
+
+
+@pytest.mark.slow
+def test_a_fault_in_later_microbatches_reaches_no_step_that_had_only_one(train):
+    audit = f"{PLAIN} {protect(microbatch=1)} --sdc-checks microbatch_audit --sdc-microbatches any"
+    # Steps 1 to 3 have one microbatch. The audit takes a later one on odd steps.
+    flags = [*audit.split(), "--step-batch-size-schedule", "0:6 576:12"]
+    job = train(flags, faults=["rank=1,phase=weight_grad,mode=permanent,microbatch=2,pattern=scale:1000"])
+    assert job.first_strikes == [(1, 4)]
+    assert job.outcomes == [(5, "hardware", [1], "stop")]
+    assert job.verdict["suspect_from"] == 4
+
+
 def test_audits_come_more_often_as_the_batch_grows(train):
     flags = [*f"{PLAIN} --sdc --sdc-budget 50".split(), "--step-batch-size-schedule", "0:4 512:32"]
     job = train(flags, ranks=2, steps=12)

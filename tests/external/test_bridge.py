@@ -155,7 +155,7 @@ def test_lora_is_repaired_and_rescued_on_a_verified_base(bridge, tmp_path):
     faults = [
         "rank=1,layer=1,module=mlp.linear_fc1.adapter.linear_in,phase=weight_grad,step=2,call=1,pattern=nan",
         "rank=0,layer=1,module=mlp.linear_fc1.to_wrap,phase=weight,step=3,pattern=bits:1",
-        "rank=2,layer=all,module=mlp.linear_fc2.to_wrap,step=7,mode=permanent,pattern=scale:1.5",
+        "rank=2,layer=all,module=mlp.linear_fc2.to_wrap,step=7,mode=permanent,pattern=bits:1",
     ]
     stopped = lora(tmp_path / "tuned", sdc=EVERYTHING | {"inject": faults})
     assert "the checkpoint of step 1 matches its record" in stopped.log

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -132,6 +133,19 @@ def test_a_fault_that_comes_back_later_is_named_by_the_watch_also_in_the_next_jo
     job = train(f"{SHARDED} {protect()} {EIGHT}", steps=8, faults=[under_load])
     assert job.outcomes[-1][1:] == ("hardware", [1], "stop")
     assert job.verdict["check"] == "watch"
+
+
+@pytest.mark.slow
+def test_a_strike_in_another_training_is_watched_only_while_it_is_new(train, tmp_path):
+    flags = f"{SHARDED} {protect(layer=1)} --sdc-ledger {tmp_path}/shared"
+    train(f"{flags} --sdc-dir other", steps=3, faults=[SIGN])
+    # A drill's strike counts only in drills.
+    drill = {"steps": 1, "faults": ["rank=0,step=99,pattern=nan"]}
+    assert status(train(flags, **drill))["watched"] == {"node1/cpu:1": 301}
+    (entry,) = (tmp_path / "shared").glob("*.json")
+    earlier = datetime.now(UTC) - timedelta(days=2)
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"time": earlier.isoformat()}))
+    assert status(train(flags, **drill))["watched"] == {}
 
 
 @pytest.mark.slow

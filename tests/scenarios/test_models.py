@@ -67,6 +67,11 @@ def test_the_layer_audit_names_a_low_bit_in_a_gated_delta_net(train):
     assert "No test covers" not in job.log
 
 
+@pytest.mark.parametrize("promise", [assert_repairs, assert_names_and_rescues])
+def test_a_gated_delta_net_is_repaired_and_rescued(train, clean, promise):
+    promise(train, clean, f"{SHARDED} {QWEN_NEXT}", site="layer=0,module=self_attention.in_proj")
+
+
 def test_a_model_of_no_known_family_has_a_bad_update_undone_and_is_rescued(train, clean):
     flags = f"{SHARDED} {protect(layer=1, weights=1)} {SAVING}"
     job = train(flags, faults=["rank=1,step=5,phase=optimizer,pattern=nan"], quirks="no_known_family")

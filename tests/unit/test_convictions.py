@@ -55,3 +55,8 @@ def test_a_rank_that_is_set_up_differently_is_not_blamed():
 @pytest.mark.parametrize("values", [("a", "b", "c"), ("other", "usual", "usual")], ids=["all", "another"])
 def test_a_difference_that_does_not_single_a_rank_out_is_no_excuse(values):
     assert in_view_of([Difference("name", dict(enumerate(values)))], one_off(1)) == one_off(1)
+
+
+def test_neither_of_two_nodes_that_are_set_up_differently_is_blamed():
+    version = Difference("the version of torch", dict(enumerate(["2.11"] * 8 + ["2.13"] * 8)))
+    assert not any(in_view_of([version], one_off(rank)).counts_against_a_rank for rank in (1, 9))
