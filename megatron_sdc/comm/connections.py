@@ -5,6 +5,7 @@ direction of a transfer, and for each algorithm of a group, which it picks by th
 """
 
 import torch
+from torch.distributed import ProcessGroup
 
 from megatron_sdc.comm.group import Group
 from megatron_sdc.comm.ring import Peers
@@ -17,7 +18,7 @@ _GATHERED_BYTES = (8, 4096)
 _MOST_GATHERED_BYTES = 16 << 20
 
 
-def open_connections(peers: Peers, model: ModelAdapter) -> None:
+def open_connections(peers: Peers, model: ModelAdapter, *other_groups: ProcessGroup) -> None:
     """Uses each link and each kind of collective once. All ranks call it together, before the first step.
 
     The number of operations does not grow with the job.
@@ -32,6 +33,7 @@ def open_connections(peers: Peers, model: ModelAdapter) -> None:
         *(weights.group for weights in model.weights() if weights.tensors),
         *(weights.group for weights in model.optimizer.gathered_weights()),
         *(group for group, tensors in model.tied_weights() if tensors),
+        *other_groups,
     ]
     for handle in dict.fromkeys([peers.world.handle, *handles]):
         if len(group := Group(handle, model.device)) > 1:

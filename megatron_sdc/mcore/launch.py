@@ -21,6 +21,7 @@ from megatron_sdc.mcore.startup import on_all_ranks_or_none
 from megatron_sdc.mcore.workload import describe, find_layout, measure_workload
 from megatron_sdc.state.snapshots import free_host_bytes
 from megatron_sdc.verdict import settings_rules
+from megatron_sdc.workload import Capability
 
 
 def start_manager(
@@ -46,7 +47,8 @@ def start_manager(
     with on_all_ranks_or_none(world):
         plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
     peers = Peers(layout, world, nodes)
-    open_connections(peers, model)
+    # An audit that cannot see the transfers between stages relays its own.
+    open_connections(peers, model, *[model.groups.pp] * (Capability.STAGE_BOUNDARIES in workload.unsupported))
     # All ranks look before any allocates.
     with on_all_ranks_or_none(world):
         node = nodes[world.rank]

@@ -67,6 +67,39 @@ def test_it_needs_no_optional_package(tmp_path):
 
 
 @slow
+def test_without_megatron_it_says_what_it_skips(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['megatron'] = None\n")
+    chosen = "healthy,resume,snapshot,overhead"
+    code, output, report = run_as_a_user(
+        tmp_path, "--cpu", "--parts", chosen, PYTHONPATH=python_path(tmp_path)
+    )
+    assert (code, output.count("megatron-core is not installed")) == (0, 3), output
+    assert report["parts"]["snapshot"]["result"] == "passed"
+
+
+@slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_the_jobs_of_one_gpu_and_of_many_pass_with_the_engine(tmp_path, monkeypatch, capsys, replicas):
+    monkeypatch.setattr(parts.Site, "replicas", replicas)
+    monkeypatch.setattr(parts, "_GRAPHS_ON_CPU", parts._GRAPHS)
+    monkeypatch.setattr(command, "SECONDS", 1200)
+    report = tmp_path / "report.json"
+    words = [
+        "--cpu",
+        "--report",
+        str(report),
+        "--dir",
+        str(tmp_path),
+        "--parts=healthy,repair,resume,fp8,graphs",
+    ]
+    assert cli.main(["selftest", *words]) == 0, capsys.readouterr().out
+    found = json.loads(report.read_text())["parts"]
+    assert set(results(found).values()) == {"passed"}
+    assert list(found["graphs"]["figures"]) == list(parts._GRAPHS)
+
+
+@slow
 def test_its_branches_for_one_gpu_run_on_the_stand_in_with_no_violation(tmp_path, monkeypatch):
     from helpers import strict
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from megatron_sdc.errors import SDCError, suggest
 from megatron_sdc.formats.io import write_record
+from megatron_sdc.lab import gpus
 from megatron_sdc.lab.bench import text
 from megatron_sdc.lab.bench.suites import SUITES, Effort, Record, Trial, TrialShape
 from megatron_sdc.lab.launcher import log_folder
@@ -57,7 +58,6 @@ _TRAINING = (
     "--mock-data --dataloader-type cyclic --tokenizer-type NullTokenizer --split 100,0,0 --num-workers 0 "
     "--eval-iters 0 --eval-interval 1000 --log-interval 1"
 )
-_WITHOUT_TE = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
 _SPLITS = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size")
 
 
@@ -175,7 +175,7 @@ def _run(options: argparse.Namespace, suites: list[str], mp_size: int, folder: P
             shape = _shape(options, hidden=_HIDDEN_FOR_BANDWIDTH)
         else:
             shape = _shape(options)
-        for_device = _gpu_flags(options.extra, are_shared=runner.shares_gpus(ranks)) if runner.gpus else []
+        for_device = _gpu_flags(options.extra) if runner.gpus else []
         for trial in SUITES[suite](shape):
             extra = [*for_device, *trial.flags, *options.extra]
             runs.append((trial, ranks, megatron_flags(trial.shape, options.precision, ranks, extra)))
@@ -225,17 +225,9 @@ def _check_extra(extra: Sequence[str]) -> None:
             raise SDCError(f"bench does not take {flag}: {_REFUSED[flag]}")
 
 
-def _gpu_flags(extra: Sequence[str], *, are_shared: bool) -> list[str]:
+def _gpu_flags(extra: Sequence[str]) -> list[str]:
     is_local = "local" in (word.rpartition("=")[2] for word in extra)
-    flags = []
-    if is_local or not importlib.util.find_spec("transformer_engine"):
-        flags += _WITHOUT_TE.split()
-    if not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
-        flags.append("--no-gradient-accumulation-fusion")
-    if are_shared:
-        # NCCL refuses two ranks on one GPU.
-        flags += ["--distributed-backend", "gloo"]
-    return flags
+    return gpus.library_flags(with_engine=gpus.has_engine() and not is_local)
 
 
 def megatron_flags(shape: TrialShape, precision: str, ranks: int, extra: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.rendezvous import rendezvous
 
 from megatron_sdc.errors import SDCError
-from megatron_sdc.lab import launcher
+from megatron_sdc.lab import gpus, launcher
 from megatron_sdc.lab.bench.suites import Effort, Record, Trial
 from megatron_sdc.lab.cpu import engine
 from megatron_sdc.ops.diagnosis.devices import find_ranks
@@ -32,12 +32,6 @@ class TrialRunner:
         if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
             find_ranks()
             self._store, self.rank, self.given_ranks = next(rendezvous("env://"))
-
-    def shares_gpus(self, ranks: int) -> bool:
-        if self._store:
-            # Slurm may show each task only its own GPU, and does not set this variable.
-            return self.gpus < int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        return self.gpus < ranks
 
     def run(self, trial: Trial, effort: Effort, flags: list[str], ranks: int, folder: Path) -> Record:
         """Returns what the trial measured. Raises `SDCError` as soon as a rank of this process fails."""
@@ -66,9 +60,11 @@ class TrialRunner:
 
     def _environments(self, ranks: int, port: int) -> dict[int, dict[str, str]]:
         """Returns the variables of each rank that this process must start."""
+        # Slurm may show each task only its own GPU, and does not set this variable.
+        on_node = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if self._store else ranks
 
         def device_of(local_rank: int) -> dict[str, str]:
-            return {"LOCAL_RANK": str(local_rank % (self.gpus or ranks))}
+            return gpus.placement(local_rank, on_node, self.gpus or ranks)
 
         if not self._store:
             return {r: launcher.rank_environment(r, ranks, port) | device_of(r) for r in range(ranks)}

@@ -1,6 +1,5 @@
 """Has Megatron build a campaign's model and optimizer, and hands them over before its loop begins."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
 
 from megatron_sdc.errors import SDCError
+from megatron_sdc.lab import gpus
 from megatron_sdc.lab.campaign.workload import ModelSpec, Setup
 from megatron_sdc.mcore.wheel import use_built_helpers
 
@@ -33,7 +33,6 @@ _PRECISIONS = {
     "fp8": "--bf16 --attention-backend unfused --fp8-format hybrid --fp8-recipe delayed "
     "--fp8-amax-history-len 16 --fp8-amax-compute-algo max",
 }
-_WITHOUT_TE = "--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
 
 
 class _HandedOverError(Exception):
@@ -71,22 +70,16 @@ def megatron_flags(model: ModelSpec, setup: Setup, precision: str, ranks: int, s
     return words
 
 
-def gpu_flags(precision: str, setup: Setup, ranks: int) -> list[str]:
+def gpu_flags(precision: str, setup: Setup) -> list[str]:
     if not torch.cuda.is_available():
         raise SDCError('device: "cuda" is asked for, but torch finds no GPU')
-    has_te = importlib.util.find_spec("transformer_engine") is not None
+    has_te = gpus.has_engine()
     if precision == "fp8" and not has_te:
         raise SDCError("precisions: on GPUs, fp8 needs Transformer Engine")
     if setup.engine and not has_te:
         raise SDCError('layers: "engine" needs Transformer Engine')
     # A twin is of use only if kernels repeat.
-    words = ["--deterministic-mode"]
-    if torch.cuda.device_count() < ranks:
-        # NCCL refuses two ranks on one GPU.
-        words += ["--distributed-backend", "gloo"]
-    if not has_te:
-        words += _WITHOUT_TE.split()
-    return words
+    return ["--deterministic-mode", *gpus.library_flags(with_engine=has_te)]
 
 
 def with_megatron(flags: list[str], work: Callable[[Any], None]) -> None:

@@ -271,13 +271,14 @@ def _train(assignment: Assignment, rank: int, messages: Connection) -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     import torch
 
+    from megatron_sdc.lab import gpus
     from megatron_sdc.lab.cpu import mode as cpu_mode
     from megatron_sdc.mcore import compat
 
     if study.device == "cpu":
         cpu_mode.enable()
     else:
-        os.environ["LOCAL_RANK"] = str(rank % max(torch.cuda.device_count(), 1))
+        os.environ.update(gpus.placement(rank, study.ranks, max(torch.cuda.device_count(), 1)))
     compat.require_run_config("campaign")
     from megatron_sdc.lab.campaign import megatron_setup
     from megatron_sdc.lab.campaign.runs import SeriesRunner
@@ -301,5 +302,5 @@ def _train(assignment: Assignment, rank: int, messages: Connection) -> None:
         study.model, study.setup, precision, study.ranks, study.steps + study.follow
     )
     if study.device == "cuda":
-        flags += megatron_setup.gpu_flags(precision, study.setup, study.ranks)
+        flags += megatron_setup.gpu_flags(precision, study.setup)
     megatron_setup.with_megatron(flags, work)

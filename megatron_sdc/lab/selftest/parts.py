@@ -33,6 +33,8 @@ _PROTECTION = (
 _SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 _FP8 = "--fp8-format hybrid --fp8-recipe tensorwise"
 _GRAPHS = ("transformer_engine", "local", "full_iteration")
+# A CPU has only a stand-in for graphs, which one kind shows well enough.
+_GRAPHS_ON_CPU = _GRAPHS[:1]
 # Older releases cannot validate results inside a graph.
 _WITH_GRAPHS = "--cuda-graph-warmup-steps 1 --no-check-for-nan-in-loss-and-grad"
 _SIZE_ON_GPUS = "--hidden-size 256 --seq-length 128 --max-position-embeddings 128"
@@ -75,6 +77,12 @@ class Site:
         """Returns the ranks of a job that needs no vote. They have a GPU each, so they need no sockets."""
         return min(self.runner.gpus, _REPLICAS) or 2
 
+    def require_megatron(self) -> list[int]:
+        """Returns megatron-core's version. Without one, it skips the part."""
+        if "megatron" not in self.machine:
+            raise SkippedError("megatron-core is not installed")
+        return list(self.machine["megatron"])
+
     def transport(self, ranks: int) -> str:
         if self.is_on_cpu:
             return f"{count(ranks, 'rank')}, gloo"
@@ -90,6 +98,7 @@ class Site:
         return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks or 1)]
 
     def training(self, name: str, *flags: str, is_protected: bool = True, ranks: int = 0) -> Job:
+        self.require_megatron()
         folder, ranks = str(self.runner.folder / name), ranks or self.replicas
         words = ["megatron_sdc", "run", *["--cpu"] * self.is_on_cpu]
         words += [str(Path(__file__).with_name("train.py")), folder, *TINY_GPT, "--bf16"]
@@ -159,8 +168,7 @@ def fp8(site: Site, figures: JsonObject) -> Finding:
 def graphs(site: Site, figures: JsonObject) -> Finding:
     if not site.has_engine:
         raise SkippedError("Transformer Engine is not installed")
-    # A CPU has only a stand-in for graphs, which one kind shows well enough.
-    kinds = _GRAPHS[:1] if site.is_on_cpu else _GRAPHS
+    kinds = _GRAPHS_ON_CPU if site.is_on_cpu else _GRAPHS
     for kind in kinds:
         # The injector cannot reach into a GPU's graph, and only an iteration's holds the output layer.
         faults = {5: _ONE_OFFS[5]} | (
@@ -282,7 +290,7 @@ def snapshot(site: Site, figures: JsonObject) -> Finding:
 
 
 def overhead(site: Site, figures: JsonObject) -> Finding:
-    if site.machine.get("megatron", [0, 21]) < [0, 21]:
+    if site.require_megatron() < [0, 21]:
         raise SkippedError("the benchmark needs megatron-core 0.21 or later")
     folder, ranks = site.runner.folder / "overhead", site.runner.gpus or 2
     words = ["megatron_sdc", "bench", "--ranks", str(ranks), "--no-memory"]

@@ -25,6 +25,7 @@ from megatron_sdc.kernels.checksum import column_sums
 from megatron_sdc.kernels.fingerprint import derive_key, fingerprints
 from megatron_sdc.kernels.sketch import sketch
 from megatron_sdc.kernels.update_sums import tile_sums
+from megatron_sdc.kernels.verification import private_triton_cache
 from megatron_sdc.mcore.patch import patched
 from megatron_sdc.state.fingerprints import StateFingerprint
 from megatron_sdc.state.paced_copy import wait_for_pacer
@@ -221,5 +222,6 @@ if __name__ == "__main__":
     own = _CPU if kind == "cpu" else torch.device("cuda", rank)
     if kind == "cuda" and name != "machine":
         torch.cuda.set_device(own)
-    result = {"machine": machine, "kernels": kernels, "snapshot": snapshot}[name](own)
+    with private_triton_cache():
+        result = {"machine": machine, "kernels": kernels, "snapshot": snapshot}[name](own)
     Path(folder, f"{rank}.json").write_text(json.dumps(result))
