@@ -129,7 +129,7 @@ class TrainerHooks:
         if loads:
             manager.inherit(loads.caveat, record.update_guard if record else None)
             places = [device.place for device in self._devices]
-            self._saves = Saves(model, manager, self._folders, places, loads.origin)
+            self._saves = Saves(model, manager, self._folders, places, loads)
             self._stopping = Stopping(model, scheduler, manager, self._folders, loads, self._saves)
             manager.after_letting_through = self._stopping.add_caveats
         if (committed := manager.rollback.fingerprints).are_checked:

@@ -58,7 +58,7 @@ def estimate(
         name = family.model_class.__name__
         return [f"These flags are accepted, but there is no estimate for {name}.", *warnings]
     on_node = min(ranks, ranks_per_node)
-    is_other = model_class not in ("", *(known.model_class.__name__ for known in FAMILIES))
+    is_other = model_class not in ("", "MambaModel", *(known.model_class.__name__ for known in FAMILIES))
     lacking = unsupported_in_other_model(model_class) if is_other else {}
     plan = _plan(args, _workload(settings, size, lacking, is_on_cpu=is_on_cpu), on_node)
     workload, replicas = plan.planning.workload, plan.planning.replicas

@@ -43,7 +43,7 @@ class CheckpointRecord:
     """A note that the checkpoint descends from a load that could not be verified, or an empty string."""
     is_drill: bool = False
     submission: str = ""
-    """The value of `SUBMISSION_VARIABLE` in the job that saved it."""
+    """What the job that saved it shares with a supervisor's restarts of it, or an empty string."""
 
     def saved_contents(self, *, only_objects: bool = False) -> Contents | None:
         values = self.objects if only_objects else self.contents

@@ -14,7 +14,7 @@ from megatron_sdc.mcore import te
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import CHECK, Folders
 from megatron_sdc.mcore.checkpoints.reject import comes_from_reading, reject, reject_unreadable
-from megatron_sdc.mcore.checkpoints.restart import resume_restart_in_full
+from megatron_sdc.mcore.checkpoints.restart import resume_restart_in_full, submission_of
 from megatron_sdc.mcore.checkpoints.steer import Source, Steering
 from megatron_sdc.mcore.checkpoints.verify import Verification, find_non_finite, verify
 from megatron_sdc.mcore.optimizers.fsdp import optimizer_of
@@ -40,6 +40,8 @@ class Loads:
         """The `caveat` that the records of all checkpoints of this launch inherit."""
         self.origin = ""
         """The `origin` that the records of all checkpoints of this launch inherit."""
+        self.submission = submission_of(self._storage.settings)
+        """The `submission` in the records of all checkpoints of this launch."""
         if warning := te.refusal_warning(settings, saves=bool(self._storage.settings.save)):
             folders.reporter.notice(0, CHECK, warning)
 
@@ -64,7 +66,7 @@ class Loads:
         """
         settings = self._storage.settings
         if not is_elsewhere and self._folders.save and self.reads(self._folders.save):
-            resume_restart_in_full(self._folders)
+            resume_restart_in_full(self._folders, self.submission)
         source = of_this_run = self._choose(None if is_elsewhere else settings.load, is_pretrained=False)
         starts_afresh = of_this_run.choice.starts_afresh
         marked = of_this_run.choice.marked

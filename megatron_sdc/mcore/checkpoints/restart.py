@@ -4,8 +4,10 @@ A restart repeats the user's command. With `--finetune` or `--no-load-optim`, ea
 """
 
 import os
+from typing import Any
 
 from megatron_sdc.formats.checkpoints.choice import resume_point
+from megatron_sdc.formats.checkpoints.records import CheckpointRecord
 from megatron_sdc.formats.events import SUBMISSION_VARIABLE
 from megatron_sdc.mcore.checkpoints.folders import Folders
 from megatron_sdc.mcore.patch import patch_permanently
@@ -23,28 +25,36 @@ _FULL_RESUME = (
 )
 
 
-def resume_restart_in_full(folders: Folders) -> None:
+def submission_of(settings: Any) -> str:
+    """Returns what a job shares with its restarts, or an empty string if it has no supervisor."""
+    if not (command := os.environ.get(SUBMISSION_VARIABLE)):
+        return ""
+    # A script may hold these itself, and an edit of one is meant.
+    return " ".join([command, *(str(getattr(settings, name, value)) for name, value, _ in _FULL_RESUME)])
+
+
+def resume_restart_in_full(folders: Folders, submission: str) -> None:
     """Changes the trainer's settings for good if this launch is such a restart. All ranks call it."""
-    if not (step := _own_step(folders)):
-        return
+    own = _own_record(folders, submission)
+    step, is_rescue = folders.world.broadcast_json([own.step, own.is_rescue] if own else [0, False])
     settings = folders.storage.settings
     changes = {
         name: value
         for name, value, saving in _FULL_RESUME
-        if getattr(settings, name, value) != value and getattr(settings, saving, value) == value
+        if getattr(settings, name, value) != value
+        and (is_rescue or getattr(settings, saving, value) == value)
     }
-    if changes:
+    if step and changes:
         patch_permanently(settings, **changes)
         names = ", ".join(changes)
         folders.reporter.say(f"this job has saved step {step}, so its restart ignores the given {names}")
 
 
-def _own_step(folders: Folders) -> int:
-    """Returns the step that a restart resumes from, if this submission has saved it, or else 0."""
-    step, submission = 0, os.environ.get(SUBMISSION_VARIABLE)
+def _own_record(folders: Folders, submission: str) -> CheckpointRecord | None:
+    """Returns on rank 0 the record of the checkpoint to resume from, if this submission has saved it."""
     folder = folders.save if submission else None
     with folders.on_rank_0(0, "tell whether this launch is a restart", folder) as catalog:
         newest = resume_point(catalog) if catalog else None
         if newest and newest.record and newest.record.submission == submission:
-            step = newest.step
-    return int(folders.world.broadcast_json(step))
+            return newest.record
+    return None

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import shutil
 import types
 import uuid
@@ -21,10 +20,10 @@ from megatron_sdc.core.manager import CheckpointTrust, SDCManager
 from megatron_sdc.formats.checkpoints.catalog import data_files, path_of, step_of
 from megatron_sdc.formats.checkpoints.records import CheckpointRecord, Contents
 from megatron_sdc.formats.checkpoints.retention import Retention
-from megatron_sdc.formats.events import SUBMISSION_VARIABLE
 from megatron_sdc.kernels.fingerprint import derive_key
 from megatron_sdc.mcore.checkpoints.fingerprints import stored_fingerprint, stored_tensors
 from megatron_sdc.mcore.checkpoints.folders import Folders
+from megatron_sdc.mcore.checkpoints.load import Loads
 from megatron_sdc.mcore.models.base import MegatronModel
 from megatron_sdc.mcore.patch import patch_permanently, patched
 
@@ -40,12 +39,12 @@ class Saves:
     """Runs the saves of one launch. All ranks make each call together."""
 
     def __init__(
-        self, model: MegatronModel, manager: SDCManager, folders: Folders, devices: list[str], origin: str
+        self, model: MegatronModel, manager: SDCManager, folders: Folders, devices: list[str], loads: Loads
     ) -> None:
         self._model = model
         self._manager = manager
         self._folders = folders
-        self._origin = origin
+        self._loads = loads
         self._storage = folders.storage
         self._world = folders.world
         self._folder = folders.save
@@ -161,8 +160,8 @@ class Saves:
             "devices": self.devices,
             "is_rescue": rescued is not None,
             "is_drill": self._folders.is_drill,
-            "origin": self._origin,
-            "submission": os.environ.get(SUBMISSION_VARIABLE, ""),
+            "origin": self._loads.origin,
+            "submission": self._loads.submission,
             **asdict(rescued or self._manager.checkpoint_trust()),
         }
 
