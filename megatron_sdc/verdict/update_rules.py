@@ -76,8 +76,9 @@ class ScaleFreeRule:
             recent = self._recent.get(name, [])
             if len(recent) < _ARMED_AFTER:
                 continue
-            usual = statistics.median(recent)
-            if value > _limit(recent, usual, math.log(_MIN_RISE[name])):
+            usual, min_rise = statistics.median(recent), math.log(_MIN_RISE[name])
+            # The limit is never below the first term, which spares a healthy step its computation.
+            if value > usual + min_rise and value > _limit(recent, usual, min_rise):
                 found[name] = math.exp(min(value - usual, _MAX_EXPONENT))
         return found
 
