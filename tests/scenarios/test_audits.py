@@ -20,6 +20,7 @@ FC1 = "decoder.layers.1.mlp.linear_fc1"
     ],
     ids=["x1000", "noise", "bit3", "column"],
 )
+@pytest.mark.thorough("x1000", "noise")
 @pytest.mark.also_on_gpu
 def test_permanent_forward_fault_is_named_at_the_first_audit_of_its_layer(
     train, pattern, layer, audits, found_at, last_pass
