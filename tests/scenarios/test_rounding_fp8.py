@@ -3,7 +3,9 @@
 import pytest
 
 from helpers.jobs import ENGINE, protect
-from helpers.layouts import MOE, PRECISIONS, SEQUENCE, TP2
+from helpers.layouts import LAYOUTS, MOE, PRECISIONS, SEQUENCE, TP2
+from helpers.matrix import Cell
+from helpers.soak import smallest_job
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +59,12 @@ def test_a_noisy_attention_backward_is_no_fault_on_any_shard(train):
     assert job.incidents == []
     assert all("compared with a tolerance" in text for text in job.notices)
     assert job.checks["layer_audit"] > 8
+
+
+def test_noise_that_is_just_over_the_first_tolerance_gives_no_strike(train):
+    # Here about one pair of runs in ten is, on the first step.
+    cell = Cell("TP2", "jittering", "MXFP8")
+    cell.assert_passed(cell.run(train, 1, smallest_job(LAYOUTS["TP2"], "MXFP8")), 1)
 
 
 def test_after_unfused_attention_the_lowest_bit_is_seen(train):

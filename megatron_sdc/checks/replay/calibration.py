@@ -62,8 +62,8 @@ class Calibration:
         if is_alone and (is_gross or not _has_size(noisy, usual)):
             may_be_faults = True
         if may_be_faults and self._context.can_retry and audit.pending is None:
-            # Another attempt tells which.
-            audit.pending = audit.dated(found)
+            # Another attempt tells which. A small excess over a tolerance is no fault, whatever that shows.
+            audit.pending = audit.dated([a for a in found if a.severity != Severity.NOISE])
         elif math.inf in usual.values():
             audit.pending = None
             return Resolution([vote_rules.attribute_widespread_non_finite(audit.name, noisy[0])])
