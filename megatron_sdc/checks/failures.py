@@ -34,7 +34,8 @@ class Failures:
         count = self._counts[check]
         latest, in_series = self._series.get(check, (step, 0))
         has_lapsed = step - latest > _ROUNDS_TO_LAPSE * max(check.interval, 1) * check.context.workload.layers
-        self._series[check] = step, (in_series := 1 if has_lapsed else in_series + 1)
+        in_series = 1 if has_lapsed else in_series + 1
+        self._series[check] = step, in_series
         is_lasting = in_series >= _LASTING_FAILURES
         # One rank that cannot record its work keeps all from comparing.
         idle = {*failures, *(rank for rank, (_, has_compared, _) in gathered.items() if not has_compared)}

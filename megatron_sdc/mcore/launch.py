@@ -48,7 +48,8 @@ def start_manager(
         plan = make_plan(config, workload, layout.replicas, [device.kind for device in devices])
     peers = Peers(layout, world, nodes)
     # An audit that cannot see the transfers between stages relays its own.
-    open_connections(peers, model, *[model.groups.pp] * (Capability.STAGE_BOUNDARIES in workload.unsupported))
+    relay_groups = [model.groups.pp] if Capability.STAGE_BOUNDARIES in workload.unsupported else []
+    open_connections(peers, model, *relay_groups)
     # All ranks look before any allocates.
     with on_all_ranks_or_none(world):
         node = nodes[world.rank]

@@ -140,7 +140,10 @@ class Calibration:
         news = [a for a in found if not tolerances.tolerant_ranks.issuperset(a.parties)]
         for other in self._all_audits():
             other.tolerances.tolerant_ranks.update(rank for a in found for rank in a.parties)
-        (tolerances.widen_capped if found else tolerances.allow_excursion)(rounds.widest_distances())
+        if found:
+            tolerances.widen_capped(rounds.widest_distances())
+        else:
+            tolerances.allow_excursion(rounds.widest_distances())
         if found and tolerances.kernels.routers and not shards.interval and audit is not shards:
             shards.interval = audit.interval
             self._context.reporter.notice(step, shards.name, _PAST_THE_ROUTER)

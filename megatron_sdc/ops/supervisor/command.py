@@ -203,27 +203,30 @@ class _Supervisor:
             # HyperPod may have brought in a node during the launch.
             used = self._usable(before) if self._options.ft_launcher else self._placement
             stop.require_within([*used, *(node for node in allocation.nodes if node not in before.nodes)])
-            self._count_stop(stop)
+            self._act_on(stop)
         elif self.signals.must_end and not allocation.has_timed_out:
             return allocation
-        elif launch.is_interrupted:
-            self._restarts.count_interruption(first_step, self._saved_step())
-        else:
-            self._restarts.note_progress(self._saved_step())
+        saved = self._saved_step()
         # After a verdict has set it back, a job may need many launches to catch up.
-        if self._saved_step() > first_step:
+        if saved > first_step:
             self._crashes = 0
-        if not (stop or launch.is_interrupted):
+        if stop:
+            self._restarts.count(stop, saved)
+        elif launch.is_interrupted:
+            self._restarts.count_interruption(first_step, saved)
+        else:
+            self._restarts.note_progress(saved)
             say(f"training has ended with exit code {launch.code} and no verdict")
             self._crashes += 1
         if self._options.ft_launcher:
             replaced = [n for n in before.nodes if n in launch.bad_nodes and n not in self._left_out]
             self._left_out += replaced
-            self._restarts.bad_nodes += [n for n in replaced if n not in self._restarts.bad_nodes]
+            self._restarts.add_bad_nodes(replaced)
         self._restarts.write(self._options.dir)
         return allocation
 
-    def _count_stop(self, stop: VerdictFile) -> None:
+    def _act_on(self, stop: VerdictFile) -> None:
+        """Leaves out the nodes that a verdict names. After a failed preflight, it distrusts checkpoints."""
         named = f", on {','.join(stop.bad_nodes)}" if stop.bad_nodes else ""
         say(f"stopped at step {stop.step}: {stop.verdict}, found by {stop.check}{named}")
         self._left_out += stop.bad_nodes
@@ -233,7 +236,6 @@ class _Supervisor:
             and (done := distrust_checkpoints(stop, self._options.checkpoints, self._options.dir))
         ):
             say(done)
-        self._restarts.count(stop, self._saved_step())
 
     def _saved_step(self) -> int:
         return saved_step(self._options.checkpoints, self._options.dir)

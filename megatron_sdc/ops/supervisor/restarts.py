@@ -1,5 +1,6 @@
 """Which stops a restart can cure, and the count that keeps restarts from going on for ever."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,11 +56,16 @@ class Restarts:
             self.bad_nodes = []
             self.best_step = step
 
+    def add_bad_nodes(self, nodes: Sequence[str]) -> list[str]:
+        """Adds nodes to the bad ones, and returns those that are new."""
+        new_nodes = [node for node in nodes if node not in self.bad_nodes]
+        self.bad_nodes += new_nodes
+        return new_nodes
+
     def count(self, stop: VerdictFile, step: int) -> None:
         """Counts a stop, after which training would resume from `step`."""
         self.note_progress(step)
-        new_nodes = [node for node in stop.bad_nodes if node not in self.bad_nodes]
-        self.bad_nodes += new_nodes
+        new_nodes = self.add_bad_nodes(stop.bad_nodes)
         # Meeting a device that was known to be bad is no failure of training, and each is met only once.
         if not (stop.check == LEDGER_CHECK and new_nodes):
             self.stops += 1
